@@ -1,0 +1,1 @@
+../../../services/_facade/__init__.py
