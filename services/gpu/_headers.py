@@ -1,0 +1,94 @@
+"""The user's own headers: which ones a source may read, and clean copies of odd ones."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ._source import Source, decode, printable
+
+# Definitions count too, since `#include MACRO` takes its file name from one.
+_DIRECTIVE = re.compile(r"#[ \t]*(?:include|define|if|elif).*")
+_FILE = re.compile(r'"([^"\n]+)"|<([\w./+-]+)>')
+_FORCED = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
+
+
+def header_candidates(source: Source) -> list[Path]:
+    """Every place in the user's folders where the compiler may look, with a file there or not.
+
+    Conditions are not evaluated, so this errs towards too many. Given the absent ones, the cache
+    notices a new header that shadows an old one.
+    """
+    return list(_scan(source))
+
+
+@contextlib.contextmanager
+def readable_include_dirs(source: Source) -> Iterator[tuple[Path, ...]]:
+    """The folders to give a compiler, valid inside the block.
+
+    They are `source.include_dirs`, unless some header is not plain UTF-8. Then a temporary tree of
+    clean copies comes first. Diagnostics still name the originals.
+    """
+    headers = {path: data for path, data in _scan(source).items() if data is not None}
+    if all(_is_clean(data) for data in headers.values()):
+        yield source.include_dirs
+        return
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="gpuactors-") as root:
+
+        def mirrored(path: Path) -> Path:
+            return Path(root, *Path(os.path.normpath(path)).parts[1:])
+
+        for folder in source.include_dirs:
+            mirrored(folder).mkdir(parents=True, exist_ok=True)
+        for path, data in headers.items():
+            copy = mirrored(path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(f'#line 1 "{printable(path)}"\n{decode(data)}'.encode())
+        yield (*map(mirrored, source.include_dirs), *source.include_dirs)
+
+
+def _is_clean(data: bytes) -> bool:
+    return decode(data).encode() in (data, data + b"\n")
+
+
+def _scan(source: Source) -> dict[Path, bytes | None]:
+    found: dict[Path, bytes | None] = {}
+    visited: set[str] = set()
+    pending: list[tuple[str, tuple[Path, ...]]] = [(source.text, ())]
+    for option in source.options:
+        forced = _FORCED.fullmatch(option)
+        pending.append((f'#include "{forced[1]}"' if forced else f"#define {option}", ()))
+    while pending:
+        text, beside = pending.pop()
+        for name in _file_names(text):
+            folders = (Path("/"),) if os.path.isabs(name) else (*beside, *source.include_dirs)
+            for path in (folder / name for folder in folders):
+                if path in found:
+                    continue
+                found[path] = data = read_header(path)
+                # By real path, or headers that include each other through `..` would never end.
+                if data is not None and (real := os.path.realpath(path)) not in visited:
+                    visited.add(real)
+                    pending.append((decode(data), (path.parent,)))
+    return found
+
+
+def _file_names(text: str) -> Iterator[str]:
+    for directive in _DIRECTIVE.findall(text.replace("\\\n", "")):
+        for quoted, angled in _FILE.findall(directive):
+            name = quoted or angled
+            if "include" in directive or re.search(r"\.(h|cu|in|def)\w*$", name):
+                yield name
+
+
+def read_header(path: Path) -> bytes | None:
+    """A regular file's contents, or None where a compiler would find nothing to read."""
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,71 @@
+"""C++ names, spelled one way whichever compiler they came from."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from typing import Any
+
+_UNSPOKEN = re.compile(r"\(anonymous namespace\)::|_INTERNAL_\w+::|\[abi:\w+\]")
+_INTEGER = re.compile(r"\b(?:(?:unsigned|signed|short|long|int|char)\b ?)+(?<! )")
+
+
+def source_name(symbol: str) -> str:
+    """What a programmer calls a function or variable: `ns::scale<float, 3>`."""
+    text = _UNSPOKEN.sub("", demangle(symbol))
+    if text.endswith(")"):
+        text = text[: _opening(text)].removeprefix("void ")
+    return tidy(text)
+
+
+def tidy(name: str) -> str:
+    """One spelling for a name with template arguments."""
+    name = re.sub(r"\s+(?=[>*&,])", "", name)
+    name = re.sub(r",\s*", ", ", name)
+    name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
+    name = re.sub(r"(?<=[< ])((?:[\w:]+ )*?[\w:]+) const\b", r"const \1", name)
+    return _INTEGER.sub(_integer, name)
+
+
+def demangle(symbol: str) -> str:
+    """The C++ runtime's reading of a symbol. One that is not mangled stays as it is."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    cxa_demangle, free = _runtime()
+    text = cxa_demangle(symbol.encode(), None, None, None)
+    if not text:
+        return symbol
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        free(text)
+
+
+@functools.cache
+def _runtime() -> tuple[Any, Any]:
+    # The library's own extensions are linked against it.
+    cxa_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    cxa_demangle.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 3]
+    cxa_demangle.restype = ctypes.c_void_p
+    free = ctypes.CDLL(None)["free"]
+    free.argtypes, free.restype = [ctypes.c_void_p], None
+    return cxa_demangle, free
+
+
+def _opening(text: str) -> int:
+    """The index of the bracket that the last character closes."""
+    depth = 0
+    for index in reversed(range(len(text))):
+        depth += {")": 1, "(": -1}.get(text[index], 0)
+        if depth == 0:
+            return index
+    return len(text)
+
+
+def _integer(match: re.Match[str]) -> str:
+    """Turn g++'s `long unsigned int` into `unsigned long`."""
+    words = match[0].split()
+    size = [word for word in words if word in ("char", "short", "long")] or ["int"]
+    signs = ("unsigned", "signed") if size == ["char"] else ("unsigned",)
+    return " ".join([word for word in words if word in signs] + size)

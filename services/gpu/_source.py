@@ -1,0 +1,178 @@
+"""CUDA C++ as the user gave it, checked and normalised for either compiler.
+
+A backend compiles `text` under the file name `name`, inside `_headers.readable_include_dirs`, and
+reports `_headers.header_candidates` to the cache.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from gpuactors.actors import CompileError
+
+STRING_NAME = "kernel.cu"
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|h|hpp|c|cc|cpp|cxx|ptx|cubin|fatbin)", re.IGNORECASE)
+_BINARY_SUFFIXES = (".ptx", ".cubin", ".fatbin")
+_INCLUDE_OPTION = re.compile(r"(?:-I|--include-path)[= ]?(.*)", re.DOTALL)
+
+
+@attrs.frozen
+class Source:
+    """One translation unit.
+
+    Attributes:
+        text: With Unix line ends and no byte-order mark. Its line numbers are the user's.
+        name: The file name that diagnostics show.
+        options: For the compiler. Any `-I` has been moved to `include_dirs`.
+        include_dirs: Absolute, in search order. A file's own folder is first.
+        instantiate: Template kernels to compile, such as `scale<float>`.
+    """
+
+    text: str = attrs.field(repr=False)
+    name: str = STRING_NAME
+    options: tuple[str, ...] = ()
+    include_dirs: tuple[Path, ...] = ()
+    instantiate: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        options: Iterable[str] = (),
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        instantiate: Iterable[str] = (),
+    ) -> Source:
+        """Take a string as code and a path as a file to read now.
+
+        Raises:
+            TypeError: An argument is of the wrong type.
+            CompileError: A file or folder is missing, or the source is not source code.
+        """
+        flags, option_dirs = _split_options(_strings("options", options))
+        given = (*_items("include_dirs", include_dirs), *option_dirs)
+        folders = [_folder(folder) for folder in given]
+        if isinstance(source, str):
+            if _FILE_NAME.fullmatch(source.strip()) and not source.lstrip().startswith("// "):
+                raise CompileError(
+                    f"{source!r} looks like a file name, but a string is compiled as code. "
+                    f"Pass pathlib.Path({source.strip()!r})."
+                )
+            text, name = _normalise(source), STRING_NAME
+        elif isinstance(source, os.PathLike):
+            path = Path(os.fsdecode(source)).absolute()
+            text, name = _read(path), printable(path)
+            folders.insert(0, path.parent)
+        else:
+            raise TypeError(
+                f"source must be CUDA C++ in a str, or a pathlib.Path, not {type(source).__name__}"
+            )
+        if "\0" in text:
+            raise CompileError(
+                f"{name} holds NUL characters, so it is not source code. Save it as UTF-8 text, "
+                "or use gpu.load() if it is compiled."
+            )
+        expressions = _strings("instantiate", instantiate)
+        return cls(text, name, flags, (*dict.fromkeys(folders),), (*dict.fromkeys(expressions),))
+
+
+def decode(data: bytes) -> str:
+    """The normalised text of a file, in whichever encoding an editor saved it."""
+    encoding = wide_encoding(data)
+    if encoding:
+        return _normalise(data.decode(encoding, "replace"))
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return _normalise(data.decode())
+    except UnicodeDecodeError:
+        return _normalise(data.decode("latin-1"))
+
+
+def wide_encoding(data: bytes) -> str | None:
+    """The UTF-16 or UTF-32 codec that a file needs, if any."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 still shows itself: source starts with an ASCII character.
+    if data[:2].count(0) == 1 and len(data) % 2 == 0:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return None
+
+
+def printable(path: Path) -> str:
+    """A path as text that can stand between the quotes of a `#line` directive."""
+    return re.sub(r'["\\\x00-\x1f\ud800-\udfff]', "?", str(path))
+
+
+def _normalise(text: str) -> str:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.encode(errors="replace").decode()  # Lone surrogates cannot reach a compiler.
+    return text if text.endswith("\n") else text + "\n"
+
+
+def _read(path: Path) -> str:
+    if path.suffix.lower() in _BINARY_SUFFIXES:
+        raise CompileError(f"{path} is already compiled. Open it with gpu.load().")
+    try:
+        return decode(path.read_bytes())
+    except OSError as error:
+        raise CompileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _folder(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"include_dirs must hold paths, not {type(folder).__name__}")
+    path = Path(os.fsdecode(folder)).absolute()
+    if not os.path.isdir(path):
+        raise CompileError(f"The include folder {path} is not a folder. Check the path.")
+    return path
+
+
+def _items(what: str, values: Iterable[Any]) -> tuple[Any, ...]:
+    if isinstance(values, str | bytes | os.PathLike):
+        raise TypeError(f"{what} must be a sequence: write {what}=[{values!r}]")
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a sequence, not {type(values).__name__}")
+    return tuple(values)
+
+
+def _strings(what: str, values: Iterable[str]) -> tuple[str, ...]:
+    items = _items(what, values)
+    for item in items:
+        if not isinstance(item, str):
+            raise TypeError(f"{what} must hold strings, not {type(item).__name__}")
+        if not item.strip() or "\0" in item or "\n" in item:
+            raise ValueError(f"each of {what} must be one line of text, not {item!r}")
+    return items
+
+
+def _split_options(options: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
+    """Take out the include folders, which the cache has to know of."""
+    flags, folders = [], []
+    remaining = iter(options)
+    for option in remaining:
+        if match := _INCLUDE_OPTION.fullmatch(option):
+            folder = match[1] or next(remaining, "")
+            if not folder:
+                raise ValueError(f"the option {option} needs a folder after it")
+            folders.append(folder)
+        elif option in ("-D", "-U"):
+            flags.append(option + next(remaining, ""))
+        else:
+            flags.append(option)
+    return tuple(flags), folders
