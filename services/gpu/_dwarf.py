@@ -87,8 +87,11 @@ class DebugInfo:
         die = self._find(_VARIABLE, symbol)
         if die is None or symbol.startswith("_ZZ"):  # A function's static variable.
             return None
-        declared = next(filter(None, (follow(entry, "type") for entry in _lineage(die))), None)
-        return Variable(source_name(symbol), symbol, read_type(declared))
+        return Variable(source_name(symbol), symbol, read_type(_declared_type(die)))
+
+    def is_const(self, symbol: str) -> bool:
+        """Whether a variable is known to be const."""
+        return is_qualified(_declared_type(self._find(_VARIABLE, symbol)), "const")
 
     def _find(self, tag: str, symbol: str) -> Die | None:
         # g++ gives what is static no linkage name, and what it merged with a twin no address.
@@ -111,6 +114,10 @@ def _lineage(die: Die | None) -> Iterator[Die]:
     while die is not None:
         yield die
         die = follow(die, "abstract_origin") or follow(die, "specification")
+
+
+def _declared_type(die: Die | None) -> Die | None:
+    return next(filter(None, (follow(entry, "type") for entry in _lineage(die))), None)
 
 
 def _keys(die: Die) -> Iterator[str | int]:

@@ -106,7 +106,7 @@ def _type_name(die: Die) -> str:
     name = name_of(die)
     if name.startswith("_Z"):
         name = re.sub(r"^(?:\w+(?:<.*>|\(.*\))?::)+(?=\w+$)", "", source_name(name))
-    return tidy(name)
+    return "" if "{unnamed type" in name else tidy(name)
 
 
 def _natural(size: int, limit: int) -> int:
@@ -156,7 +156,7 @@ def _record(die: Die, name: str, size: int, shallow: bool) -> CType:
     if name in _HALVES:
         return CType(name, _HALVES[name], 2, 2)
     vector = _VECTOR.fullmatch(name)
-    if value(die, "declaration") or (shallow and not vector):
+    if not size or (shallow and not vector):
         return CType(name, "opaque", size, 1)
     if tile := _tile(die, name):
         return tile
@@ -221,10 +221,19 @@ def _tile(die: Die, name: str) -> CType | None:
     for child in die.iter_children():
         if child.tag == "DW_TAG_template_type_param" and name_of(die.get_parent()) == "ga":
             target = follow(child, "type")
-        elif name_of(child) == "ga_element":  # An array of pointers; see ga_tile.h.
-            target = follow(follow(follow(child, "type"), "type"), "type")
+        elif (pointer := _tile_pointer(child)) is not None:
+            target = follow(pointer, "type")
         else:
             continue
         element, const = read_type(target), is_qualified(target, "const")
         return CType(f"ga::Tile<{_with_const(element, const)}>", "tile", 8, 4, element, const=const)
+    return None
+
+
+def _tile_pointer(member: Die) -> Die | None:
+    """The type of the pointer that ga_tile.h hides in a union for NVRTC."""
+    union = follow(member, "type") if member.tag == "DW_TAG_member" else None
+    for child in union.iter_children() if union is not None else ():
+        if name_of(child) == "ga_element":
+            return follow(child, "type")
     return None

@@ -13,10 +13,15 @@ _INTEGER = re.compile(r"\b(?:(?:unsigned|signed|short|long|int|char)\b ?)+(?<! )
 
 def source_name(symbol: str) -> str:
     """What a programmer calls a function or variable: `ns::scale<float, 3>`."""
-    text = _UNSPOKEN.sub("", demangle(symbol))
+    text = readable(symbol)
     if text.endswith(")"):
         text = text[: _opening(text)].removeprefix("void ")
     return tidy(text)
+
+
+def readable(symbol: str) -> str:
+    """A symbol demangled, less the scopes that a compiler invents. Overloads stay distinct."""
+    return _UNSPOKEN.sub("", demangle(symbol))
 
 
 def tidy(name: str) -> str:

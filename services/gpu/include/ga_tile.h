@@ -14,11 +14,21 @@ namespace ga {
 // Filled in by the launch from a TileMem. The elements start uninitialised.
 template <class T>
 struct Tile {
+#ifndef GA_DESCRIBE
   unsigned offset;  // In bytes, from the start of the block's dynamic shared memory.
   unsigned count;
-#ifdef GA_DESCRIBE
-  // NVRTC's debug information has no template arguments, so a member of no size shows T.
-  T* ga_element[0] __attribute__((packed));
+#else
+  // NVRTC's debug information has no template arguments. So the build that only describes kernels
+  // lays a pointer over the same eight bytes, to show T.
+#pragma pack(push, 4)
+  union {
+    struct {
+      unsigned offset, count;
+    };
+    T* ga_element;
+  };
+#pragma pack(pop)
+  static_assert(sizeof(T*) == 2 * sizeof(unsigned), "the pointer must not change the layout");
 #endif
 
   GA_TILE_METHOD T* data() const {

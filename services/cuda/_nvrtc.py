@@ -1,0 +1,95 @@
+"""One run of NVRTC."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from gpuactors.actors import CompileError
+
+from ..gpu._source import Source
+from ._toolkit import install_hint, load_nvrtc
+
+SHIMS = Path(__file__).resolve().parent / "include"
+PRELUDE = SHIMS.parent.parent / "gpu" / "include" / "ga_tile.h"
+
+# NVRTC looks for quoted includes beside the program, so a bare name would search the working
+# directory, unseen by the cache.
+_PROGRAM = PRELUDE.with_name("kernel.cu")
+_MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+_CUDA_HEADER = re.compile(
+    r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h|(mma|cuComplex|math_constants)\.h"
+    r"|(vector|device)_(types|functions|launch_parameters)\.h"
+)
+
+
+@attrs.frozen
+class Output:
+    """`cubin` is empty for a virtual architecture. `lowered` has the symbol of each instance."""
+
+    ptx: str
+    cubin: bytes
+    lowered: tuple[str, ...]
+
+
+def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
+    """Compile with exactly these options, and without the GIL. Raises CompileError."""
+    nvrtc = load_nvrtc()
+    # The build that describes kernels must see the same declarations as the real one.
+    head = "#undef __CUDACC_DEBUG__\n" if "-DGA_DESCRIBE" in options else ""
+    text = f'{head}#include "{PRELUDE.name}"\n#line 1 "{source.name}"\n{source.text}'
+    program = _ok(nvrtc.nvrtcCreateProgram(text.encode(), os.fsencode(_PROGRAM), 0, [], []))
+    try:
+        expressions = [expression.encode() for expression in source.instantiate]
+        for expression in expressions:
+            _ok(nvrtc.nvrtcAddNameExpression(program, expression))
+        flags = [os.fsencode(option) for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status:
+            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise _failure(source, status.name, log.replace(str(_PROGRAM), source.name))
+        return Output(
+            _fetch(program, "PTX").rstrip(b"\0").decode(errors="replace"),
+            _fetch(program, "CUBIN"),
+            tuple(_ok(nvrtc.nvrtcGetLoweredName(program, e)).decode() for e in expressions),
+        )
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _ok(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}.")
+    return result[-1]
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    nvrtc = load_nvrtc()
+    data = bytearray(_ok(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+    if data:
+        _ok(getattr(nvrtc, f"nvrtcGet{what}")(program, data))
+    return bytes(data)
+
+
+def _failure(source: Source, status: str, log: str) -> CompileError:
+    message = f"{source.name} did not compile."
+    if status == "NVRTC_ERROR_INVALID_OPTION":
+        message = f"NVRTC refused the options {list(source.options)}. Correct or remove one."
+    elif status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
+        message = f"NVRTC cannot load its builtins library. {install_hint()}"
+    elif missing := _MISSING.search(log):
+        if _CUDA_HEADER.match(missing[1]):
+            message += f" The CUDA header {missing[1]} was not found. {install_hint()}"
+        else:
+            message += (
+                f" {missing[1]} was not found. Add its folder to include_dirs, or remove the "
+                "include if only host code needs it."
+            )
+    elif "__nv_name_map" in log:
+        message += f" Check that each of instantiate={list(source.instantiate)} names one kernel."
+    return CompileError(message, log)

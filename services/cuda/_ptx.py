@@ -1,0 +1,127 @@
+"""What can be read from compiled GPU code without a driver."""
+
+from __future__ import annotations
+
+import io
+import re
+import struct
+from typing import Any
+
+from ..gpu._names import source_name
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.DOTALL)
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
+_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)[^,\[]*(?:\[(\d+)\])?")
+# An instruction's state space follows its name with no gap, and a parameter's follows `.ptr`.
+_DECLARATION = re.compile(r"(\.ptr\s*)?(?<![\w:])\.(global|const)\b([^;={]*)")
+_DIRECTIVE = re.compile(r"\.attribute\s*\([^;]*\)|\.align\s+\w+|\.\w+|\[[^\]]*\]")
+_DATA = re.compile(r"^\s*\.b(8|16|32|64)\s+(.+)", re.MULTILINE)
+# String literals, function names, initial values, the maths library's tables, and vtables.
+_COMPILER_CONSTANT = re.compile(r"\$str|__unnamed_\d|__const_|__cudart_|_ZT[VTC]")
+
+_FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
+_FATBIN_HEADER = struct.Struct("<IHHQ")
+_FATBIN_ENTRY = struct.Struct("<HHIQ")
+
+
+def entries(ptx: str) -> dict[str, list[tuple[int, int]]]:
+    """The size and alignment of each parameter of each kernel, by symbol."""
+    kernels: dict[str, list[tuple[int, int]]] = {}
+    for symbol, parameters in _ENTRY.findall(_code(ptx)):
+        kernels[symbol] = [
+            (int(bits) // 8 * int(count or 1), int(alignment or int(bits) // 8))
+            for alignment, bits, count in _PARAMETER.findall(parameters)
+        ]
+    return kernels
+
+
+def variables(ptx: str) -> dict[str, str]:
+    """The state space, "global" or "const", of each variable that the programmer declared."""
+    found = {}
+    for pointer, space, declarators in _DECLARATION.findall(_code(ptx)):
+        if not pointer:
+            for symbol in _DIRECTIVE.sub(" ", declarators).replace(",", " ").split():
+                if not _is_compilers_constant(symbol):
+                    found[symbol] = space
+    return found
+
+
+def debug_info(ptx: str) -> Any:
+    """pyelftools' `DWARFInfo` for PTX built with `-G`. Every address in it is zero."""
+    import inspect
+
+    from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
+
+    def section(name: str) -> Any:
+        data = bytearray()
+        for body in re.findall(rf"\.section\s+\.{name}\s*\{{([^}}]*)\}}", code):
+            for bits, operands in _DATA.findall(body):
+                size = int(bits) // 8
+                for operand in map(str.strip, operands.split(",")):
+                    number = int(operand) if operand.lstrip("-").isdigit() else 0
+                    data += (number % (1 << 8 * size)).to_bytes(size, "little")
+        return DebugSectionDescriptor(io.BytesIO(data), name, 0, len(data), 0) if data else None
+
+    code = _code(ptx)
+    # Each release of pyelftools requires a few more sections, none of which PTX has.
+    sections = dict.fromkeys(list(inspect.signature(DWARFInfo).parameters)[1:])
+    sections.update(debug_info_sec=section("debug_info"), debug_abbrev_sec=section("debug_abbrev"))
+    return DWARFInfo(DwarfConfig(True, "x64", 8), **sections)
+
+
+def may_write_globals(code: bytes) -> bool:
+    """Whether the kernels of some PTX, cubin or fatbin may write their module's own memory.
+
+    True when unsure: for a compressed fatbin, or a `const __device__` array, say.
+    """
+    if code.startswith(b"\x7fELF"):
+        return _cubin_may_write(code)
+    if code.startswith(_FATBIN_MAGIC):
+        return _fatbin_may_write(code)
+    text = code.rstrip(b"\0").decode("latin-1")
+    if "\0" in text or not re.match(r"\s*\.version\s", _code(text)):
+        return True
+    return "global" in variables(text).values()
+
+
+def _code(ptx: str) -> str:
+    return _COMMENT_OR_STRING.sub(" ", ptx)
+
+
+def _is_compilers_constant(symbol: str) -> bool:
+    # These libraries define their tags and function objects in every module that includes them.
+    ours = source_name(symbol).startswith(("cuda::", "cooperative_groups::"))
+    return ours or bool(_COMPILER_CONSTANT.match(symbol))
+
+
+def _cubin_may_write(code: bytes) -> bool:
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        file = ELFFile(io.BytesIO(code))
+        symbols = list(file.get_section_by_name(".symtab").iter_symbols())
+        for index, section in enumerate(file.iter_sections()):
+            if section.name.startswith(".nv.global") and section["sh_size"]:
+                names = [s.name for s in symbols if s["st_shndx"] == index and s["st_size"]]
+                if not names or not all(map(_is_compilers_constant, names)):
+                    return True
+    except Exception:  # pyelftools raises many types on a damaged file. The driver will say more.
+        return True
+    return False
+
+
+def _fatbin_may_write(code: bytes) -> bool:
+    try:
+        _, _, offset, size = _FATBIN_HEADER.unpack_from(code)
+        end = offset + size
+        while True:
+            _, _, header, size = _FATBIN_ENTRY.unpack_from(code, offset)
+            start = offset + header
+            offset = start + size
+            # A compressed payload looks like none of the three formats.
+            if not header or offset > len(code) or may_write_globals(code[start:offset]):
+                return True
+            if offset >= end:
+                return False
+    except (struct.error, RecursionError):
+        return True

@@ -1,0 +1,2 @@
+// NVRTC has built in what kernels use of <stdlib.h>.
+#pragma once

@@ -1,0 +1,2 @@
+// NVRTC has built in what kernels use of <string.h>.
+#pragma once
