@@ -1,2 +1,167 @@
-#include <nanobind/nanobind.h>
-NB_MODULE(_native, m) { (void)m; }
+// gpuactors._native: the bindings of the actor layer. _native.pyi describes them.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+
+#include "gate.h"
+#include "outcome.h"
+#include "waker.h"
+
+namespace ga {
+
+// Defined by the services that are linked into this extension.
+void bind_services(nb::module_&);
+
+namespace {
+
+using namespace nb::literals;
+
+void bind_mailbox(nb::module_& m) {
+  nb::class_<Port>(m, "Port")
+      .def(nb::init<>())
+      .def("advance", &Port::advance)
+      .def_prop_ro("state", [](Port& port) { return port.state.load(); });
+
+  nb::class_<Mailbox>(m, "Mailbox")
+      .def(nb::new_([](std::size_t limit, nb::handle alarm) {
+        return Mailbox::create(limit, Ref<Ticket>(&ticket_of(alarm)));
+      }))
+      .def(
+          "post",
+          [](Mailbox& self, nb::handle call, nb::handle task, Port& port, int reach, bool bounded,
+             nb::handle admission) {
+            Message& message = ticket_of(call);
+            Ticket* waiting = admission.is_none() ? nullptr : &ticket_of(admission);
+            if (!message.native) {
+              message.essential = reach == Port::kClosed;
+              // A second try after kFull finds the task already kept.
+              Py_XDECREF(message.take_kept());
+              message.keep(Py_NewRef(task.ptr()));
+              announce_handover();
+            }
+            auto verdict = self.post(message, port, {reach, bounded, waiting});
+            bool queued = verdict == Mailbox::kAccepted || (verdict == Mailbox::kFull && waiting);
+            if (!queued && !message.native) Py_XDECREF(message.take_kept());
+            return int(verdict);
+          },
+          "call"_a, "task"_a.none(), "port"_a, "reach"_a, "bounded"_a, "admission"_a.none())
+      .def("withdraw", [](Mailbox& self, nb::handle a) { return self.withdraw(ticket_of(a)); })
+      .def(
+          "take",
+          [](Mailbox& self, std::optional<Nanos> deadline) {
+            PyObject* task = self.take(deadline.value_or(kForever));
+            return task ? nb::steal(task) : nb::none();
+          },
+          "deadline"_a.none())
+      .def("fail_pending", [](Mailbox& self, FailureHandle& f) { self.fail_pending(f.failure); })
+      .def("close", &Mailbox::close)
+      .def("claim", &Mailbox::claim)
+      .def("holds", &Mailbox::holds)
+      .def("size", &Mailbox::size)
+      .def("idle_mark", &Mailbox::idle_mark);
+}
+
+void bind_gate(nb::module_& m) {
+  nb::class_<Gate>(m, "Gate")
+      .def(nb::new_([](nb::handle alarm) {
+        auto gate = make_fork_safe<Gate>();
+        ticket_of(alarm).watch([weak = std::weak_ptr(gate)](Ticket& rung) {
+          if (auto alive = weak.lock(); alive && rung.failure())
+            alive->fail_waiting(rung.failure());
+        });
+        return gate;
+      }))
+      .def("enter", [](Gate& self, nb::handle r, bool shared) { self.enter(ticket_of(r), shared); })
+      .def("leave", [](Gate& self, nb::handle r) { self.leave(ticket_of(r)); })
+      .def("ahead_of", [](Gate& self, nb::handle r) { return self.ahead_of(ticket_of(r)); })
+      .def("waiting", &Gate::waiting)
+      .def("idle_mark", &Gate::idle_mark);
+}
+
+void bind_waker(nb::module_& m) {
+  // Tickets share the waker, and may outlive the loop; the descriptor must not.
+  struct Owner {
+    ~Owner() { waker->close(); }
+    std::shared_ptr<Waker> waker = make_fork_safe<Waker>();
+  };
+  nb::class_<Owner>(m, "Waker")
+      .def(nb::init<>())
+      .def("fileno", [](Owner& self) { return self.waker->fd(); })
+      .def("take", [](Owner& self) { return self.waker->take(); })
+      .def("close", [](Owner& self) { self.waker->close(); })
+      .def("watch", [](Owner& self, nb::handle call, std::uint64_t token) {
+        ticket_of(call).watch([waker = self.waker, token](Ticket&) { waker->ring(token); });
+      });
+}
+
+void bind_notifier(nb::module_& m) {
+  m.def("notifier_push", [](nb::object f) { Notifier::current->push({f.release().ptr(), true}); });
+  m.def("notifier_add_user", [](std::uint64_t user) { return Notifier::current->add_user(user); });
+  m.def("notifier_remove_user", [](std::uint64_t u) { return Notifier::current->remove_user(u); });
+  m.def("notifier_has_users", [] { return Notifier::current->has_users(); });
+  m.def("notifier_claim", [] { return Notifier::current->claim(); });
+  m.def("notifier_idle_mark", [] { return Notifier::current->idle_mark(); });
+  m.def("notifier_take", []() -> nb::object {
+    Notifier::Item item;
+    if (Notifier::current->has_items()) {
+      item = Notifier::current->take();
+    } else {
+      WithoutGil released;
+      item = Notifier::current->take();
+    }
+    if (!item.object) return nb::none();
+    return nb::make_tuple(nb::steal(item.object), item.call);
+  });
+}
+
+int forced_exit_status = 0;
+
+void bind_process(nb::module_& m) {
+  Notifier::current = new Notifier;
+  pthread_atfork(nullptr, nullptr, [] {
+    fork_count.fetch_add(1);
+    Notifier::current = new Notifier;
+  });
+  m.def("thread_serial", &thread_serial);
+  m.def("force_exit_status", [](int status) {
+    if (std::exchange(forced_exit_status, status) != 0) return;
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      _exit(forced_exit_status);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace ga
+
+NB_MODULE(_native, m) {
+  using namespace ga;
+  // Daemon threads and users' globals hold instances at exit; that is no leak to warn of.
+  nb::set_leak_warnings(false);
+  nb::class_<FailureHandle>(m, "Failure")
+      .def("__init__",
+           [](FailureHandle* self, std::string type, std::vector<std::string> arguments) {
+             new (self) FailureHandle{make_failure(std::move(type), std::move(arguments))};
+           })
+      .def_prop_ro("type", [](FailureHandle& self) { return self.failure->type; })
+      .def_prop_ro(
+          "arguments",
+          [](FailureHandle& self) {
+            nb::list texts;  // A kernel's assert message may be in any encoding.
+            for (const std::string& text : self.failure->arguments) {
+              texts.append(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")));
+            }
+            return texts;
+          })
+      .def("observe", [](FailureHandle& self) { return !self.failure->observed.exchange(true); });
+  bind_outcome(m);
+  bind_mailbox(m);
+  bind_gate(m);
+  bind_waker(m);
+  bind_notifier(m);
+  bind_process(m);
+  bind_services(m);
+}

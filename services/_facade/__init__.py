@@ -1,0 +1,1 @@
+from gpuactors.actors import *  # noqa: F403

@@ -1,0 +1,139 @@
+"""Gathering single calls into one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import attrs
+
+from ._errors import DeviceFaultError
+from ._task import Task
+from ._waits import Party
+
+S = TypeVar("S")
+Item = TypeVar("Item")
+Row = TypeVar("Row")
+
+
+@attrs.frozen(eq=False)
+class Batching:
+    method: Callable[[Any, list[Any]], Iterable[Any]]
+    single: Callable[..., Any]
+    max_size: int
+    max_wait: float
+
+    def rows(self, service: object, items: list[Any]) -> list[Any]:
+        count = len(items)
+        rows = list(self.method(service, items))
+        if len(rows) != count:
+            raise ValueError(
+                f"{self.single.__qualname__} was given {count} items and returned {len(rows)} "
+                "rows. Return one for each item, in order."
+            )
+        return rows
+
+
+def batched(
+    max_size: int, max_wait: float
+) -> Callable[[Callable[[S, list[Item]], Iterable[Row | Exception]]], Callable[[S, Item], Row]]:
+    """Make a method that takes a list and returns a list serve callers who each pass one item.
+
+    A batch runs when it has `max_size` items, when its oldest has waited `max_wait` seconds, or
+    at a flush, `exclusive` or close. Other calls may overtake it while it gathers.
+
+    An exception in the returned list fails that row alone. If the method raises, its items are
+    run again one by one, so that only the bad one fails: the method must be safe to repeat. A
+    device fault fails the whole batch.
+    """
+    if isinstance(max_size, bool) or not isinstance(max_size, int) or max_size < 1:
+        raise ValueError(f"max_size is a whole number from 1 up, not {max_size!r}")
+    if not 0 <= max_wait < math.inf:
+        raise ValueError(f"max_wait is a finite number of seconds from 0 up, not {max_wait!r}")
+
+    def decorate(method: Callable[[S, list[Item]], Iterable[Any]]) -> Callable[[S, Item], Row]:
+        @functools.wraps(method)
+        def single(service: S, item: Item) -> Any:
+            (row,) = vars(single)["_batching"].rows(service, [item])
+            if isinstance(row, Exception):
+                raise row
+            return row
+
+        vars(single)["_batching"] = Batching(method, single, max_size, max_wait)
+        return single
+
+    return decorate
+
+
+def batching_of(fn: object) -> Batching | None:
+    batching: Batching | None = getattr(fn, "_batching", None)
+    # A decorator on top copies the attribute, and must not be bypassed.
+    return batching if batching is not None and batching.single is fn else None
+
+
+class Batches:
+    """The batches that one runner is gathering. Only that runner changes them."""
+
+    def __init__(self) -> None:
+        self.gathering: dict[tuple[Batching, object, object], list[Task]] = {}
+
+    def add(self, task: Task, batching: Batching, me: Party) -> None:
+        key = batching, task.slot, task.cast
+        tasks = self.gathering.setdefault(key, [])
+        tasks.append(task)
+        if len(tasks) >= batching.max_size:
+            tasks[:] = [waiting for waiting in tasks if not waiting.call._done()]
+            if len(tasks) >= batching.max_size or not tasks:
+                self._run(key, me)
+        # An overdue batch still takes what is already queued for it; under load, all are overdue.
+        self.run_due(me, task.sent_at, spare=key)
+
+    def next_due(self) -> int:
+        return min(map(self._due, self.gathering))
+
+    def run_due(self, me: Party, now: float = math.inf, spare: object = None) -> None:
+        for key in list(self.gathering):
+            if key != spare and self._due(key) <= now:
+                self._run(key, me)
+
+    def tasks(self) -> list[Task]:
+        """Safe from any thread."""
+        return [task for tasks in self.gathering.copy().values() for task in tasks.copy()]
+
+    def _due(self, key: tuple[Batching, object, object]) -> int:
+        return self.gathering[key][0].sent_at + int(key[0].max_wait * 1e9)
+
+    def _run(self, key: tuple[Batching, object, object], me: Party) -> None:
+        if tasks := [task for task in self.gathering[key] if task.call._start()]:
+            _run_batch(tasks, key[0], me)
+        del self.gathering[key]  # Only now, so that a drain sees the runner busy.
+
+
+def _run_batch(tasks: list[Task], batching: Batching, me: Party) -> None:
+    first = tasks[0]
+
+    @functools.wraps(batching.method)
+    def rows(service: object) -> list[Any]:
+        return batching.rows(service, [task.args[0] for task in tasks])
+
+    whole = Task(rows)
+    whole.slot, whole.cast, whole.context = first.slot, first.cast, first.context
+    whole.sender, whole.sent_at = first.sender, first.sent_at
+    try:
+        results, device_work = whole.perform(me)
+    except BaseException as error:
+        if len(tasks) == 1 or isinstance(error, DeviceFaultError):
+            for task in tasks:
+                task.fail(error)
+            return
+    else:
+        for task, row in zip(tasks, results, strict=True):
+            if isinstance(row, Exception):
+                task.fail(row)
+            else:
+                task.succeed(row, device_work)
+        return
+    for task in tasks:
+        _run_batch([task], batching, me)

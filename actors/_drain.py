@@ -1,0 +1,126 @@
+"""Closing whole devices: let accepted work finish, then close each service in its turn.
+
+The draining thread only watches and posts. It starts no thread and runs no service's code, so
+nothing that is stuck can hold it past its deadline. Any number may drain one device at once.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection
+
+from gpuactors._native import Failure
+
+from . import _notifier
+from ._device import Device
+from ._errors import DeadlockError
+from ._ids import DeviceId
+from ._locks import LockSlot
+from ._slot import Slot
+from ._waits import check_timeout, this_party
+
+devices: dict[DeviceId, Device] = {}
+
+# A call still running may yet need any other service, so closing waits for all to be quiet. Past
+# these shares of the time allowed, it stops waiting for other devices, then for other runners.
+_PATIENCE_FOR_DEVICES = 0.5
+_PATIENCE_FOR_RUNNERS = 0.8
+_SHORTEST_POLL, _LONGEST_POLL = 0.00005, 0.005
+
+
+def shutdown(device: DeviceId | str | None = None, timeout: float | None = None) -> None:
+    """Close one device, or all, and join their threads. A later handle starts afresh.
+
+    Sends from outside are refused at once, and accepted calls finish. Services then close:
+    upstream ones first, then the newest first. After `timeout` seconds every pending call is
+    failed, and TimeoutError names what was abandoned.
+    """
+    check_timeout(timeout)
+    wanted = None if device is None else DeviceId.parse(device)
+    chosen = [d for d in devices.copy().values() if wanted in (None, d.id)]
+    me = this_party()
+    for task in me.task.enclosing() if me.task else ():
+        if task.slot.device in chosen:
+            raise DeadlockError(
+                f"shutdown would wait for the call on {task.slot} that it is made from. "
+                "Call it from outside, or use close(), which does not wait there."
+            )
+    if abandoned := drain(chosen, timeout):
+        raise TimeoutError(f"shutdown gave up after {timeout:g} s on " + "; ".join(abandoned))
+
+
+def drain(
+    chosen: Collection[Device] | None, timeout: float | None, why: str | None = None
+) -> list[str]:
+    """End the chosen devices, or every device there is or comes to be. Says what was abandoned."""
+    start, allowed = time.monotonic(), math.inf if timeout is None else timeout
+    begun: list[Device] = []
+    closing: dict[Slot, None] = {}
+    pause = _SHORTEST_POLL
+    while True:
+        for device in devices.copy().values() if chosen is None else chosen:
+            if device not in begun:
+                device.begin_drain(why)
+                begun.append(device)
+        live = [device for device in begun if device.slots and not device.ended]
+        spent = time.monotonic() - start
+        if not live or spent >= allowed:
+            break
+        if turns := _next_turns(live, closing, spent / allowed):
+            pause = _SHORTEST_POLL
+            for slot in turns:
+                slot.skips_close = chosen is None and not slot.closes_at_exit
+                closing[slot] = None
+                slot.begin_close()
+        time.sleep(pause)
+        pause = min(pause * 1.5, _LONGEST_POLL)
+
+    failure = Failure("ClosedError", [f"abandoned: its device had not closed after {allowed:g} s"])
+    abandoned = [line for device in live for line in device.abandon(failure)]
+    for slot in closing:
+        if (failed := slot.closed._error) is not None and failed.record is not None:
+            failed.record.report()
+    for device in begun:
+        device.end(0 if device in live or device.slots else None)
+        if devices.get(device.id) is device:
+            devices.pop(device.id, None)
+    for device in begun:
+        _notifier.release(device, None if timeout is None else max(allowed - spent, 0.2))
+    return abandoned
+
+
+def _next_turns(live: list[Device], closing: Collection[Slot], spent: float) -> list[Slot]:
+    """The services that may start closing now."""
+    if spent > _PATIENCE_FOR_RUNNERS:
+        firsts = {s.runner: s for device in live for s in reversed(device.closing_order())}
+        return [slot for slot in firsts.values() if slot not in closing and _is_free(slot)]
+    groups = [[device] for device in live] if spent > _PATIENCE_FOR_DEVICES else [live]
+    return [
+        slot
+        for group in groups
+        if _is_quiet(group, with_callbacks=spent <= _PATIENCE_FOR_DEVICES)
+        for slot in _firsts(group)
+        if slot not in closing
+    ]
+
+
+def _firsts(group: list[Device]) -> list[Slot]:
+    """Each device's next service, among those of the earliest stage that any device still has."""
+    heads = [order[0] for device in group if (order := device.closing_order())]
+    stage = min((slot.device.closing_rank(slot)[0] for slot in heads), default=0)
+    return [slot for slot in heads if slot.device.closing_rank(slot)[0] == stage]
+
+
+def _is_quiet(group: list[Device], with_callbacks: bool) -> bool:
+    def marks() -> list[int]:
+        callbacks = _notifier.idle_mark() if with_callbacks else 0
+        return [callbacks, *(mark for device in group for mark in device.idle_marks())]
+
+    first = marks()
+    return -1 not in first and first == marks()
+
+
+def _is_free(slot: Slot) -> bool:
+    lock = (slot.lock or slot.device.lock) if isinstance(slot, LockSlot) else None
+    return slot.runner.idle_mark() >= 0 and (lock is None or lock.gate.idle_mark() >= 0)

@@ -1,0 +1,168 @@
+"""Failures on their way to someone.
+
+Invariant: each is raised to a waiter, raised by its sender's flush or fence, or logged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import types
+from collections.abc import Iterable, Iterator
+
+from gpuactors._native import Failure
+
+from . import _errors, _notifier
+from ._waits import Party
+
+# A thread that never flushes must not gather failures for ever. They are logged either way.
+_KEPT_PER_THREAD = 32
+
+
+def error_of(failure: Failure) -> BaseException:
+    """The exception for a failure that native code made."""
+    kind, arguments = getattr(_errors, failure.type), failure.arguments
+    if kind is _errors.DeviceFaultError:
+        return _errors.DeviceFaultError(arguments[0], arguments[1], arguments[2:])
+    error: BaseException = kind(*arguments)
+    return error
+
+
+class Record:
+    """One failure, until somebody has seen it."""
+
+    __slots__ = ("device", "error", "logged", "native", "what", "when")
+
+    def __init__(self, error: BaseException, what: str, device: object = None) -> None:
+        self.error: BaseException | None = error
+        self.what = what
+        self.device = device
+        self.when = time.monotonic_ns()
+        self.logged = False
+        self.native: Failure | None = None
+
+    @classmethod
+    def of_command(cls, when: int, failure: Failure) -> Record:
+        record = cls(error_of(failure), "a device command")
+        record.when, record.native = when, failure
+        return record
+
+    def observe(self) -> None:
+        self.error = None
+        if self.native is not None:
+            self.native.observe()
+
+    def report(self) -> None:
+        """Log it, unless it has been seen or logged."""
+        error = self.error
+        if error is not None and not self.logged:
+            self.logged = True
+            _notifier.defer(lambda: _notifier.log.error("%s failed", self.what, exc_info=error))
+
+    def file(self, sender: Party) -> None:
+        """Keep it for the sender's next flush."""
+        for old in sender.failures.copy():
+            if old.error is None:
+                _discard(sender, old)
+        if len(sender.failures) < _KEPT_PER_THREAD:
+            sender.failures.append(self)
+
+
+def _discard(sender: Party, record: Record) -> None:
+    with contextlib.suppress(ValueError):  # Another runner got there first.
+        sender.failures.remove(record)
+
+
+class Failed:
+    """How a Call holds its exception. If the Call goes unread, the failure is logged."""
+
+    __slots__ = ("error", "record", "traceback")
+
+    def __init__(self, error: BaseException, record: Record | None = None) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.record = record
+
+    def take(self) -> BaseException:
+        if self.record is not None:
+            self.record.observe()
+        # Every raise adds the waiter's frames; start each from the same place.
+        return self.error.with_traceback(self.traceback)
+
+    def __del__(self) -> None:
+        if self.record is not None:
+            self.record.report()
+
+
+def unobserved(
+    sender: Party, device: object, commands: Iterable[Record], before: int
+) -> tuple[list[Record], Failed | None]:
+    """The sender's failures on one device, oldest first, and the first of them, to raise."""
+    calls = [record for record in sender.failures.copy() if record.device is device]
+    records = sorted((r for r in [*calls, *commands] if r.when <= before), key=lambda r: r.when)
+    for index, record in enumerate(records):
+        if (error := record.error) is not None:
+            return records[index:], Failed(error)
+    return [], None
+
+
+def claim_first(records: list[Record]) -> None:
+    """The first is about to be raised. Log the others, and let no later flush raise any."""
+    for record in records[1:]:
+        record.report()
+    for record in records:
+        record.observe()
+
+
+def raise_first(records: list[Record], first: Failed | None) -> None:
+    if first is not None:
+        claim_first(records)
+        _notifier.catch_up(1.0)  # So that the log is there for whoever catches this.
+        raise first.take()
+
+
+def detach(error: BaseException) -> BaseException:
+    """Make an exception's tracebacks keep their text but not their frames' variables.
+
+    Those variables may be device buffers. Clearing the frames is not enough: a frame also holds
+    its function's closure, and its callers.
+    """
+    for member in _family(error):
+        places = []
+        traceback = member.__traceback__
+        while traceback is not None:
+            places.append((traceback.tb_frame, traceback.tb_lineno or 0))
+            traceback = traceback.tb_next
+        for frame, line in reversed(places):
+            traceback = types.TracebackType(traceback, _blank(frame, line), 0, line)
+        BaseException.with_traceback(member, traceback)
+    return error
+
+
+def _family(error: BaseException) -> Iterator[BaseException]:
+    seen = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        member = pending.pop()
+        if member is not None and id(member) not in seen:
+            seen.add(id(member))
+            yield member
+            pending += [member.__cause__, member.__context__]
+            if isinstance(member, BaseExceptionGroup):
+                pending += member.exceptions
+
+
+def _stand_in() -> Iterator[None]:
+    yield
+
+
+def _blank(frame: types.FrameType, line: int) -> types.FrameType:
+    code = frame.f_code
+    blank = _stand_in.__code__.replace(
+        co_filename=code.co_filename,
+        co_name=code.co_name,
+        co_qualname=code.co_qualname,
+        co_firstlineno=line,
+    )
+    made: types.FrameType = types.FunctionType(blank, frame.f_globals)().gi_frame
+    return made

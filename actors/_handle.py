@@ -1,0 +1,307 @@
+"""The handle through which threads and tasks reach a service."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from . import _registry, _signals
+from ._batching import batching_of
+from ._call import Call
+from ._device import OnFull
+from ._errors import DeadlockError, DeviceFaultError, Error, ServiceExistsError
+from ._ids import DeviceId, ServiceId
+from ._service import DeviceService
+from ._target import HandleStats, Kind, Target
+from ._task import CALL, EXCLUSIVE, Role, Task
+from ._waits import check_timeout, deadline_after, time_left, wait
+
+S = TypeVar("S")
+V = TypeVar("V")
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class DeviceHandle(Generic[S]):
+    """A way to one service on one device. Any number of threads and tasks may share it.
+
+    Making one finds the service, or has its owner build it as `service(device_id, *args)` and
+    waits for that. A device's first handle fixes `kind`, `max_pending` and `on_full` until
+    `shutdown`; they default to "channel", 4096 and "wait".
+    """
+
+    __slots__ = ("__weakref__", "_cast", "_created", "_target", "_timeout")
+    _target: Target
+    _created: bool
+    _cast: Callable[[Any], Any] | None
+    _timeout: float | None
+
+    def __init__(
+        self,
+        service: type[S],
+        device: DeviceId | str,
+        *,
+        args: tuple[Any, ...] | None = None,
+        name: str | None = None,
+        kind: Kind | None = None,
+        max_pending: int | None = None,
+        on_full: OnFull | None = None,
+    ) -> None:
+        if not isinstance(service, type):
+            raise TypeError(
+                f"{service!r} is not a class. For an instance, use DeviceHandle.insert."
+            )
+        if not isinstance(args, tuple | list | None):
+            raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
+        options = _registry.Options(kind=kind, max_pending=max_pending, on_full=on_full)
+        service_id = identify(service, device, name)
+        given = tuple(args or ())
+        make = functools.partial(build, service_id, given)
+        slot, created = _registry.find_or_build(service_id, options, make, given)
+        if args is not None and not created:
+            _registry.check_args(slot, given)
+        self._target, self._created, self._cast, self._timeout = slot, created, None, None
+
+    @classmethod
+    def insert(
+        cls,
+        instance: V,
+        device: DeviceId | str,
+        *,
+        name: str | None = None,
+        kind: Kind | None = None,
+        max_pending: int | None = None,
+        on_full: OnFull | None = None,
+    ) -> DeviceHandle[V]:
+        """Register an instance that you built. From now on, use it only through handles."""
+        if isinstance(instance, type):
+            raise TypeError(f"{instance!r} is a class. Pass it to DeviceHandle(), which builds it.")
+        options = _registry.Options(kind=kind, max_pending=max_pending, on_full=on_full)
+        service_id = identify(type(instance), device, name)
+
+        def adopt() -> V:
+            if isinstance(instance, DeviceService):
+                instance._adopt(service_id.device_id)
+            return instance
+
+        slot, created = _registry.find_or_build(service_id, options, adopt, None)
+        if not created:
+            raise ServiceExistsError(f"{slot} already exists. Close it, or give this one a name.")
+        return handle_of(slot, created=True)
+
+    # Calls.
+
+    def submit(self, fn: Callable[Concatenate[S, P], object], /, *a: P.args, **k: P.kwargs) -> None:
+        """Run `fn(service, *a, **k)` for its effect. It needs no flush.
+
+        A failure is logged with this line's place, and raised by this thread's next flush.
+        """
+        caller = sys._getframe(1)
+        task = self._task(fn, a, k, CALL, False)
+        task.site = caller.f_code.co_filename, caller.f_lineno
+        del fn, a, k, caller
+        self._send(task)
+
+    def spawn(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> Call[T]:
+        """Send `fn(service, *a, **k)` and return its Call. On the lock kinds it has run by then."""
+        task = self._task(fn, a, k, CALL, False)
+        del fn, a, k
+        return self._send(task)
+
+    def submit_blocking(
+        self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs
+    ) -> T:
+        """Run `fn(service, *a, **k)`, and return its result or raise its exception."""
+        task = self._task(fn, a, k, CALL, True)
+        del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
+        result: T = self._send_and_wait(task)
+        return result
+
+    async def run(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> T:
+        """The async `submit_blocking`. It never blocks the loop; cancelling it cancels the call."""
+        task = self._task(fn, a, k, CALL, True)
+        del fn, a, k
+        try:
+            await self._target.run(task, self._timeout)
+        except TimeoutError:
+            raise
+        except BaseException:
+            task.call.cancel()
+            raise
+        result: T = task.call.result()
+        return result
+
+    def exclusive(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> T:
+        """Run `fn(*a, **k)` after earlier calls and their device work, with others held off.
+
+        Calls made inside it run inline.
+        """
+        task = self._task(fn, a, k, EXCLUSIVE, True)
+        del fn, a, k
+        result: T = self._send_and_wait(task)
+        return result
+
+    def flush_queue(self, timeout: float | None = None) -> None:
+        """Return once everything sent before it has run, or been issued to the device.
+
+        Raises this thread's first unobserved failure on the device, once. Any others are logged.
+        """
+        check_timeout(timeout)
+        self._target.flush(self._timeout if timeout is None else timeout)
+        self._target.raise_unobserved()
+
+    def _task(
+        self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, blocking: bool
+    ) -> Task:
+        if not callable(fn):
+            raise TypeError(f"{fn!r} is not callable. Pass the function, then its arguments.")
+        task = Task(fn, args, kwargs, role, blocking)
+        task.cast = self._cast
+        if role is CALL and batching_of(fn) is not None:
+            if self.is_blocking:
+                raise TypeError(
+                    f"{task.name} is batched, which needs a runner to gather calls on. "
+                    f'Use kind="channel", not "{self._target.kind}".'
+                )
+            if len(args) != 1 or kwargs:
+                raise TypeError(f"{task.name} is batched: pass it one item, by position.")
+        return task
+
+    def _send(self, task: Task) -> Call[Any]:
+        try:
+            self._target.send(task, self._timeout)
+        except Error as error:
+            task.forget()
+            traceback.clear_frames(error.__traceback__)
+            raise
+        return task.call
+
+    def _send_and_wait(self, task: Task) -> Any:
+        if self._timeout is None:
+            return self._send(task).result()
+        deadline = deadline_after(self._timeout)
+        call = self._send(task)
+        if not call._done() and not wait(call, time_left(deadline)):
+            raise TimeoutError(f"{self.service_id} did not answer within {self._timeout:g} s")
+        return call.result()
+
+    # Other views of the same service.
+
+    def options(self, *, timeout: float | None) -> DeviceHandle[S]:
+        """A handle whose waits, for room, a lock or a result, give up after `timeout` seconds.
+
+        A call that was already accepted goes on.
+        """
+        check_timeout(timeout)
+        return handle_of(self._target, cast=self._cast, timeout=timeout)
+
+    def seen_as(self, cast: Callable[[S], V]) -> DeviceHandle[V]:
+        """A handle whose calls get `cast(service)`, made on the owner before each."""
+        if not callable(cast):
+            raise TypeError(f"seen_as takes a function of the service, not {cast!r}")
+        whole = cast if self._cast is None else functools.partial(_compose, self._cast, cast)
+        return handle_of(self._target, cast=whole, timeout=self._timeout)
+
+    # Read without queueing.
+
+    @property
+    def utilities(self) -> Any:
+        """What the service's `utilities()` returned when it was built."""
+        return self._target.utilities
+
+    @property
+    def service_id(self) -> ServiceId:
+        return self._target.service_id
+
+    @property
+    def device_id(self) -> DeviceId:
+        return self._target.service_id.device_id
+
+    @property
+    def is_blocking(self) -> bool:
+        """Whether calls run on the calling thread, as on the lock kinds."""
+        return self._target.kind != "channel"
+
+    def stats(self) -> HandleStats:
+        return self._target.stats()
+
+    def on_fault(self, hook: Callable[[DeviceFaultError], object], /) -> None:
+        """Call `hook(error)` on the notifier thread when the device faults, or now if it has.
+
+        If it calls `sys.exit`, the process drains and exits with that status.
+        """
+        if not callable(hook):
+            raise TypeError(f"on_fault takes a function of the error, not {hook!r}")
+        self._target.on_fault(functools.partial(_signals.exit_if_asked, hook))
+
+    # Closing.
+
+    def close(self, timeout: float | None = None) -> None:
+        """Let earlier calls run, refuse later ones, and wait for the service's own `close()`.
+
+        From a place that the close would have to wait for, such as one of the service's calls,
+        it returns at once and the service closes afterwards.
+        """
+        check_timeout(timeout)
+        closed = self._target.begin_close()
+        try:
+            if not wait(closed, self._timeout if timeout is None else timeout):
+                raise TimeoutError(f"{self.service_id} has not closed yet; it will when it can")
+        except DeadlockError:
+            return
+        closed.result()
+
+    def close_at_exit(self, enabled: bool = True) -> None:
+        """Say whether the service's `close()` runs at exit. Its accepted calls run either way."""
+        self._target.close_at_exit(enabled)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._created:
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._created:
+            await self._target.begin_close()
+
+    def __repr__(self) -> str:
+        return f"<DeviceHandle {self.service_id}, {self._target.kind}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self!r} belongs to this process. Make another handle in the other one.")
+
+
+def identify(service: type, device: DeviceId | str, name: str | None) -> ServiceId:
+    base = service if issubclass(service, DeviceService) else DeviceService
+    return ServiceId(base._find_device(device), service, name)
+
+
+def build(service_id: ServiceId, args: tuple[Any, ...]) -> object:
+    service = service_id.service_type
+    if issubclass(service, DeviceService):
+        return service._build(service_id.device_id, args)
+    return service(service_id.device_id, *args)
+
+
+def handle_of(
+    target: Target,
+    *,
+    created: bool = False,
+    cast: Callable[[Any], Any] | None = None,
+    timeout: float | None = None,
+) -> DeviceHandle[Any]:
+    handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
+    handle._target, handle._created, handle._cast, handle._timeout = target, created, cast, timeout
+    return handle
+
+
+def _compose(first: Callable[[Any], Any], second: Callable[[Any], Any], service: Any) -> Any:
+    return second(first(service))

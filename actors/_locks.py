@@ -1,0 +1,126 @@
+"""The mutex and reentrant kinds: a service that runs on its callers, under a lock."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from gpuactors._native import Gate, Outcome
+
+from . import _waits
+from ._call import Call
+from ._errors import ReentrancyError
+from ._failures import error_of
+from ._ids import ServiceId
+from ._slot import Slot
+from ._task import CALL, CHORE, EXCLUSIVE, Task
+from ._waits import Party, deadline_after, this_party, time_left
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+
+class Lock:
+    """A fair lock whose waits take part in deadlock detection."""
+
+    def __init__(self, alarm: Outcome) -> None:
+        self.gate = Gate(alarm)
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        return map(_waits.parties.get, self.gate.ahead_of(call))
+
+    def hold(self, shared: bool, deadline: float | None, work: Callable[[], None]) -> None:
+        request = Outcome(self)
+        try:
+            self.gate.enter(request, shared)
+            if not request._done() and not _waits.wait(request, time_left(deadline)):
+                raise TimeoutError("the service was still busy at the time-out; nothing was run")
+            if request._failure is not None:
+                raise error_of(request._failure)
+            work()
+        finally:
+            self.gate.leave(request)
+
+
+class LockSlot(Slot):
+    """A reentrant service takes its device's lock; a mutex one shares that, and takes its own."""
+
+    def __init__(self, device: Device, service_id: ServiceId) -> None:
+        super().__init__(device, service_id)
+        self.lock = Lock(device.alarm) if device.kind == "mutex" else None
+        # With one helper for a whole device, mutex services would wait for each other.
+        self.runner = device.runner(self if self.lock else None, "helper", _run_on_helper)
+
+    def runs_inline(self, task: Task) -> bool:
+        self._refuse_reentry(task)
+        return self._inside_device(task.sender)
+
+    def send(self, task: Task, timeout: float | None) -> None:
+        task.slot = self
+        me = task.sender
+        self._refuse_reentry(task)
+        self.admit(me)
+        deadline = deadline_after(timeout)
+        if task.role is EXCLUSIVE:
+            self.flush(timeout)
+        self.hold(functools.partial(task.run, me), deadline, whole_device=task.role is EXCLUSIVE)
+
+    def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
+        self.admit(this_party())
+        self.hold(functools.partial(inline, call), None)
+
+    def hold(
+        self, work: Callable[[], None], deadline: float | None, whole_device: bool = False
+    ) -> None:
+        if self.lock is None or whole_device:
+            self.device.lock.hold(False, deadline, work)
+        else:
+            inner = functools.partial(self.lock.hold, False, deadline, work)
+            self.device.lock.hold(True, deadline, inner)
+
+    def flush(self, timeout: float | None) -> None:
+        task = Task(lambda: None, role=CHORE)
+        task.slot = self
+        if self._inside_device(task.sender):
+            self.admit(task.sender)
+        else:
+            # Through the helper, to come after the async calls that are waiting there.
+            self.post(task.call, task, task.sender)
+            task.call.result(timeout)
+
+    def pending(self) -> int:
+        return super().pending() + (self.lock or self.device.lock).gate.waiting()
+
+    def _inside_device(self, me: Party) -> bool:
+        return me.task is not None and any(
+            t.slot.device is self.device for t in me.task.enclosing()
+        )
+
+    def _refuse_reentry(self, task: Task) -> None:
+        running = task.sender.task
+        if self.lock is None or running is None or task.role is CHORE:
+            return
+        for enclosing in running.enclosing():
+            if enclosing.role is EXCLUSIVE or enclosing.slot.device is not self.device:
+                continue
+            if task.role is EXCLUSIVE or (task.role is CALL and enclosing.slot is self):
+                raise ReentrancyError(
+                    f"{enclosing.slot} is already running a call on this thread, and the mutex "
+                    "kind cannot be entered again. Call the method directly, or use "
+                    'kind="reentrant".'
+                )
+
+
+def _run_on_helper(task: Task, me: Party) -> None:
+    slot = task.slot
+    assert isinstance(slot, LockSlot)
+    while not task.call._done():
+        try:
+            slot.hold(functools.partial(task.run, me), None)
+        except Exception as error:
+            # A fault or a deadlock fails the wait for the lock, but a close must still get there.
+            if task.role is not CHORE:
+                task.fail(error)
+        else:
+            return

@@ -1,0 +1,117 @@
+"""One instance per device, service type and name.
+
+There is no lock. A dictionary's `setdefault` picks the one device and the one slot; everyone who
+finds the slot unbuilt then asks its owner to build it, and the owner does so once. So a slow
+constructor delays only its own runner, and an interrupted caller leaves nothing half done.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from . import _exit
+from ._device import DEFAULT_MAX_PENDING, Device, OnFull
+from ._drain import devices, drain
+from ._errors import ClosedError, ServiceExistsError
+from ._ids import DeviceId, ServiceId
+from ._slot import CLOSING, Slot
+from ._target import Kind
+from ._waits import this_party
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """What a device's first handle fixes. None means: whatever the device has."""
+
+    kind: Kind | None = None
+    max_pending: int | None = None
+    on_full: OnFull | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, value, choices in ("kind", self.kind, Kind), ("on_full", self.on_full, OnFull):
+            if value is not None and value not in typing.get_args(choices):
+                raise ValueError(f"{name} is one of {typing.get_args(choices)}, not {value!r}")
+        limit = self.max_pending
+        if limit is not None and (type(limit) is not int or not 0 < limit < 2**62):
+            raise ValueError(f"max_pending is a whole number from 1 up, not {limit!r}")
+
+
+def _device(device_id: DeviceId, options: Options) -> Device:
+    _exit.check_open(device_id)
+    if (device := devices.get(device_id)) is None:
+        _exit.arm()
+        made = Device(
+            device_id,
+            options.kind or "channel",
+            options.max_pending or DEFAULT_MAX_PENDING,
+            options.on_full or "wait",
+        )
+        device = devices.setdefault(device_id, made)
+        _exit.check_open(device_id)  # Again: the exit either sees this device or is seen here.
+    return device
+
+
+def _check_options(device: Device, options: Options) -> None:
+    for name, asked in attrs.asdict(options).items():
+        if asked is not None and asked != (fixed := getattr(device, name)):
+            raise ValueError(
+                f"{device.id} already has {name}={fixed!r}, not {asked!r}. Leave {name} out, "
+                f'or call shutdown("{device.id}") first.'
+            )
+
+
+def find_or_build(
+    service_id: ServiceId,
+    options: Options,
+    make: Callable[[], object],
+    args: tuple[Any, ...] | None,
+) -> tuple[Slot, bool]:
+    """The service's slot, and whether this caller built it."""
+    me = this_party()
+    while True:
+        device = _device(service_id.device_id, options)
+        if device.ended or (device.draining and me.task is None and not me.insider):
+            drain([device], None)  # Help the old device to its end, then start afresh.
+            continue
+        _check_options(device, options)
+        slot = device.slot(service_id)
+        if slot.port.state >= CLOSING and slot.reach(me) < CLOSING:
+            slot.begin_close().exception()
+            continue
+        if slot.built:
+            return slot, False
+        try:
+            return slot, slot.chore(functools.partial(slot.build, make, args), None)
+        except ClosedError:
+            # Either it was closed under us, or its constructor raised this itself.
+            if slot.builder is me or (slot.port.state <= slot.reach(me) and not device.ended):
+                raise
+
+
+def check_args(slot: Slot, args: tuple[Any, ...]) -> None:
+    first = slot.args
+    if first is None or len(first) != len(args) or not all(map(_same, first, args)):
+        origin = "was inserted" if first is None else f"was built with args={first!r}"
+        raise ServiceExistsError(
+            f"{slot} {origin}, not with {args!r}. Leave args out to share it, or give this one "
+            "a name."
+        )
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    try:
+        equal = a == b
+        return bool(equal.all() if hasattr(equal, "all") else equal)  # Arrays compare by element.
+    except (ValueError, RuntimeError):
+        return False
+
+
+os.register_at_fork(after_in_child=devices.clear)

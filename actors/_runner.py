@@ -1,0 +1,108 @@
+"""A mailbox and the thread that serves it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from gpuactors._native import Failure, Mailbox, Outcome, Port
+
+from . import _notifier, _waits
+from ._batching import Batches, batching_of
+from ._errors import OverloadedError
+from ._task import CALL, CHORE, Task
+from ._waits import Party, this_party
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+ACCEPTED, FULL, REFUSED, FAULTED = range(4)
+
+
+class Runner:
+    """On the channel kind, a stage's owner. On the lock kinds, the helper of async callers."""
+
+    def __init__(self, device: Device, name: str, run: Callable[[Task, Party], None]) -> None:
+        self.device = device
+        self.name = f"{device.id} {name}"
+        self.mailbox = Mailbox(device.max_pending, device.alarm)
+        self.party: Party | None = None
+        self.run = run
+        self._batches = Batches()
+        self._started = False
+
+    def start(self) -> None:
+        # No lock: racing or interrupted starters may start two threads, and the mailbox takes one.
+        if not self._started:
+            self.device.adopt(_notifier.start_thread(self._serve, self.name))
+            self._started = True
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        return (self.party,)
+
+    def post(
+        self, call: Outcome, task: Task | None, port: Port, reach: int, bounded: bool
+    ) -> int | Outcome:
+        """Queue a message. On a full mailbox it waits in line, and its admission is returned."""
+        call._owner = self
+        verdict = self.mailbox.post(call, task, port, reach, bounded, None)
+        if verdict != FULL:
+            return verdict
+        if self.device.on_full == "raise":
+            raise OverloadedError(
+                f"{self.name} has {self.device.max_pending} messages waiting. "
+                "Send less, or raise max_pending."
+            )
+        admission = Outcome(self)
+        verdict = self.mailbox.post(call, task, port, reach, True, admission)
+        return admission if verdict == FULL else verdict
+
+    def await_room(self, admission: Outcome, timeout: float | None) -> None:
+        try:
+            _waits.wait(admission, timeout)
+        finally:
+            withdrawn = not admission._done() and self.mailbox.withdraw(admission)
+        if withdrawn:
+            raise TimeoutError(f"{self.name} had no room within {timeout:g} s; nothing was sent")
+
+    def nudge(self) -> None:
+        """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
+        if tasks := self._batches.tasks():
+            task = Task(lambda: None, role=CHORE)
+            task.slot = tasks[0].slot
+            self.mailbox.post(task.call, task, Port(), 0, False, None)
+
+    def pending(self) -> int:
+        return self.mailbox.size() + len(self._batches.tasks())
+
+    def idle_mark(self) -> int:
+        mark = self.mailbox.idle_mark()
+        return -1 if self._batches.gathering else mark
+
+    def fail_pending(self, failure: Failure) -> None:
+        self.mailbox.fail_pending(failure)
+        for task in self._batches.tasks():
+            task.call._reject(failure)
+
+    def _serve(self) -> None:
+        mailbox, batches = self.mailbox, self._batches
+        if not mailbox.claim():
+            return
+        me = self.party = this_party()
+        me.runner, me.insider = self, True
+        while True:
+            if batches.gathering:
+                task = mailbox.take(0 if self.device.draining else batches.next_due())
+            elif (task := mailbox.take(None)) is None:
+                break
+            if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
+                batches.add(task, batching, me)
+            else:
+                if batches.gathering:
+                    overtakes = not self.device.draining and (task is None or task.role is CALL)
+                    batches.run_due(me, time.monotonic_ns() if overtakes else float("inf"))
+                if task is not None:
+                    self.run(task, me)
+            del task
+        self.device.runner_ended(self, me)

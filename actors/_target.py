@@ -1,0 +1,69 @@
+"""What a handle needs of the thing behind it: a service in this process, or one in a child."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+import attrs
+
+from ._call import Call
+from ._errors import DeviceFaultError
+from ._ids import ServiceId
+from ._task import Task
+
+Kind = Literal["channel", "mutex", "reentrant"]
+Health = Literal["healthy", "restarting", "faulted", "closing", "closed"]
+
+
+@attrs.frozen(kw_only=True)
+class HandleStats:
+    """A service at one moment. Times are in seconds.
+
+    Attributes:
+        fault: The device's fault, if it has one.
+        pending: Messages waiting for the service's runner or lock, whoever they are for.
+        running: The name of the function it is running, if any.
+        calls: Functions it has run, failed ones included. A batch counts once.
+        wait_time: How long those waited to start, in all.
+        run_time: How long they ran, in all.
+    """
+
+    health: Health
+    fault: DeviceFaultError | None
+    pending: int
+    running: str | None
+    running_for: float
+    calls: int
+    failures: int
+    wait_time: float
+    run_time: float
+
+
+class Target(Protocol):
+    service_id: ServiceId
+    kind: Kind
+
+    @property
+    def utilities(self) -> Any: ...
+
+    def send(self, task: Task, timeout: float | None) -> None:
+        """Accept a task, so that its call will end; or raise, and it never runs."""
+
+    async def run(self, task: Task, timeout: float | None) -> None:
+        """Send without blocking the loop, and wait until the call has ended."""
+
+    def flush(self, timeout: float | None) -> None:
+        """Wait until everything sent so far has run or been issued."""
+
+    def raise_unobserved(self) -> None:
+        """Raise this thread's first unobserved failure, once."""
+
+    def begin_close(self) -> Call[None]:
+        """Refuse later calls, without blocking. The result ends when the service has closed."""
+
+    def close_at_exit(self, enabled: bool) -> None: ...
+
+    def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None: ...
+
+    def stats(self) -> HandleStats: ...

@@ -1,0 +1,149 @@
+"""Who waits for whom, and the blocking wait that refuses to close a cycle."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
+
+from gpuactors._native import Outcome, thread_serial
+
+from ._errors import DeadlockError
+
+if TYPE_CHECKING:
+    from ._failures import Record
+    from ._task import Task
+
+# A lock can change hands while we wait for it, so a cycle can form without us moving.
+_RECHECK_SECONDS = 0.1
+
+
+class Party:
+    """One thread. Only that thread writes to it, apart from `failures`."""
+
+    def __init__(self) -> None:
+        self.serial = thread_serial()
+        self.name = threading.current_thread().name
+        self.task: Task | None = None  # The innermost call it is running.
+        self.waiting: Outcome | None = None
+        self.runner: object = None
+        self.insider = False  # Whether it is the library's own, so that a drain lets it send.
+        self.failures: list[Record] = []  # Of calls that it sent.
+
+    def __str__(self) -> str:
+        task = self.task
+        return self.name if task is None else str(task.slot)
+
+
+class Owner(Protocol):
+    """Whatever is to settle a call."""
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        """The threads that must move before the call can end."""
+
+
+_local = threading.local()
+parties: weakref.WeakValueDictionary[int, Party] = weakref.WeakValueDictionary()
+
+
+def this_party() -> Party:
+    try:
+        party: Party = _local.party
+    except AttributeError:
+        party = _local.party = Party()
+        parties[party.serial] = party
+    return party
+
+
+def _forget_parent() -> None:
+    _local.__dict__.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
+def blockers(call: Outcome) -> list[Party]:
+    owner: Owner | None = call._owner
+    if owner is None or call._issued:
+        return []
+    return [party for party in owner.blockers(call) if party is not None]
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    check_timeout(timeout)
+    return None if timeout is None else time.monotonic() + timeout
+
+
+def time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+
+def wait(call: Outcome, timeout: float | None) -> bool:
+    """Block until the call ends, and say whether it did. Ctrl-C interrupts it."""
+    me = this_party()
+    if me.task is None and not me.insider:
+        return call._wait(timeout)  # Nobody can be waiting for this thread.
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    outer = me.waiting
+    try:
+        me.waiting = call
+        while True:
+            left = deadline - time.monotonic()
+            if left > 0 and (cycle := _find_cycle(me)):
+                me.waiting = None  # So that the others in the cycle see it broken.
+                raise DeadlockError(_describe(cycle))
+            if call._wait(min(left, _RECHECK_SECONDS)):
+                return True
+            if left <= _RECHECK_SECONDS:
+                return False
+    finally:
+        me.waiting = outer
+
+
+def _find_cycle(me: Party) -> list[Party] | None:
+    seen = {me}
+    paths: list[list[tuple[Party, Outcome]]] = [[]]
+    heads = [me]
+    while heads:
+        party, path = heads.pop(), paths.pop()
+        if (call := party.waiting) is None:
+            continue
+        path = [*path, (party, call)]
+        for blocker in blockers(call):
+            if blocker is me and _still_holds(path):
+                return [member for member, _ in path]
+            if blocker not in seen:
+                seen.add(blocker)
+                heads.append(blocker)
+                paths.append(path)
+    return None
+
+
+def _still_holds(path: list[tuple[Party, Outcome]]) -> bool:
+    # The others moved while we walked. Read backwards from this thread, which stands still, each
+    # link that holds pins the one before it.
+    blocker = path[0][0]
+    for party, call in reversed(path):
+        if party.waiting is not call or blocker not in blockers(call):
+            return False
+        blocker = party
+    return True
+
+
+def _describe(cycle: list[Party]) -> str:
+    if len(cycle) == 1:
+        return (
+            f"{cycle[0]} waits for a call that is queued behind it on the same thread. "
+            "Return the Call instead, or use submit_blocking, which runs inline."
+        )
+    chain = " -> ".join(map(str, [*cycle, cycle[0]]))
+    return f"these wait for each other: {chain}. Make one of them submit or spawn, and not wait."

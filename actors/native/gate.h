@@ -1,0 +1,91 @@
+// The lock of the lock kinds: fair, reentrant, and shared or exclusive.
+//
+// A request is a ticket, settled when granted, so a thread waits for it as for any Call. leave()
+// is right whether or not the request was made or granted, so a `finally` that calls it cannot be
+// torn by Ctrl-C.
+#pragma once
+
+#include <deque>
+
+#include "ticket.h"
+
+namespace ga {
+
+class Gate {
+ public:
+  void enter(Ticket& ticket, bool shared) {
+    std::lock_guard lock(mutex_);
+    Request request{Ref(&ticket), thread_serial(), shared};
+    ++entered_;
+    auto mine = [&](Request& r) { return r.thread == request.thread && r.ticket->done(); };
+    if (std::ranges::any_of(line_, mine)) {
+      ticket.settle();
+      line_.push_front(std::move(request));
+    } else {
+      line_.push_back(std::move(request));
+      grant();
+    }
+  }
+
+  void leave(const Ticket& ticket) {
+    if (origin_.inherited()) return;
+    std::lock_guard lock(mutex_);
+    std::erase_if(line_, [&](const Request& r) { return r.ticket.get() == &ticket; });
+    grant();
+  }
+
+  // The threads that must leave before this request is granted.
+  std::vector<std::uint64_t> ahead_of(const Ticket& ticket) {
+    std::lock_guard lock(mutex_);
+    std::vector<std::uint64_t> threads;
+    auto mine = std::ranges::find(line_, &ticket, [](Request& r) { return r.ticket.get(); });
+    for (auto r = line_.begin(); mine != line_.end() && r != mine; ++r) {
+      if (!(r->shared && mine->shared)) threads.push_back(r->thread);
+    }
+    return threads;
+  }
+
+  // Fails every request that has not been granted.
+  void fail_waiting(const FailurePtr& failure) {
+    std::lock_guard lock(mutex_);
+    while (!line_.empty() && !line_.back().ticket->done()) {
+      line_.back().ticket->settle(failure);
+      line_.pop_back();
+    }
+  }
+
+  std::size_t waiting() {
+    std::lock_guard lock(mutex_);
+    return std::ranges::count_if(line_, [](Request& r) { return !r.ticket->done(); });
+  }
+
+  // How many requests it has ever had, or -1 while any stands.
+  std::int64_t idle_mark() {
+    std::lock_guard lock(mutex_);
+    return line_.empty() ? entered_ : -1;
+  }
+
+ private:
+  struct Request {
+    Ref<Ticket> ticket;
+    std::uint64_t thread;
+    bool shared;
+  };
+
+  // The granted requests are always a prefix of the line.
+  void grant() {
+    bool first = true, all_shared = true;
+    for (Request& request : line_) {
+      all_shared &= request.shared;
+      if (!std::exchange(first, false) && !all_shared) break;
+      request.ticket->settle();
+    }
+  }
+
+  const Origin origin_{};
+  Mutex mutex_;
+  std::deque<Request> line_;
+  std::int64_t entered_ = 0;
+};
+
+}  // namespace ga

@@ -1,0 +1,182 @@
+#include "mailbox.h"
+
+namespace ga {
+namespace {
+
+constexpr std::size_t kCommandBatch = 64;
+// Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
+constexpr Nanos kRunnerSpin = 200 * kMicro;
+
+}  // namespace
+
+std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<Ticket> alarm) {
+  auto mailbox = make_fork_safe<Mailbox>(limit, alarm);
+  alarm->watch([weak = std::weak_ptr(mailbox)](Ticket& rung) {
+    if (auto alive = weak.lock(); alive && rung.failure()) alive->fail_pending(rung.failure());
+  });
+  return mailbox;
+}
+
+Mailbox::Verdict Mailbox::post(Message& message, const Port& port, const Terms& terms) {
+  if (origin.inherited()) return kRefused;
+  {
+    std::lock_guard lock(mutex_);
+    if (closed_.load() || port.state.load() > terms.reach) return kRefused;
+    if (!message.essential && alarm_->done() && alarm_->failure()) return kFaulted;
+    message.port = &port;
+    if (terms.bounded && (queue_.size() >= limit_ || !waiting_.empty())) {
+      if (terms.admission) waiting_.push_back({Ref(&message), Ref(terms.admission)});
+      return kFull;
+    }
+    queue_.emplace_back(&message);
+    size_.store(queue_.size());
+    ++accepted_;
+  }
+  bell_.ring();
+  return kAccepted;
+}
+
+bool Mailbox::withdraw(const Ticket& admission) {
+  if (origin.inherited()) return false;
+  Waiting taken;
+  {
+    std::lock_guard lock(mutex_);
+    auto found = std::ranges::find(waiting_, &admission, [](auto& w) { return w.admission.get(); });
+    if (found == waiting_.end()) return false;
+    taken = std::move(*found);
+    waiting_.erase(found);
+  }
+  auto failure = make_failure("CancelledError", {"the sender gave up waiting for room"});
+  taken.message->reject(failure);
+  taken.admission->settle(failure);
+  return true;
+}
+
+void Mailbox::fail_pending(const FailurePtr& failure) {
+  // Settling fires watchers, which may come back to this mailbox, so take the orphans out first.
+  std::vector<Ref<Message>> orphans;
+  std::deque<Waiting> waiting;
+  {
+    std::lock_guard lock(mutex_);
+    for (Ref<Message>& message : std::exchange(queue_, {})) {
+      if (message->essential) {
+        queue_.push_back(std::move(message));
+      } else {
+        orphans.push_back(std::move(message));
+      }
+    }
+    size_.store(queue_.size());
+    waiting.swap(waiting_);
+  }
+  for (Ref<Message>& message : orphans) message->reject(failure);
+  for (Waiting& w : waiting) {
+    w.message->reject(failure);
+    w.admission->settle(failure);
+  }
+}
+
+void Mailbox::close() {
+  std::lock_guard lock(mutex_);
+  closed_.store(true);
+  bell_.ring();
+}
+
+bool Mailbox::claim() {
+  std::lock_guard lock(mutex_);
+  if (std::exchange(claimed_, true)) return false;
+  served_ = this;
+  return true;
+}
+
+bool Mailbox::ended() {
+  std::lock_guard lock(mutex_);
+  return closed_.load() && queue_.empty();
+}
+
+bool Mailbox::holds(const Port& port) {
+  std::lock_guard lock(mutex_);
+  auto belongs = [&](const Ref<Message>& m) { return m->port == &port && !m->essential; };
+  return std::ranges::any_of(queue_, belongs) ||
+         std::ranges::any_of(waiting_, belongs, &Waiting::message);
+}
+
+std::int64_t Mailbox::idle_mark() {
+  std::lock_guard lock(mutex_);
+  return busy_ || !queue_.empty() ? -1 : accepted_;
+}
+
+// Lets waiting senders in, and unlocks.
+void Mailbox::admit(std::unique_lock<Mutex>& lock) {
+  std::vector<Ref<Ticket>> admitted;
+  for (; !waiting_.empty() && queue_.size() < limit_; waiting_.pop_front(), ++accepted_) {
+    queue_.push_back(std::move(waiting_.front().message));
+    admitted.push_back(std::move(waiting_.front().admission));
+  }
+  size_.store(queue_.size());
+  lock.unlock();
+  for (Ref<Ticket>& admission : admitted) admission->settle();
+}
+
+// The task at the head of the queue, if that is a Python call.
+PyObject* Mailbox::take_task() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    busy_ = !queue_.empty();
+    if (!busy_ || queue_.front()->native) return nullptr;
+    Ref<Message> message = std::move(queue_.front());
+    queue_.pop_front();
+    admit(lock);
+    if (PyObject* task = message->take_kept()) return task;  // A cancelled call has none.
+  }
+}
+
+// False if there was no native command at the head of the queue.
+bool Mailbox::run_commands() {
+  std::unique_lock lock(mutex_);
+  auto at_command = [this] { return !queue_.empty() && queue_.front()->native; };
+  for (; at_command() && batch_.size() < kCommandBatch; queue_.pop_front()) {
+    batch_.push_back(std::move(queue_.front()));
+  }
+  if (batch_.empty()) return false;
+  busy_ = true;
+  bool backlog = at_command();
+  // Waking a sender costs as much as many commands, so wait until it has room for many.
+  if (queue_.size() <= limit_ / 2) {
+    admit(lock);
+  } else {
+    size_.store(queue_.size());
+    lock.unlock();
+  }
+  if (executor_) {
+    executor_->execute(batch_, backlog);
+  } else {
+    auto failure = make_failure("ClosedError", {"the device was closed before this command ran"});
+    for (Ref<Message>& message : batch_) message->reject(failure);
+  }
+  batch_.clear();
+  return true;
+}
+
+void Mailbox::idle(Nanos deadline) {
+  auto has_mail = [this] { return size_.load() > 0 || closed_.load(); };
+  auto has_news = [&] { return has_mail() || (executor_ && executor_->poll()); };
+  if (spinner_.spin(std::min(kRunnerSpin, deadline - now()), has_news)) return;
+  if (executor_) executor_->rest();
+  bell_.sleep(deadline - now(), has_mail);
+}
+
+PyObject* Mailbox::take(Nanos deadline) {
+  PyObject* task = take_task();
+  if (task) return task;
+  WithoutGil released;
+  for (;;) {
+    bool ran = run_commands();
+    if ((task = take_task()) || (closed_.load() && ended())) break;
+    if (deadline != kForever && now() >= deadline) break;
+    if (!ran) idle(deadline);
+  }
+  if (executor_) executor_->rest();
+  return task;
+}
+
+}  // namespace ga

@@ -1,0 +1,118 @@
+// A runner's queue. Invariant: every accepted message is handed to the runner, in the order of
+// acceptance, or is failed. Any thread posts; one thread, the runner, takes.
+#pragma once
+
+#include <deque>
+#include <span>
+
+#include "ticket.h"
+
+namespace ga {
+
+// One service's entrance. It only ever moves forward.
+struct Port {
+  enum State { kOpen, kDraining, kClosing, kClosed };
+  void advance(int to) {
+    for (int from = state.load(); from < to && !state.compare_exchange_weak(from, to);) {
+    }
+  }
+  std::atomic<int> state{kOpen};
+};
+
+// A Python call, which keeps its task, or a native command.
+struct Message : Ticket {
+  explicit Message(bool native = false) : Ticket(native ? +kStarted : 0), native(native) {}
+  // Ends a message that will never run.
+  virtual void reject(FailurePtr failure) { settle(std::move(failure)); }
+
+  const bool native;
+  bool essential = false;      // Survives a fault and a missed deadline: a service's close.
+  const Port* port = nullptr;  // Only compared.
+};
+
+// Runs native commands. Called by the runner alone, without the GIL.
+struct Executor {
+  virtual ~Executor() = default;
+  // Takes over the messages. `backlog` says that more commands are right behind them.
+  virtual void execute(std::span<Ref<Message>>, bool backlog) = 0;
+  // The runner is spinning, and has time to look for finished work. True if it found any.
+  virtual bool poll() = 0;
+  // The runner is leaving, to sleep or to run Python.
+  virtual void rest() = 0;
+};
+
+class Mailbox {
+ public:
+  enum Verdict { kAccepted, kFull, kRefused, kFaulted };
+  struct Terms {
+    int reach = Port::kOpen;  // The last state of the port in which this sender still gets in.
+    bool bounded = true;
+    Ticket* admission =
+        nullptr;  // If given and full: the message waits, and this is settled later.
+  };
+
+  // Queued messages fail when `alarm` does.
+  static std::shared_ptr<Mailbox> create(std::size_t limit, Ref<Ticket> alarm);
+  Mailbox(std::size_t limit, Ref<Ticket> alarm) : limit_(limit), alarm_(std::move(alarm)) {}
+
+  Verdict post(Message&, const Port&, const Terms&);
+  // Takes back a message that is still waiting for room. True if it was.
+  bool withdraw(const Ticket& admission);
+  void fail_pending(const FailurePtr&);
+  // The runner stops once the queue is empty.
+  void close();
+
+  // True for the one thread that is to be the runner.
+  bool claim();
+  // By the runner, with the GIL. Executes native commands until a Python call comes, and returns
+  // its task; or null when `deadline` passes or the mailbox has ended.
+  PyObject* take(Nanos deadline);
+  void attach(std::shared_ptr<Executor> executor) { executor_ = std::move(executor); }  // Likewise.
+
+  bool is_runner() const { return served_ == this; }
+  bool ended();
+  bool holds(const Port&);
+  std::size_t size() const { return size_.load(); }
+  // How many messages it has ever accepted, or -1 while any is unfinished.
+  std::int64_t idle_mark();
+  Ticket& alarm() const { return *alarm_; }
+
+  // The CPU of the latest sender of a native command, for the runner to stay near.
+  std::atomic<int> sender_cpu{-1};
+  const Origin origin{};
+
+ private:
+  struct Waiting {
+    Ref<Message> message;
+    Ref<Ticket> admission;
+  };
+
+  PyObject* take_task();
+  bool run_commands();
+  void admit(std::unique_lock<Mutex>&);
+  void idle(Nanos deadline);
+
+  static inline thread_local const Mailbox* served_ = nullptr;
+
+  const std::size_t limit_;
+  const Ref<Ticket> alarm_;
+
+  alignas(kCacheLine) Mutex mutex_;
+  std::deque<Ref<Message>> queue_;
+  std::deque<Waiting> waiting_;
+  std::int64_t accepted_ = 0;
+  bool claimed_ = false;
+  bool busy_ = false;
+
+  // What a spinning runner reads.
+  alignas(kCacheLine) std::atomic<std::size_t> size_{0};
+  std::atomic<bool> closed_{false};
+  Bell bell_;
+
+  // The runner's own.
+  alignas(kCacheLine) std::shared_ptr<Executor> executor_;
+  std::vector<Ref<Message>> batch_;
+  Spinner spinner_;
+};
+
+}  // namespace ga

@@ -1,0 +1,164 @@
+#include "outcome.h"
+
+#include <structmember.h>
+
+namespace ga {
+namespace outcome {
+
+PyTypeObject* type = nullptr;
+
+Outcome& of(PyObject* self) { return *reinterpret_cast<Outcome*>(self); }
+Ticket& ticket(PyObject* self) { return *of(self).ticket; }
+
+PyObject* create(PyTypeObject* subtype, PyObject* args, PyObject*) {
+  PyObject* owner = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
+  return make_outcome(subtype, Ref<Message>::adopt(new Message), owner);
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(of(self).value);
+  Py_VISIT(of(self).error);
+  Py_VISIT(of(self).owner);
+  return 0;
+}
+
+int clear(PyObject* self) {
+  Py_CLEAR(of(self).value);
+  Py_CLEAR(of(self).error);
+  Py_CLEAR(of(self).owner);
+  return 0;
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* subtype = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
+  clear(self);
+  ticket(self).release();
+  subtype->tp_free(self);
+  Py_DECREF(subtype);
+}
+
+PyObject* done(PyObject* self, PyObject*) { return PyBool_FromLong(ticket(self).done()); }
+
+PyObject* wait(PyObject* self, PyObject* timeout) {
+  double seconds = timeout == Py_None ? 1e9 : PyFloat_AsDouble(timeout);
+  if (PyErr_Occurred()) return nullptr;
+  int ended = ticket(self).wait(seconds > 0 ? Nanos(std::min(seconds, 1e9) * kSecond) : 0);
+  return ended < 0 ? nullptr : PyBool_FromLong(ended);
+}
+
+PyObject* start(PyObject* self, PyObject*) {
+  return PyBool_FromLong(ticket(self).try_set(Ticket::kStarted, Ticket::kClaimed));
+}
+
+PyObject* cancel(PyObject* self, PyObject*) {
+  Ticket& t = ticket(self);
+  t.set(Ticket::kCancelRequested);
+  if (!t.try_set(Ticket::kClaimed, Ticket::kClaimed | Ticket::kStarted)) Py_RETURN_FALSE;
+  t.publish(make_failure("CancelledError", {"the call was cancelled before it started"}));
+  Py_RETURN_TRUE;
+}
+
+PyObject* settle(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "_settle takes a value and an error");
+  if (!ticket(self).claim()) Py_RETURN_FALSE;
+  Py_XSETREF(of(self).value, Py_NewRef(args[0]));
+  Py_XSETREF(of(self).error, Py_NewRef(args[1]));
+  announce_handover();
+  ticket(self).publish(nullptr);
+  Py_RETURN_TRUE;
+}
+
+PyObject* reject(PyObject* self, PyObject* failure) {
+  FailureHandle* native;
+  if (!nb::try_cast(nb::handle(failure), native))
+    return PyErr_Format(PyExc_TypeError, "no Failure");
+  ticket(self).settle(native->failure);
+  Py_RETURN_NONE;
+}
+
+PyObject* follow(PyObject* self, PyObject* leader) {
+  if (!PyObject_TypeCheck(leader, type)) return PyErr_Format(PyExc_TypeError, "not a Call");
+  ticket(self).set(Ticket::kIssued);
+  ticket(leader).watch(
+      [follower = Ref(&ticket(self))](Ticket& t) { follower->settle(t.failure()); });
+  Py_RETURN_NONE;
+}
+
+PyObject* notify(PyObject* self, PyObject* callback) {
+  ticket(self).watch([f = Py_NewRef(callback)](Ticket&) { Notifier::current->push({f, true}); });
+  Py_RETURN_NONE;
+}
+
+PyObject* failure(PyObject* self, void*) {
+  if (!ticket(self).done() || !ticket(self).failure()) Py_RETURN_NONE;
+  return nb::cast(FailureHandle{ticket(self).failure()}).release().ptr();
+}
+
+template <std::uint32_t flags>
+PyObject* flag(PyObject* self, void*) {
+  return PyBool_FromLong(ticket(self).has(flags));
+}
+
+PyObject* inherited(PyObject* self, void*) {
+  return PyBool_FromLong(ticket(self).origin.inherited());
+}
+
+PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
+                         {"_wait", wait, METH_O, nullptr},
+                         {"_start", start, METH_NOARGS, nullptr},
+                         {"_cancel", cancel, METH_NOARGS, nullptr},
+                         {"_settle", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(settle)),
+                          METH_FASTCALL, nullptr},
+                         {"_reject", reject, METH_O, nullptr},
+                         {"_follow", follow, METH_O, nullptr},
+                         {"_notify", notify, METH_O, nullptr},
+                         {}};
+
+PyMemberDef members[] = {{"_value", T_OBJECT, offsetof(Outcome, value), 0, nullptr},
+                         {"_error", T_OBJECT, offsetof(Outcome, error), READONLY, nullptr},
+                         {"_owner", T_OBJECT, offsetof(Outcome, owner), 0, nullptr},
+                         {}};
+
+PyGetSetDef properties[] = {
+    {"_failure", failure, nullptr, nullptr, nullptr},
+    {"_issued", flag<Ticket::kIssued | Ticket::kClaimed>, nullptr, nullptr, nullptr},
+    {"_cancel_requested", flag<Ticket::kCancelRequested>, nullptr, nullptr, nullptr},
+    {"_inherited", inherited, nullptr, nullptr, nullptr},
+    {}};
+
+PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                       {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                       {Py_tp_methods, methods},
+                       {Py_tp_members, members},
+                       {Py_tp_getset, properties},
+                       {}};
+
+PyType_Spec spec = {"gpuactors._native.Outcome", sizeof(Outcome), 0,
+                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+
+}  // namespace outcome
+
+void bind_outcome(nb::module_& m) {
+  outcome::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&outcome::spec));
+  if (!outcome::type) throw nb::python_error();
+  m.attr("Outcome") = nb::handle(outcome::type);
+}
+
+PyObject* make_outcome(PyTypeObject* type, Ref<Message> ticket, PyObject* owner) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (!self) return nullptr;
+  outcome::of(self).ticket = ticket.leak();
+  outcome::of(self).owner = Py_NewRef(owner);
+  return self;
+}
+
+Message& ticket_of(nb::handle call) {
+  if (!PyObject_TypeCheck(call.ptr(), outcome::type)) throw nb::type_error("not a Call");
+  return *outcome::of(call.ptr()).ticket;
+}
+
+}  // namespace ga

@@ -1,0 +1,80 @@
+#include "ticket.h"
+
+namespace ga {
+namespace {
+
+// Covers a small kernel's round trip, and an empty Python call's.
+constexpr Nanos kWaiterSpin = 60 * kMicro;
+// A signal may be delivered to any thread, so a waiter must look for one.
+constexpr Nanos kSignalCheckInterval = 50 * kMilli;
+
+Watcher* const kFired = reinterpret_cast<Watcher*>(alignof(Watcher));
+
+}  // namespace
+
+Ticket::~Ticket() {
+  drop_kept();
+  for (Watcher* w = watchers_.load(); w && w != kFired;) delete std::exchange(w, w->next);
+}
+
+bool Ticket::try_set(Flag flag, std::uint32_t unless) {
+  for (std::uint32_t state = state_.load(); !(state & unless);) {
+    if (state_.compare_exchange_weak(state, state | flag)) return true;
+  }
+  return false;
+}
+
+void Ticket::publish(FailurePtr failure) {
+  failure_ = std::move(failure);
+  if (state_.fetch_or(kDone) & kSleepers) futex_wake(state_);
+  // A waiter is about to take the GIL anyway; waking the notifier would only fight it for that.
+  if (waiters_.load() == 0) drop_kept();
+
+  Watcher* oldest = nullptr;
+  for (Watcher* w = watchers_.exchange(kFired); w;) {
+    Watcher* older = std::exchange(w->next, oldest);
+    oldest = std::exchange(w, older);
+  }
+  while (oldest) {
+    oldest->fire(*this);
+    delete std::exchange(oldest, oldest->next);
+  }
+}
+
+void Ticket::add(Watcher* watcher) {
+  for (watcher->next = watchers_.load(); watcher->next != kFired;) {
+    if (watchers_.compare_exchange_weak(watcher->next, watcher)) return;
+  }
+  watcher->fire(*this);
+  delete watcher;
+}
+
+void Ticket::drop_kept() {
+  if (PyObject* kept = take_kept()) Notifier::current->push({kept, false});
+}
+
+void Ticket::sleep(Nanos longest) {
+  thread_local Spinner spinner;
+  if (spinner.spin(std::min(longest, kWaiterSpin), [this] { return done(); })) return;
+  std::uint32_t state = state_.fetch_or(kSleepers) | kSleepers;
+  if (!(state & kDone)) futex_wait(state_, state, longest);
+}
+
+int Ticket::wait(Nanos longest) {
+  if (done()) return 1;
+  bool interrupted = false;
+  waiters_.fetch_add(1);
+  for (Nanos end = now() + longest; longest > 0; longest = end - now()) {
+    {
+      WithoutGil released;
+      sleep(std::min(longest, kSignalCheckInterval));
+    }
+    if (done() || (interrupted = PyErr_CheckSignals() < 0)) break;
+  }
+  waiters_.fetch_sub(1);
+  bool finished = done();
+  if (finished) or_park([this] { Py_XDECREF(take_kept()); });
+  return interrupted ? -1 : finished;
+}
+
+}  // namespace ga

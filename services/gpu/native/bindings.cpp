@@ -1,0 +1,2 @@
+#include "actors/native/outcome.h"
+namespace ga { void bind_services(nb::module_&) {} }

@@ -1,0 +1,74 @@
+import contextlib
+import gc
+import os
+import threading
+
+import pytest
+
+import gpuactors as ga
+from support import KINDS, PATIENCE, gpu_count, until
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("no NVIDIA GPU")
+
+
+def descriptors():
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
+    return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    """Shut every device down, and fail a test that leaves a thread or a descriptor."""
+    threads, before = set(threading.enumerate()), descriptors()
+    yield
+    ga.shutdown(timeout=PATIENCE)
+    if any(request.node.get_closest_marker(name) for name in ("frameworks", "foreign_threads")):
+        threads |= {t for t in threading.enumerate() if not t.name.startswith("gpuactors")}
+    elif not request.node.get_closest_marker("gpu"):  # The driver keeps descriptors of its own.
+        if descriptors() - before:
+            gc.collect()
+        assert descriptors() - before == set()
+    until(lambda: set(threading.enumerate()) <= threads)
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=["host:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    """The name of a device of each backend."""
+    return request.param
+
+
+@contextlib.contextmanager
+def opened(device, **options):
+    """An open device that must end the test with no buffer alive."""
+    gpu = ga.open(device, **options)
+    yield gpu
+
+    def all_freed():
+        return not gpu.stats().live_bytes or (gc.collect() and False)
+
+    if gpu.stats().health == "healthy":
+        gpu.handle.exclusive(lambda: None)
+        until(all_freed)
+
+
+@pytest.fixture
+def gpu(device):
+    with opened(device) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def host():
+    with opened("host:0") as gpu:
+        yield gpu
