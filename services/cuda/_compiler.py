@@ -26,8 +26,8 @@ from ._toolkit import header_dirs, identity, install_hint, load_nvrtc, nvrtc_ver
 __all__ = ["compile_source", "header_dirs", "may_write_globals", "nvrtc_version"]
 
 _ARCH = re.compile(r"(?:-arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
-# NVRTC always optimises, and refuses to be told to.
-_IMPLIED = re.compile(r"-O[0-3]?")
+# NVRTC always optimises, and refuses to be told to. `__int128` is always on, as it is in nvcc.
+_IMPLIED = re.compile(r"-O[0-3]?|--?device-int128")
 # NVRTC refuses a function or table with no `__device__`, unless told to assume one.
 _DEFAULT_DEVICE = "-default-device"
 _UNMARKED = re.compile(r"-default-device|undefined in device code")
@@ -76,6 +76,7 @@ def _compile(source: Source, arch: int) -> Image:
     target = _target(source, arch)
     with readable_include_dirs(source) as folders:
         options = [
+            "--device-int128",
             *(o for o in source.options if not _ARCH.fullmatch(o) and not _IMPLIED.fullmatch(o)),
             *(f"-I{folder}" for folder in (*folders, *header_dirs(), SHIMS)),
         ]

@@ -73,6 +73,8 @@ def _header_dirs() -> tuple[Path, ...]:
         return version[0] != major, abs(version[1] - minor)
 
     folders.sort(key=distance)
+    # Another major release is a last resort, and is never mixed with the right one.
+    folders = [folder for folder in folders if not distance(folder)[0]] or folders
     folders = [path for folder in folders for path in (folder, folder / "cccl")]
     # Wheels split the headers three ways, and a toolkit can supply a part that is not installed.
     chosen = (

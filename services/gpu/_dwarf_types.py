@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from ._names import source_name, tidy
+from ._names import source_name, tidy, unqualified
 from ._signature import Category, CType, Field
 
 Die = Any  # pyelftools' debugging information entry.
@@ -105,7 +105,7 @@ def read_type(die: Die | None, *, in_struct: bool = False, shallow: bool = False
 def _type_name(die: Die) -> str:
     name = name_of(die)
     if name.startswith("_Z"):
-        name = re.sub(r"^(?:\w+(?:<.*>|\(.*\))?::)+(?=\w+$)", "", source_name(name))
+        name = unqualified(source_name(name))
     return "" if "{unnamed type" in name else tidy(name)
 
 

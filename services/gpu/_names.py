@@ -24,6 +24,16 @@ def readable(symbol: str) -> str:
     return _UNSPOKEN.sub("", demangle(symbol))
 
 
+def unqualified(name: str) -> str:
+    """A name without the scopes around it. Its template arguments keep theirs."""
+    depth = start = 0
+    for token in re.finditer(r"[<(]|[>)]|::", name):
+        depth += (token[0] in "<(") - (token[0] in ">)")
+        if token[0] == "::" and depth == 0:
+            start = token.end()
+    return name[start:]
+
+
 def tidy(name: str) -> str:
     """One spelling for a name with template arguments."""
     name = re.sub(r"\s+(?=[>*&,])", "", name)
