@@ -1,0 +1,119 @@
+"""One host device, as the GPU server sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuactors import _host
+from gpuactors.actors import CompileError
+
+from ..gpu._backend import Dim3, Function, Limits
+from ._compiler import compile_source
+
+if TYPE_CHECKING:
+    from ..gpu._signature import Image
+    from ..gpu._source import Source
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class HostDevice:
+    """A `Backend` on the CPU. Each instance is a separate device. Any thread may call it."""
+
+    def __init__(self, index: int) -> None:
+        cores = len(os.sched_getaffinity(0))
+        self.index = index
+        self.name = f"CPU, {cores} core{'s' if cores > 1 else ''}"
+        # Half, so that an allocation fails before the kernel kills the process for it.
+        self.memory = _machine_memory() // 2
+        self.limits = Limits(
+            max_grid=(2**31 - 1, 65535, 65535),
+            max_block=(1024, 1024, 64),
+            max_threads=_host.MAX_THREADS,
+            max_shared_bytes=_host.MAX_SHARED_BYTES,
+            max_cluster=0,
+            multiprocessors=cores,
+        )
+        self._native = _host.Device(cores, self.memory)
+        self.table = self._native.table()
+
+    def compile(self, source: Source) -> Image:
+        return compile_source(source)
+
+    def load(self, code: bytes) -> HostLibrary:
+        # Loading any other shared object would run its initialisers.
+        if not code.startswith(b"\x7fELF") or b"\0ga_module_v1\0" not in code:
+            raise CompileError(
+                f"host:{self.index} cannot load this: PTX, cubin and fatbin run only on a GPU. "
+                "Pass the CUDA C++ source to gpu.compile(), or open a CUDA device."
+            )
+        try:
+            return HostLibrary(self._native, code)
+        except RuntimeError as error:
+            raise CompileError(f"host:{self.index} cannot load the module: {error}") from error
+
+    def pause(self) -> None:
+        """Start no more work until `resume`. What is running finishes. Pauses nest."""
+        self._native.pause()
+
+    def resume(self) -> None:
+        if not self._native.resume():
+            raise RuntimeError(f"host:{self.index} is not paused")
+
+    def cap_memory(self, nbytes: int | None) -> None:
+        """Fail any allocation that would take the total past `nbytes`. None lifts the cap."""
+        limit = self.memory if nbytes is None else operator.index(nbytes)
+        if limit < 0:
+            raise ValueError(f"a memory cap cannot be negative, and this one is {nbytes}")
+        self._native.cap_memory(min(limit, self.memory))
+
+    def inject_fault(self, message: str) -> None:
+        """Fault the device now and for good, as a trap would."""
+        self._native.inject_fault(message)
+
+    def fail_next_launch(self) -> None:
+        """Refuse the next launch, as a driver might. The device stays usable."""
+        self._native.fail_next_launch()
+
+
+class HostLibrary:
+    """A `Library`. If it is never unloaded, it goes with its device."""
+
+    def __init__(self, native: _host.Device, code: bytes) -> None:
+        self._native = native
+        self._handle, self._kernels, self._variables = native.load(code)
+
+    def symbols(self) -> list[str]:
+        return list(self._kernels)
+
+    def function(self, symbol: str) -> Function:
+        handle, max_threads, static_shared_bytes, sizes = self._kernels[symbol]
+        return Function(
+            handle=handle,
+            max_threads=max_threads,
+            static_shared_bytes=static_shared_bytes,
+            parameter_sizes=sizes,
+        )
+
+    def variable(self, symbol: str) -> tuple[int, int]:
+        return self._variables[symbol]
+
+    def resident_blocks(
+        self, function: Function, block: Dim3, shared_bytes: int, cluster: Dim3 | None
+    ) -> int:
+        return self._native.resident_blocks()
+
+    def unload(self) -> None:
+        self._native.unload(self._handle)
+
+
+def _machine_memory() -> int:
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)

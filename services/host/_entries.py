@@ -1,0 +1,74 @@
+"""Writes the C++ that shows a module's kernels and variables to the runtime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from gpuactors import _host
+
+from ..gpu._names import readable
+from ._survey import Kernel, Survey
+
+
+def module_table(found: Survey, variables: Iterable[str], qualified: Mapping[str, str]) -> str:
+    """To follow the source. `qualified` has the names that cannot be told from their symbols."""
+    kernel_rows = "".join(_kernel_row(kernel, qualified) for kernel in found.kernels)
+    variable_rows = ""
+    for symbol in variables:
+        name = qualified.get(symbol) or readable(symbol)
+        variable_rows += f'{{"{symbol}", __builtin_addressof(::{name}), sizeof(::{name})}},\n'
+    return (
+        '#line 1 "<table of kernels>"\n'
+        f"static const ::ga::host::KernelEntry ga_kernels[] = {{\n{kernel_rows}{{}}}};\n"
+        f"static const ::ga::host::VariableEntry ga_variables[] = {{\n{variable_rows}{{}}}};\n"
+        'extern "C" __attribute__((visibility("default"), used))\n'
+        "const ::ga::host::Module ga_module_v1 = {ga_kernels, ga_variables};\n"
+        + _dynamic_shared(found.dynamic_shared)
+    )
+
+
+def _kernel_row(kernel: Kernel, qualified: Mapping[str, str]) -> str:
+    symbol = kernel.symbol
+    if symbol.startswith("_Z"):
+        name, parameters = _split(re.sub(r"\brestrict\b", "", readable(symbol)))
+        pointer = f"static_cast<void (*){parameters}>(&::{name})"
+    else:
+        pointer = f"::ga::host::ga_kernel(&::{qualified.get(symbol, symbol)})"
+    entry = f"::ga::host::Entry<{pointer}>"
+    threads = min(kernel.bound or _host.MAX_THREADS, _host.MAX_THREADS)
+    return (
+        f'{{"{symbol}", {entry}::ga_run, {entry}::ga_sizes, '
+        f"{threads}, {kernel.static_shared_bytes}}},\n"
+    )
+
+
+def _split(declaration: str) -> tuple[str, str]:
+    """The name and the parameter list of `void ns::scale<float>(float*, int)`."""
+    opening, depth = len(declaration), 0
+    for index in reversed(range(len(declaration))):
+        depth += {")": 1, "(": -1}.get(declaration[index], 0)
+        if depth == 0:
+            opening = index
+            break
+    start = 0
+    for index in reversed(range(opening)):
+        depth += {">": 1, "<": -1}.get(declaration[index], 0)
+        if depth == 0 and declaration[index] == " ":
+            start = index + 1
+            break
+    return declaration[start:opening], declaration[opening:]
+
+
+def _dynamic_shared(symbols: tuple[str, ...]) -> str:
+    """One thread-local area under every name. C++ cannot name an array declared in a function."""
+    if not symbols:
+        return ""
+    lines = [
+        '.pushsection .tbss,\\"awT\\",%nobits',
+        ".balign 1024",
+        *(f".type {symbol},%tls_object\\n{symbol}:" for symbol in symbols),
+        f".zero {_host.MAX_SHARED_BYTES}",
+        ".popsection",
+    ]
+    return '__asm__("' + "\\n".join(lines) + '");\n'

@@ -1,0 +1,60 @@
+"""What NVRTC's options mean for the system compiler."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import attrs
+
+from gpuactors.actors import CompileError
+
+_DEFINE = re.compile(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?")
+_UNDEFINE = re.compile(r"(?:-U ?|--undefine-macro[= ])(.+)")
+_INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
+_STANDARD = re.compile(r"--?std[= ]c\+\+(03|11|14|17|20|23)")
+# These tune a GPU's code or NVRTC's messages. Any other is a mistake, and NVRTC would say so too.
+_IGNORED = re.compile(
+    r"""-O[0-3]?|--?(?:
+        arch|gpu-architecture|G|device-debug|lineinfo|generate-line-info|dopt|Ofc|Ofast-compile
+        |use_fast_math|ftz|prec-sqrt|prec-div|fmad|extra-device-vectorization|maxrregcount
+        |Xptxas|ptxas-options|rdc|relocatable-device-code|dc|device-c|dw|device-w|ewp
+        |extensible-whole-program|modify-stack-limit|restrict|default-device
+        |device-as-default-execution-space|device-int128|device-float128|builtin-move-forward
+        |builtin-initializer-list|w|disable-warnings|Werror|warning-as-error|Wreorder|diag-\w+
+        |Wno-deprecated-gpu-targets|err-no|no-err-no|(?:no-)?display-error-number|brief-diag\w*
+        |opt-info|optimization-info|minimal|split-compile|no-cache|time|fdevice-[\w-]+
+        |device-stack-protector|frandom-seed|jtd|jump-table-density|no-source-include
+        |(?:create-|use-)?pch[\w-]*|expt-relaxed-constexpr
+    )(?:[= ].*)?""",
+    re.VERBOSE,
+)
+
+
+@attrs.frozen
+class Options:
+    """`preamble` goes after the library's own headers, which a macro such as `T` would break."""
+
+    standard: str
+    preamble: str
+
+
+def translate(options: Iterable[str]) -> Options:
+    """Raises CompileError for an option that NVRTC does not have."""
+    year, macros, includes = 17, [], []
+    for option in map(str.strip, options):
+        if match := _DEFINE.fullmatch(option):
+            macros.append(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n")
+        elif match := _UNDEFINE.fullmatch(option):
+            macros.append(f"#undef {match[1]}\n")
+        elif match := _INCLUDE.fullmatch(option):
+            includes.append(f'#include "{match[1]}"\n')
+        elif match := _STANDARD.fullmatch(option):
+            year = max(int(match[1]), 17)  # What the library's headers are written in.
+        elif not _IGNORED.fullmatch(option):
+            raise CompileError(
+                f"The compiler option {option!r} is unknown. Options are NVRTC's, one to a string, "
+                "such as '-DN=4', '--std=c++20' or '--use_fast_math'."
+            )
+    # Again, now that NDEBUG may be defined.
+    return Options(f"c++{year}", "".join([*macros, "#include <assert.h>\n", *includes]))

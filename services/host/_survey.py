@@ -1,0 +1,135 @@
+"""Reads what a source defines from its unoptimised object file.
+
+Each function and variable has a section of its own there. ga_host.h marks kernels and constants
+with an alignment, and relocations show which shared memory a kernel can reach.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+from elftools.elf.elffile import ELFFile
+
+MARK = 8192  # More than any source aligns to by itself.
+ALIAS_PREFIX = "ga_instance_"
+
+_WRITABLE = 1
+_RUNTIME_VARIABLES = ("_ZL9threadIdx", "_ZL8blockIdx", "_ZL8blockDim", "_ZL7gridDim", "_ZN2ga4host")
+_GUARD = "_ZGV"
+
+
+@attrs.frozen
+class Kernel:
+    """`bound` is its `__launch_bounds__`, or 0."""
+
+    symbol: str
+    bound: int
+    static_shared_bytes: int
+
+
+@attrs.frozen
+class Survey:
+    """All by symbol.
+
+    Attributes:
+        variables: Every writable one, functions' static variables included.
+        dynamic_shared: The `extern __shared__` arrays.
+        aliases: What each variable named with `ALIAS_PREFIX` points to.
+    """
+
+    kernels: tuple[Kernel, ...]
+    variables: tuple[str, ...]
+    writes_globals: bool
+    dynamic_shared: tuple[str, ...]
+    aliases: dict[str, str]
+
+
+def survey(object_file: bytes) -> Survey:
+    file = ELFFile(io.BytesIO(object_file))
+    sections = list(file.iter_sections())
+    symbols = list(next(s for s in sections if s["sh_type"] == "SHT_SYMTAB").iter_symbols())
+    uses = {
+        section["sh_info"]: {
+            symbols[info >> 32]["st_shndx"]
+            for _, info, _ in struct.iter_unpack("=QQq", section.data())
+        }
+        for section in sections
+        if section["sh_type"] == "SHT_RELA" and not section.name.startswith(".rela.debug")
+    }
+    no_op_bytes = 1 if file["e_machine"] == "EM_X86_64" else 4
+
+    kernels, dynamic_shared, aliases = [], [], {}
+    variables: dict[str, bool] = {}  # Whether it is constant.
+    shared: dict[int, int] = {}
+    defined: dict[int, str] = {}
+    for symbol in symbols:
+        kind, place = symbol["st_info"]["type"], symbol["st_shndx"]
+        if kind == "STT_TLS" and place == "SHN_UNDEF":
+            dynamic_shared.append(symbol.name)
+        if not isinstance(place, int) or not symbol["st_size"]:
+            continue
+        section = sections[place]
+        marked = section["sh_addralign"] == MARK
+        defined[place] = symbol.name
+        if symbol.name.startswith(ALIAS_PREFIX):
+            aliases[symbol.name] = place
+        elif kind == "STT_FUNC" and marked:
+            kernels.append(symbol)
+        elif kind == "STT_TLS" and not symbol.name.startswith((*_RUNTIME_VARIABLES, _GUARD)):
+            shared[place] = symbol["st_size"]
+        elif kind == "STT_OBJECT" and _is_writable(section):
+            variables[symbol.name] = marked
+
+    return Survey(
+        tuple(
+            Kernel(
+                kernel.name,
+                kernel["st_value"] // no_op_bytes,
+                sum(shared.get(place, 0) for place in _reachable(kernel["st_shndx"], uses)),
+            )
+            for kernel in sorted(kernels, key=lambda kernel: kernel["st_shndx"])
+        ),
+        tuple(variables),
+        not all(variables.values()),
+        tuple(dynamic_shared),
+        {
+            alias: defined[target]
+            for alias, place in aliases.items()
+            for target in uses.get(place, ())
+            if target in defined
+        },
+    )
+
+
+def namespaces(shared_object: bytes) -> dict[str, str]:
+    """The qualified names of `extern "C"` definitions in namespaces, which symbols do not show."""
+    dwarf = ELFFile(io.BytesIO(shared_object)).get_dwarf_info(relocate_dwarf_sections=False)
+    return dict(pair for unit in dwarf.iter_CUs() for pair in _unmangled(unit.get_top_DIE(), ""))
+
+
+def _unmangled(scope: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    for entry in scope.iter_children():
+        attributes = entry.attributes
+        name = attributes["DW_AT_name"].value.decode() if "DW_AT_name" in attributes else ""
+        if entry.tag == "DW_TAG_namespace":
+            if name not in ("ga", "std"):
+                yield from _unmangled(entry, f"{prefix}{name}::" if name else prefix)
+        elif prefix and "DW_AT_external" in attributes and "DW_AT_linkage_name" not in attributes:
+            yield name, prefix + name
+
+
+def _is_writable(section: Any) -> bool:
+    return bool(section["sh_flags"] & _WRITABLE) and not section.name.startswith(".data.rel.ro")
+
+
+def _reachable(start: int, uses: dict[int, set[int]]) -> set[int]:
+    found, pending = {start}, [start]
+    while pending:
+        fresh = uses.get(pending.pop(), set()) - found
+        found |= fresh
+        pending.extend(fresh)
+    return found

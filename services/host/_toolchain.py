@@ -1,0 +1,91 @@
+"""The system's C++ compiler: finding it, telling versions apart and running it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+
+from gpuactors.actors import CompileError
+
+_NAMES = ("c++", "g++", "clang++")
+_REMEDY = (
+    "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to the path of "
+    "one."
+)
+
+
+@attrs.frozen
+class Toolchain:
+    """`command` is a program and any words that CXX puts after it, as in `ccache g++`."""
+
+    command: tuple[str, ...]
+    identity: str
+
+    @property
+    def is_clang(self) -> bool:
+        return "clang" in self.identity.partition("\n")[0]
+
+    def run(self, arguments: Sequence[str], folder: Path) -> str | None:
+        """None if the compiler succeeds, else its log."""
+        result = _run([*self.command, *arguments], folder)
+        if result.returncode == 0:
+            return None
+        return result.stdout.strip() or f"{self.command[0]} ended with status {result.returncode}"
+
+
+def find_compiler() -> Path:
+    """The compiler that host devices use: CXX, else c++, g++ or clang++. Raises CompileError."""
+    return Path(find_toolchain().command[0])
+
+
+def find_toolchain() -> Toolchain:
+    chosen = os.environ.get("CXX", "").strip()
+    if not chosen:
+        program, words = next(filter(None, map(shutil.which, _NAMES)), None), []
+        if program is None:
+            raise CompileError(f"Host devices need a C++ compiler, and none is on PATH. {_REMEDY}")
+    else:
+        try:
+            name, *words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        except ValueError:
+            name, words = chosen, []
+        program = shutil.which(name)
+        if program is None:
+            raise CompileError(f"CXX is {chosen!r}, but there is no such C++ compiler. {_REMEDY}")
+    status = os.stat(program)
+    return _identify((os.path.abspath(program), *words), status.st_mtime_ns, status.st_size)
+
+
+@functools.cache
+def _identify(command: tuple[str, ...], modified: int, size: int) -> Toolchain:
+    result = _run([*command, "--version"], None)
+    if result.returncode != 0:
+        raise CompileError(f"{command[0]} is not a working C++ compiler. {_REMEDY}", result.stdout)
+    return Toolchain(command, f"{result.stdout}\n{command} {modified} {size} {os.uname().machine}")
+
+
+def _run(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
+    # A sanitizer preloaded into this process would slow the compiler, and fail it for its leaks.
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    try:
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env=environment | {"LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise CompileError(
+            f"Cannot run the C++ compiler {command[0]}: {error.strerror}. {_REMEDY}"
+        ) from error

@@ -1,0 +1,39 @@
+// Spreads the blocks of a grid over cores.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "block.h"
+
+namespace ga::host {
+
+// The threads that help a device's streams with large grids. They sleep otherwise.
+class Crew {
+ public:
+  explicit Crew(unsigned cores);
+  ~Crew();  // No grid may be running.
+
+  // Runs the grid on the calling thread, with help if that pays. Returns when every block has.
+  void run(Grid&, BlockRunner&);
+
+ private:
+  void help();
+  void share(Grid&, BlockRunner&);
+  std::uint64_t run_blocks(Grid&, BlockRunner&);
+
+  std::mutex mutex_;
+  std::condition_variable posted_, left_;
+  std::vector<Grid*> grids_;
+  bool closing_ = false;
+  const unsigned cores_;
+  std::vector<std::thread> threads_;
+};
+
+// Runs all blocks at once, the first on the calling thread and each other on a new one.
+void run_cooperatively(Grid&, BlockRunner&);
+
+}  // namespace ga::host

@@ -1,0 +1,88 @@
+// What all the threads of one device watch: its fault, its pause, and events completing.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <string>
+
+#include "services/gpu/native/backend.h"
+
+namespace ga::host {
+
+// Owned by the device. Any thread may call it.
+class Signals {
+ public:
+  Status fault() const { return fault_.load(); }
+  bool paused() const { return pauses_.load() > 0; }
+
+  // The first fault stands.
+  void raise(Status status, std::string cause) {
+    {
+      std::lock_guard lock(mutex_);
+      if (fault_ != kOk) return;
+      cause_ = std::move(cause);
+      fault_ = status;
+    }
+    announce();
+  }
+
+  std::string cause() {
+    std::lock_guard lock(mutex_);
+    return cause_;
+  }
+
+  void pause() { ++pauses_; }
+
+  // False if it was not paused.
+  bool resume() {
+    int pauses = pauses_;
+    while (pauses > 0 && !pauses_.compare_exchange_weak(pauses, pauses - 1)) {
+    }
+    rouse();
+    return pauses > 0;
+  }
+
+  // `ready` may read only atomics, and whoever changes one calls rouse() afterwards.
+  template <class Ready>
+  void await(Ready ready) {
+    if (ready()) return;
+    std::unique_lock lock(mutex_);
+    ++waiters_;
+    changed_.wait(lock, ready);
+    --waiters_;
+  }
+
+  void rouse() {
+    if (waiters_ == 0) return;
+    std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+  // Also tells the engine.
+  void announce() {
+    rouse();
+    if (listening_) wake_();
+  }
+
+  bool listen(std::function<void()> wake) {
+    std::lock_guard lock(mutex_);
+    if (listening_) return false;
+    wake_ = std::move(wake);
+    listening_ = true;
+    return true;
+  }
+
+ private:
+  std::atomic<Status> fault_{kOk};
+  std::atomic<int> pauses_{0};
+  std::atomic<int> waiters_{0};
+  std::atomic<bool> listening_{false};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::string cause_;
+  std::function<void()> wake_;
+};
+
+}  // namespace ga::host

@@ -1,0 +1,99 @@
+// A queue of device work, and the thread that runs it in order.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <variant>
+#include <vector>
+
+#include "crew.h"
+
+namespace ga::host {
+
+// One recording of an event. Shared by the event, the stream it is on and those that wait for it.
+struct Mark {
+  long long time = 0;  // Written before `reached`.
+  std::atomic<bool> reached{false};
+};
+
+// Owned by the device. Any thread may add work.
+class HostStream {
+ public:
+  HostStream(Signals&, Crew&);
+  // Drops work that has not started, and stops a kernel at its next barrier or block.
+  ~HostStream();
+
+  void record(std::shared_ptr<Mark>);
+  void wait(std::shared_ptr<Mark>);
+  void copy(Address to, Address from, std::size_t bytes);
+  void fill(Address to, std::span<const std::byte> pattern, std::size_t count);
+  void call(void (*function)(void*), void* argument);
+  void launch(std::span<const Launch>, std::optional<Loop> = {});
+
+ private:
+  struct Record {
+    std::shared_ptr<Mark> mark;
+  };
+  struct Wait {
+    std::shared_ptr<Mark> mark;
+  };
+  struct Copy {
+    Address to, from;
+    std::size_t bytes;
+  };
+  struct Fill {
+    Address to;
+    std::size_t pattern, width, count;
+  };
+  struct Callback {
+    void (*function)(void*);
+    void* argument;
+  };
+  struct Run {
+    Kernel* kernel;
+    Geometry geometry;
+    std::size_t params, offsets;
+    std::optional<Loop> loop;
+  };
+  using Command = std::variant<Record, Wait, Copy, Fill, Callback, Run>;
+
+  // Commands refer to their data by position, so a warm stream allocates nothing.
+  struct Batch {
+    std::vector<Command> commands;
+    std::vector<std::byte> bytes;
+    std::vector<std::uint32_t> offsets;
+  };
+
+  template <class Add>
+  void post(Add add);
+  void serve();
+  bool take_batch();
+  bool abandoned() const { return closing_ || signals_.fault() != kOk; }
+
+  void execute(const Record&);
+  void execute(const Wait&);
+  void execute(const Copy&);
+  void execute(const Fill&);
+  void execute(const Callback&);
+  void execute(const Run&);
+  void run_grid(const Run&);
+
+  Signals& signals_;
+  Crew& crew_;
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  Batch queued_;           // Guarded by the mutex.
+  bool sleeping_ = false;  // Likewise.
+  std::atomic<bool> has_work_{false};
+  std::atomic<bool> closing_{false};
+  Batch running_;  // The thread's own, as is the runner.
+  BlockRunner runner_;
+  std::thread thread_;
+};
+
+}  // namespace ga::host
