@@ -141,7 +141,7 @@ inline double inverse_erf(double y) {
 template <class Integer>
 inline Integer saturate(double whole) {
   constexpr bool kSigned = Integer(-1) < 0;
-  constexpr Integer kMax = ~0ull >> (64 - 8 * sizeof(Integer) + kSigned), kMin = ~kMax;
+  constexpr Integer kMax = ~0ull >> (64 - 8 * sizeof(Integer) + kSigned), kMin = Integer(~kMax);
   if (whole != whole) return 0;
   return whole >= double(kMax) ? kMax : whole <= double(kMin) ? kMin : Integer(whole);
 }

@@ -97,15 +97,18 @@ void Crew::help() {
   }
 }
 
-void run_cooperatively(Grid& grid, BlockRunner& runner) {
+void run_cooperatively(Grid& grid, BlockRunner& runner,
+                       std::vector<std::unique_ptr<BlockRunner>>& spares) {
   GridBarrier barrier(grid.blocks);
   grid.barrier = &barrier;
   std::vector<std::thread> threads;
   threads.reserve(grid.blocks);
   try {
     for (std::uint64_t block = 1; block < grid.blocks; ++block) {
-      threads.push_back(start_thread("ga-host-block", [&grid, &barrier, block] {
-        std::make_unique<BlockRunner>()->run(grid, block);
+      if (spares.size() < block) spares.push_back(std::make_unique<BlockRunner>());
+      BlockRunner* spare = spares[block - 1].get();
+      threads.push_back(start_thread("ga-host-block", [&grid, &barrier, spare, block] {
+        spare->run(grid, block);
         barrier.leave();
       }));
     }

@@ -34,6 +34,7 @@ class Crew {
 };
 
 // Runs all blocks at once, the first on the calling thread and each other on a new one.
-void run_cooperatively(Grid&, BlockRunner&);
+// `spares` grows to hold those threads' runners, whose stacks cost more to make than the threads.
+void run_cooperatively(Grid&, BlockRunner&, std::vector<std::unique_ptr<BlockRunner>>& spares);
 
 }  // namespace ga::host

@@ -21,8 +21,8 @@
 namespace ga::host {
 
 // Room for CUDA's limit of 512 KiB of local memory, and for libc. Only touched pages cost memory.
-// The odd 320 bytes put the tops of neighbouring stacks in different cache sets.
-inline constexpr std::size_t kStackBytes = 576 * 1024 + 320;
+// Odd counts of pages and of cache lines spread the stacks' tops over the TLB and the cache.
+inline constexpr std::size_t kStackBytes = 137 * 4096 + 192;
 
 struct Context {
 #ifdef GA_X86_FIBRES

@@ -11,6 +11,8 @@ namespace {
 // How long an idle stream looks for work before it sleeps. Waking it costs the sender a system
 // call, which is several times the cost of a small launch.
 constexpr long long kLingerNanoseconds = 20'000;
+// A cooperative grid's stacks can take hundreds of megabytes, which an idle stream gives back.
+constexpr std::chrono::seconds kKeepSpareRunners{1};
 
 template <class T>
 std::size_t append(std::vector<T>& store, std::span<const T> items) {
@@ -100,7 +102,13 @@ bool HostStream::take_batch() {
   while (queued_.commands.empty()) {
     if (closing_) return false;
     sleeping_ = true;
-    posted_.wait(lock);
+    if (spare_runners_.empty()) {
+      posted_.wait(lock);
+    } else if (posted_.wait_for(lock, kKeepSpareRunners) == std::cv_status::timeout) {
+      lock.unlock();
+      spare_runners_.clear();
+      lock.lock();
+    }
   }
   has_work_.store(false, std::memory_order_relaxed);
   std::swap(queued_, running_);
@@ -161,7 +169,7 @@ void HostStream::run_grid(const Run& run) {
             signals_,
             closing_};
   if (run.geometry.cooperative) {
-    run_cooperatively(grid, runner_);
+    run_cooperatively(grid, runner_, spare_runners_);
   } else {
     crew_.run(grid, runner_);
   }

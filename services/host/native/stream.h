@@ -91,8 +91,9 @@ class HostStream {
   bool sleeping_ = false;  // Likewise.
   std::atomic<bool> has_work_{false};
   std::atomic<bool> closing_{false};
-  Batch running_;  // The thread's own, as is the runner.
+  Batch running_;  // The thread's own, as are the runners.
   BlockRunner runner_;
+  std::vector<std::unique_ptr<BlockRunner>> spare_runners_;
   std::thread thread_;
 };
 
