@@ -8,18 +8,31 @@ from collections.abc import Iterable, Mapping
 from gpuactors import _host
 
 from ..gpu._names import readable
+from ..gpu._signature import Signature
 from ._survey import Kernel, Survey
 
+TABLE_NAME = "<table of kernels>"
 
-def module_table(found: Survey, variables: Iterable[str], qualified: Mapping[str, str]) -> str:
-    """To follow the source. `qualified` has the names that cannot be told from their symbols."""
-    kernel_rows = "".join(_kernel_row(kernel, qualified) for kernel in found.kernels)
+
+def module_table(
+    found: Survey,
+    variables: Iterable[str],
+    qualified: Mapping[str, str],
+    declared: Iterable[Signature] = (),
+) -> str:
+    """To follow the source.
+
+    An `extern "C"` symbol shows neither namespace nor parameters. `qualified` gives the first. The
+    compiler deduces the second, except for the kernels in `declared`.
+    """
+    spelled = {k.symbol: f"({', '.join(p.type.name for p in k.parameters)})" for k in declared}
+    kernel_rows = "".join(_kernel_row(kernel, qualified, spelled) for kernel in found.kernels)
     variable_rows = ""
     for symbol in variables:
         name = qualified.get(symbol) or readable(symbol)
         variable_rows += f'{{"{symbol}", __builtin_addressof(::{name}), sizeof(::{name})}},\n'
     return (
-        '#line 1 "<table of kernels>"\n'
+        f'#line 1 "{TABLE_NAME}"\n'
         f"static const ::ga::host::KernelEntry ga_kernels[] = {{\n{kernel_rows}{{}}}};\n"
         f"static const ::ga::host::VariableEntry ga_variables[] = {{\n{variable_rows}{{}}}};\n"
         'extern "C" __attribute__((visibility("default"), used))\n'
@@ -28,14 +41,14 @@ def module_table(found: Survey, variables: Iterable[str], qualified: Mapping[str
     )
 
 
-def _kernel_row(kernel: Kernel, qualified: Mapping[str, str]) -> str:
+def _kernel_row(kernel: Kernel, qualified: Mapping[str, str], spelled: Mapping[str, str]) -> str:
     symbol = kernel.symbol
     if symbol.startswith("_Z"):
         name, parameters = _split(re.sub(r"\brestrict\b", "", readable(symbol)))
-        pointer = f"static_cast<void (*){parameters}>(&::{name})"
     else:
-        pointer = f"::ga::host::ga_kernel(&::{qualified.get(symbol, symbol)})"
-    entry = f"::ga::host::Entry<{pointer}>"
+        name, parameters = qualified.get(symbol, symbol), spelled.get(symbol, "")
+    select = f"static_cast<void (*){parameters}>" if parameters else "::ga::host::ga_kernel"
+    entry = f"::ga::host::Entry<{select}(&::{name})>"
     threads = min(kernel.bound or _host.MAX_THREADS, _host.MAX_THREADS)
     return (
         f'{{"{symbol}", {entry}::ga_run, {entry}::ga_sizes, '

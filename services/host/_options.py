@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 
 import attrs
 
 from gpuactors.actors import CompileError
 
+from ..gpu._source import Source
+
 _DEFINE = re.compile(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?")
 _UNDEFINE = re.compile(r"(?:-U ?|--undefine-macro[= ])(.+)")
 _INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
 _STANDARD = re.compile(r"--?std[= ]c\+\+(03|11|14|17|20|23)")
+# libcu++ offers these under C++17, and the system's library does not.
+_BACKPORTED = re.compile(r"<cuda/std/(bit|concepts|numbers|span)>")
 # These tune a GPU's code or NVRTC's messages. Any other is a mistake, and NVRTC would say so too.
 _IGNORED = re.compile(
     r"""-O[0-3]?|--?(?:
@@ -39,10 +42,10 @@ class Options:
     preamble: str
 
 
-def translate(options: Iterable[str]) -> Options:
+def translate(source: Source) -> Options:
     """Raises CompileError for an option that NVRTC does not have."""
     year, macros, includes = 17, [], []
-    for option in map(str.strip, options):
+    for option in map(str.strip, source.options):
         if match := _DEFINE.fullmatch(option):
             macros.append(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n")
         elif match := _UNDEFINE.fullmatch(option):
@@ -56,5 +59,7 @@ def translate(options: Iterable[str]) -> Options:
                 f"The compiler option {option!r} is unknown. Options are NVRTC's, one to a string, "
                 "such as '-DN=4', '--std=c++20' or '--use_fast_math'."
             )
+    if _BACKPORTED.search(source.text):
+        year = max(year, 20)
     # Again, now that NDEBUG may be defined.
     return Options(f"c++{year}", "".join([*macros, "#include <assert.h>\n", *includes]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -48,7 +48,8 @@ class Survey:
     aliases: dict[str, str]
 
 
-def survey(object_file: bytes) -> Survey:
+def survey(object_file: bytes, bounds: Mapping[str, int]) -> Survey:
+    """`bounds` has the launch bounds, by symbol, that the object file does not show."""
     file = ELFFile(io.BytesIO(object_file))
     sections = list(file.iter_sections())
     symbols = list(next(s for s in sections if s["sh_type"] == "SHT_SYMTAB").iter_symbols())
@@ -88,7 +89,7 @@ def survey(object_file: bytes) -> Survey:
         tuple(
             Kernel(
                 kernel.name,
-                kernel["st_value"] // no_op_bytes,
+                bounds.get(kernel.name, kernel["st_value"] // no_op_bytes),
                 sum(shared.get(place, 0) for place in _reachable(kernel["st_shndx"], uses)),
             )
             for kernel in sorted(kernels, key=lambda kernel: kernel["st_shndx"])

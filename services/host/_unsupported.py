@@ -7,7 +7,7 @@ import re
 _FEATURES = {
     "inline PTX": (
         r"in 'asm'|'asm' operand|in asm\b|<inline asm>|Assembler messages|invalid 'asm'"
-        r"|unknown register name"
+        r"|unknown register name|(in|out)put constraint"
     ),
     "textures and surfaces": r"\b(cuda(Texture|Surface)Object_t|(tex|surf)([123]D|Cubemap)\w*)\b",
     "tensor cores (wmma)": r"\b(mma\.h|wmma|nvcuda)\b",
@@ -18,18 +18,16 @@ _FEATURES = {
     ),
     "8-bit and smaller floats": r"\b(cuda_fp[468]\.h|__nv_fp[468]\w*)\b",
     "CUB, Thrust and cuRAND": r"\b(cub/|thrust/|curand\w*)",
-    "launches from a kernel": r"before '<' token.*\n.*<<<|'(cudaDeviceSynchronize|cudaLaunch\w+)'",
+    "launches from a kernel": r"<<<.*>>>|'(cudaDeviceSynchronize|cudaLaunch\w+)'",
     "directed rounding": r"'__\w+_r[zud]'",
     "packed SIMD intrinsics": r"'__v[a-z]+[24]'",
 }
-_ERROR = re.compile(r"^.*(?:error:|Assembler messages:).*(?:\n +\d+ \|.*)?", re.MULTILINE)
-_PLACE = re.compile(r"^[^\n]*?(?=(fatal )?error:)", re.MULTILINE)
+# A message and the line it quotes, without the file's path, which can hold any word.
+_ERROR = re.compile(
+    r"(?:error:|Assembler messages:|^<inline asm>).*(?:\n +\d+ \|.*)?", re.MULTILINE
+)
 
 
 def missing_features(log: str) -> list[str]:
-    """Only errors count, and not the files they are in: a path can hold any word."""
-    errors = "\n".join(
-        error if error.startswith("<inline asm>") else _PLACE.sub("", error)
-        for error in _ERROR.findall(log)
-    )
+    errors = "\n".join(_ERROR.findall(log))
     return [name for name, pattern in _FEATURES.items() if re.search(pattern, errors)]

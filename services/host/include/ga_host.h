@@ -1,6 +1,6 @@
 // What NVRTC gives every kernel without an #include, for the system compiler.
 //
-// No system header is included: they are slow to compile, and declare names such as `index` and
+// No C library header is included: they are slow to compile, and declare names such as `index` and
 // `select` that a kernel may use. The source is compiled twice. The first build, with GA_SURVEY,
 // is only read, to learn what the source defines.
 #pragma once
@@ -23,12 +23,15 @@
 #define __restrict
 #endif
 
-// The bound becomes that many no-ops before the kernel's symbol. Clang takes no template
-// parameter there.
-#if defined(GA_SURVEY) && !defined(__clang__)
-#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry(threads, threads)))
-#else
+#ifndef GA_SURVEY
 #define __launch_bounds__(...)
+#elif defined(__clang__)
+#define __launch_bounds__(...) __attribute__((annotate("ga", ::ga::host::first(__VA_ARGS__))))
+#else
+// The bound becomes that many no-ops before the kernel's symbol.
+#define __launch_bounds__(...) \
+  __attribute__((              \
+      patchable_function_entry(::ga::host::first(__VA_ARGS__), ::ga::host::first(__VA_ARGS__))))
 #endif
 
 #define __device__
@@ -51,6 +54,9 @@
 typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
 typedef long clock_t;
+
+#include <initializer_list>
+#include <new>
 
 #include "ga_host_abi.h"
 #include "ga_host_traits.h"

@@ -82,3 +82,12 @@ GA_UPDATE(atomicDec, unsigned, old == 0 || old > v ? v : old - 1)
 #undef GA_UPDATE
 #undef GA_ATOMIC
 #undef GA_SCOPES
+
+// Each element is added atomically, but not the vector as a whole.
+inline float2 atomicAdd(float2* p, float2 v) {
+  return {atomicAdd(&p->x, v.x), atomicAdd(&p->y, v.y)};
+}
+inline float4 atomicAdd(float4* p, float4 v) {
+  return {atomicAdd(&p->x, v.x), atomicAdd(&p->y, v.y), atomicAdd(&p->z, v.z),
+          atomicAdd(&p->w, v.w)};
+}

@@ -86,7 +86,7 @@ struct Entry<kKernel> {
   }
 };
 
-// Picks the kernel among functions of its name, and drops any `noexcept`.
+// Drops any `noexcept`.
 template <class... Parameters>
 constexpr auto ga_kernel(void (*kernel)(Parameters...)) {
   return kernel;

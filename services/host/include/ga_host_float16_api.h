@@ -101,12 +101,27 @@ inline GA_ONE operator-(GA_ONE a) { return -float(a); }
 inline GA_TWO operator-(GA_TWO a) { return {-a.x, -a.y}; }
 inline GA_ONE& operator++(GA_ONE& a) { return a += 1; }
 inline GA_ONE& operator--(GA_ONE& a) { return a -= 1; }
+inline GA_ONE operator++(GA_ONE& a, int) {
+  const GA_ONE old = a;
+  return ++a, old;
+}
+inline GA_ONE operator--(GA_ONE& a, int) {
+  const GA_ONE old = a;
+  return --a, old;
+}
 
 inline GA_ONE __hfma(GA_ONE a, GA_ONE b, GA_ONE c) {
   return double{float(a)} * float(b) + float(c);
 }
 inline GA_TWO __hfma2(GA_TWO a, GA_TWO b, GA_TWO c) {
   return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
+}
+inline GA_ONE __hfma_relu(GA_ONE a, GA_ONE b, GA_ONE c) {
+  const float sum = __hfma(a, b, c);
+  return sum < 0 ? 0.0f : sum;
+}
+inline GA_TWO __hfma2_relu(GA_TWO a, GA_TWO b, GA_TWO c) {
+  return {__hfma_relu(a.x, b.x, c.x), __hfma_relu(a.y, b.y, c.y)};
 }
 inline GA_ONE __hmin(GA_ONE a, GA_ONE b) { return fminf(a, b); }
 inline GA_ONE __hmax(GA_ONE a, GA_ONE b) { return fmaxf(a, b); }

@@ -181,6 +181,14 @@ inline float __cosf(float x) noexcept { return cosf(x); }
 inline float __tanf(float x) noexcept { return tanf(x); }
 inline float __tanhf(float x) noexcept { return tanhf(x); }
 inline float __powf(float x, float y) noexcept { return powf(x, y); }
+inline int __isnanf(float x) noexcept { return __builtin_isnan(x); }
+inline int __isnan(double x) noexcept { return __builtin_isnan(x); }
+inline int __isinff(float x) noexcept { return __builtin_isinf(x) != 0; }
+inline int __isinf(double x) noexcept { return __builtin_isinf(x) != 0; }
+inline int __finitef(float x) noexcept { return __builtin_isfinite(x); }
+inline int __finite(double x) noexcept { return __builtin_isfinite(x); }
+inline int __signbitf(float x) noexcept { return __builtin_signbit(x) != 0; }
+inline int __signbit(double x) noexcept { return __builtin_signbit(x) != 0; }
 inline void __sincosf(float x, float* s, float* c) noexcept { sincosf(x, s, c); }
 }
 inline float __fdividef(float x, float y) { return x / y; }

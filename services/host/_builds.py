@@ -1,0 +1,131 @@
+"""The two builds of a source.
+
+The first is never run: it shows which kernels and variables there are, and their types. The second
+is optimised, with each kernel inlined into its loop over threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpuactors.actors import CompileError
+
+from ..gpu._dwarf import read_kernels, read_variables
+from ..gpu._names import source_name
+from ..gpu._signature import Image
+from ..gpu._source import STRING_NAME, Source
+from ._clang import launch_bounds, suggested_names
+from ._entries import TABLE_NAME, module_table
+from ._options import translate
+from ._survey import ALIAS_PREFIX, MARK, Survey, namespaces, survey
+from ._toolchain import Toolchain
+from ._unsupported import missing_features
+
+MAX_STATIC_SHARED_BYTES = 48 * 1024
+
+_COMMON = (
+    *("-fPIC", "-pipe", "-w", "-Wno-narrowing", "-fdiagnostics-color=never"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-U_FORTIFY_SOURCE"),
+    # Kernels pun types and overflow integers, and a GPU lets them. printf is ga_host.h's.
+    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-builtin-printf"),
+)
+_SURVEY = ("-O0", "-ffunction-sections", "-fdata-sections", "-DGA_SURVEY", f"-DGA_MARK={MARK}")
+_SURVEY_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
+_FINAL = ("-shared", "-O2", "-s", "-fvisibility=hidden", "-Wl,-z,defs,-Bsymbolic,--as-needed")
+_GCC = ("-fmax-errors=20", "-fno-extern-tls-init", "-fno-gnu-unique")
+_GCC_FINAL = ("-fwhole-program",)
+_CLANG = ("-Wno-register", "-fstandalone-debug")
+
+
+class Build:
+    """One compile, in an empty `folder`."""
+
+    def __init__(
+        self, source: Source, toolchain: Toolchain, folder: Path, include_dirs: Sequence[Path]
+    ) -> None:
+        options = translate(source)
+        self._source = source
+        self._toolchain = toolchain
+        self._folder = folder
+        self._flags = [
+            f"-std={options.standard}",
+            *_COMMON,
+            *(_CLANG if toolchain.is_clang else _GCC),
+            *(f"-I{path}" for path in include_dirs),
+        ]
+        # The spare line ends a stray backslash at the end of the source.
+        self._text = (
+            f'#include <ga_host.h>\n#line 1 "<options>"\n{options.preamble}'
+            f'#line 1 "{source.name}"\n{source.text}\n'
+        )
+        (folder / "unit").mkdir()
+        # The compiler quotes lines from the file that `#line` names.
+        (folder / STRING_NAME).write_bytes(source.text.encode())
+
+    def run(self) -> Image:
+        wanted = {f"{ALIAS_PREFIX}{n}": text for n, text in enumerate(self._source.instantiate)}
+        found = self._survey(wanted)
+        described = self._invoke([*_SURVEY_LINK, "survey.o"], "survey.so")
+        kernels = read_kernels(described, [kernel.symbol for kernel in found.kernels])
+        variables = read_variables(described, found.variables)
+
+        symbols, names = [variable.symbol for variable in variables], namespaces(described)
+        flags = _FINAL if self._toolchain.is_clang else _FINAL + _GCC_FINAL
+        try:
+            code = self._compile(module_table(found, symbols, names), flags, "module.so")
+        except CompileError as error:
+            if TABLE_NAME not in error.log:
+                raise
+            # An `extern "C"` kernel shares its name with a function, or Clang hid its namespace.
+            names |= suggested_names(error.log)
+            code = self._compile(module_table(found, symbols, names, kernels), flags, "module.so")
+        aliases = tuple((text, found.aliases[alias]) for alias, text in wanted.items())
+        return Image(code, kernels, variables, aliases, found.writes_globals)
+
+    def _survey(self, wanted: Mapping[str, str]) -> Survey:
+        instances = "".join(
+            f'#line {line} "<instantiate>"\nextern "C" {{ auto* {alias} = {expression}; }}\n'
+            for line, (alias, expression) in enumerate(wanted.items(), 1)
+        )
+        object_file = self._compile(instances, ["-c", "-g", *_SURVEY], "survey.o")
+        bounds = {}
+        if self._toolchain.is_clang:
+            llvm_ir = self._compile(instances, ["-S", "-emit-llvm", *_SURVEY], "survey.ll")
+            bounds = launch_bounds(llvm_ir.decode())
+        found = survey(object_file, bounds)
+
+        for kernel in found.kernels:
+            if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:
+                raise CompileError(
+                    f"{source_name(kernel.symbol)} in {self._source.name} has "
+                    f"{kernel.static_shared_bytes} bytes of __shared__ variables, and a GPU allows "
+                    f"{MAX_STATIC_SHARED_BYTES}. Use `extern __shared__` or ga::Tile for more."
+                )
+        for alias, expression in wanted.items():
+            if alias not in found.aliases:
+                raise CompileError(
+                    f"{expression!r} names nothing that {self._source.name} defines. Give "
+                    "`instantiate` a template kernel with its arguments, such as 'scale<float>'."
+                )
+        return found
+
+    def _compile(self, ending: str, flags: Sequence[str], output: str) -> bytes:
+        (self._folder / "unit/unit.cpp").write_bytes((self._text + ending).encode())
+        return self._invoke([*self._flags, *flags, "unit/unit.cpp"], output)
+
+    def _invoke(self, arguments: Sequence[str], output: str) -> bytes:
+        log = self._toolchain.run([*arguments, "-o", output], self._folder)
+        if log is None and (self._folder / output).exists():
+            return (self._folder / output).read_bytes()
+        if log is None:
+            raise CompileError(
+                f"{self._toolchain.command[0]} wrote no output. Set CXX to g++ or clang++."
+            )
+        message = f"{self._source.name} did not compile for the host."
+        if features := missing_features(log):
+            message += (
+                f" Host devices lack {'; '.join(features)}. Run it on a GPU, or give it another "
+                "path under `#ifdef GA_HOST`."
+            )
+        raise CompileError(message, log)
