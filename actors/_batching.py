@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import attrs
 
 from ._errors import DeviceFaultError
+from ._functions import check_function
 from ._task import Task
 from ._waits import Party
 
@@ -54,6 +55,8 @@ def batched(
         raise ValueError(f"max_wait is a finite number of seconds from 0 up, not {max_wait!r}")
 
     def decorate(method: Callable[[S, list[Item]], Iterable[Any]]) -> Callable[[S, Item], Row]:
+        check_function(method, "a batched method")
+
         @functools.wraps(method)
         def single(service: S, item: Item) -> Any:
             (row,) = vars(single)["_batching"].rows(service, [item])
@@ -68,9 +71,9 @@ def batched(
 
 
 def batching_of(fn: object) -> Batching | None:
-    batching: Batching | None = getattr(fn, "_batching", None)
+    batching = getattr(fn, "_batching", None)
     # A decorator on top copies the attribute, and must not be bypassed.
-    return batching if batching is not None and batching.single is fn else None
+    return batching if isinstance(batching, Batching) and batching.single is fn else None
 
 
 class Batches:
@@ -80,7 +83,7 @@ class Batches:
         self.gathering: dict[tuple[Batching, object, object], list[Task]] = {}
 
     def add(self, task: Task, batching: Batching, me: Party) -> None:
-        key = batching, task.slot, task.cast
+        key = batching, task.slot, id(task.cast)
         tasks = self.gathering.setdefault(key, [])
         tasks.append(task)
         if len(tasks) >= batching.max_size:

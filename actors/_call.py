@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -11,6 +10,7 @@ from gpuactors._native import Outcome
 from . import _loops, _notifier, _waits
 from ._errors import CancelledError, ClosedError
 from ._failures import Failed, Record, detach, error_of
+from ._functions import check_function
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -74,13 +74,19 @@ class Call(Outcome, Generic[T_co]):
 
         All callbacks share that thread, so keep them short. Their exceptions are logged.
         """
-        if not callable(fn):
-            raise TypeError(f"a done-callback must be callable, and {fn!r} is not")
+        check_function(fn, "a done-callback")
+        once = {0: (fn, self)}  # pop() is atomic.
+
+        def deliver() -> None:
+            if (due := once.pop(0, None)) is not None:
+                due[0](due[1])
+
         if not self.done():
-            self._notify(functools.partial(fn, self))
-            return
+            self._notify(deliver)
+            if not self._done() or _notifier.is_serving():
+                return
         try:
-            fn(self)
+            deliver()  # Also if it ended just now, and the notifier with it.
         except Exception:
             _notifier.log.exception("a done-callback failed")
 
@@ -107,10 +113,13 @@ class Call(Outcome, Generic[T_co]):
     def __await__(self) -> Generator[Any, None, T_co]:
         if not self._inherited:
             yield from _loops.wait(self).__await__()
-        return self.result()
+        try:
+            return self.result()
+        finally:
+            del self  # This frame is now part of any exception.
 
     def __repr__(self) -> str:
-        if not self.done():
+        if not self._done():
             return "<Call pending>"
         if self._error is not None:
             return f"<Call failed: {type(self._error.error).__name__}>"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, Protocol
+
+import attrs
 
 from gpuactors._native import Failure
 
@@ -50,7 +52,7 @@ class Device:
     """Making one starts nothing, so the loser of a race to register it is simply dropped."""
 
     def __init__(self, device_id: DeviceId, kind: Kind, max_pending: int, on_full: OnFull) -> None:
-        self.id = device_id
+        self.id = attrs.evolve(device_id)  # Its own copy: see `_drain.unregister`.
         self.kind: Kind = kind
         self.max_pending = max_pending
         self.on_full = on_full
@@ -82,10 +84,8 @@ class Device:
             self._watched = True
             self.on_fault(self._report_fault)
         if self.ended:
-            slot.runner.mailbox.close()
             _notifier.release(self, 0)
-        else:
-            slot.runner.start()
+        slot.runner.start()
         return slot
 
     def runner(self, key: object, name: str, run: Callable[[Task, Party], None]) -> Runner:
@@ -118,7 +118,7 @@ class Device:
         """On a runner that was abandoned and has come unstuck: close what is left there."""
         for slot in self.closing_order():
             if slot.runner is runner and slot.port.state != CLOSED:
-                task = Task(slot.finish, role=CHORE)
+                task = Task(slot.finish, role=CHORE, blocking=False)
                 task.slot = slot
                 runner.run(task, me)
 
@@ -175,6 +175,12 @@ class Device:
         hardware = self.hardware
         return [*marks, self.lock.gate.idle_mark(), hardware.idle_mark() if hardware else 0]
 
+    def running(self) -> Iterator[tuple[Party, Task]]:
+        """Each call that is running on this device, with its thread."""
+        for known in _waits.parties.valuerefs():
+            if (party := known()) is not None and (innermost := party.task) is not None:
+                yield from ((party, t) for t in innermost.enclosing() if t.slot.device is self)
+
     def abandon(self, failure: Failure) -> list[str]:
         """Fail every call that has not ended, and say what was left."""
         slots = self.closing_order()
@@ -184,11 +190,8 @@ class Device:
         self.alarm._reject(failure)
         for runner in self.runners.copy().values():
             runner.fail_pending(failure)
-        for party in list(_waits.parties.valuerefs()):
-            running = getattr(party(), "task", None)
-            for task in running.enclosing() if running else ():
-                if task.slot.device is self:
-                    task.call._reject(failure)
+        for _, task in self.running():
+            task.call._reject(failure)
         if (hardware := self.hardware) is not None:
             hardware.abandon(failure)
         for slot in slots:
@@ -202,8 +205,9 @@ class Device:
         for runner in self.runners.copy().values():
             runner.mailbox.close()
         deadline = _waits.deadline_after(timeout)
-        for thread in self._threads.copy():
-            thread.join(_waits.time_left(deadline))
+        for thread in self._threads.copy() - {threading.current_thread()}:
+            left = _waits.time_left(deadline)
+            thread.join(None if left is None else min(left, threading.TIMEOUT_MAX))
 
 
 def _describe(slot: Slot) -> str:

@@ -10,15 +10,15 @@ import math
 import time
 from collections.abc import Collection
 
-from gpuactors._native import Failure
+from gpuactors._native import Failure, Outcome
 
 from . import _notifier
 from ._device import Device
 from ._errors import DeadlockError
 from ._ids import DeviceId
 from ._locks import LockSlot
-from ._slot import Slot
-from ._waits import check_timeout, this_party
+from ._slot import CLOSING, Slot
+from ._waits import Party, check_timeout, this_party, wait
 
 devices: dict[DeviceId, Device] = {}
 
@@ -26,6 +26,8 @@ devices: dict[DeviceId, Device] = {}
 # these shares of the time allowed, it stops waiting for other devices, then for other runners.
 _PATIENCE_FOR_DEVICES = 0.5
 _PATIENCE_FOR_RUNNERS = 0.8
+# Done-callbacks may send more too, but devices that stay open can keep them coming for ever.
+_SECONDS_FOR_SHARED_CALLBACKS = 1.0
 _SHORTEST_POLL, _LONGEST_POLL = 0.00005, 0.005
 
 
@@ -57,7 +59,7 @@ def drain(
     start, allowed = time.monotonic(), math.inf if timeout is None else timeout
     begun: list[Device] = []
     closing: dict[Slot, None] = {}
-    pause = _SHORTEST_POLL
+    pause, kept_by_callbacks = _SHORTEST_POLL, 0.0
     while True:
         for device in devices.copy().values() if chosen is None else chosen:
             if device not in begun:
@@ -67,13 +69,17 @@ def drain(
         spent = time.monotonic() - start
         if not live or spent >= allowed:
             break
-        if turns := _next_turns(live, closing, spent / allowed):
+        with_callbacks = kept_by_callbacks < _SECONDS_FOR_SHARED_CALLBACKS
+        if turns := _next_turns(live, closing, spent / allowed, with_callbacks):
             pause = _SHORTEST_POLL
             for slot in turns:
-                slot.skips_close = chosen is None and not slot.closes_at_exit
+                if chosen is None and slot.port.state < CLOSING:
+                    slot.skips_close = not slot.closes_at_exit
                 closing[slot] = None
                 slot.begin_close()
-        time.sleep(pause)
+        elif any(d not in begun for d in devices.copy().values()) and _is_quiet(live, False):
+            kept_by_callbacks += pause
+        wait(Outcome(_Busy(live)), pause)
         pause = min(pause * 1.5, _LONGEST_POLL)
 
     failure = Failure("ClosedError", [f"abandoned: its device had not closed after {allowed:g} s"])
@@ -81,16 +87,52 @@ def drain(
     for slot in closing:
         if (failed := slot.closed._error) is not None and failed.record is not None:
             failed.record.report()
+
+    def left() -> float | None:
+        return None if timeout is None else max(start + allowed - time.monotonic(), 0.2)
+
     for device in begun:
-        device.end(0 if device in live or device.slots else None)
-        if devices.get(device.id) is device:
-            devices.pop(device.id, None)
+        device.end(0 if device in live or device.slots else left())
     for device in begun:
-        _notifier.release(device, None if timeout is None else max(allowed - spent, 0.2))
+        # In this order, so that the next drain can finish one that Ctrl-C cuts short.
+        _notifier.release(device, 0)
+        unregister(device)
+    if begun:
+        _notifier.release(begun[-1], left())
     return abandoned
 
 
-def _next_turns(live: list[Device], closing: Collection[Slot], spent: float) -> list[Slot]:
+def unregister(device: Device) -> None:
+    """Remove it, but not a successor that has taken its place since another drain removed it."""
+    devices.pop(_SameObject(device.id), None)  # type: ignore[call-overload]
+
+
+class _SameObject:
+    """Equal to one key object alone. It makes a dictionary compare and delete in one step."""
+
+    def __init__(self, key: object) -> None:
+        self._key = key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self._key
+
+
+class _Busy:
+    """What a drain waits for, so that a call which waits for the draining thread is found out."""
+
+    def __init__(self, live: list[Device]) -> None:
+        self._live = live
+
+    def blockers(self, call: Outcome) -> list[Party]:
+        return [party for device in self._live for party, _ in device.running()]
+
+
+def _next_turns(
+    live: list[Device], closing: Collection[Slot], spent: float, with_callbacks: bool
+) -> list[Slot]:
     """The services that may start closing now."""
     if spent > _PATIENCE_FOR_RUNNERS:
         firsts = {s.runner: s for device in live for s in reversed(device.closing_order())}
@@ -99,7 +141,7 @@ def _next_turns(live: list[Device], closing: Collection[Slot], spent: float) -> 
     return [
         slot
         for group in groups
-        if _is_quiet(group, with_callbacks=spent <= _PATIENCE_FOR_DEVICES)
+        if _is_quiet(group, with_callbacks and spent <= _PATIENCE_FOR_DEVICES)
         for slot in _firsts(group)
         if slot not in closing
     ]

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import math
 import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
+import attrs
+
+from gpuactors._native import Outcome
+
+from . import _failures
 from ._drain import devices, drain
 from ._errors import ClosedError
 from ._waits import deadline_after, this_party, time_left
 
 DEFAULT_TIMEOUT = 30.0
+_LONGEST_TIMEOUT = 1e9  # Stands for infinity, which waits and arithmetic do not take.
 _WHY = "is closed: the process is exiting."
 
 
@@ -36,18 +43,41 @@ _refusing = _drained = not threading.main_thread().is_alive() and (
     threading.current_thread() is threading.main_thread()
 )
 _armed = False
+_drains: list[Outcome] = []  # The first is the one that runs.
 
 
-def exit_timeout() -> float:
-    text = os.environ.get("GPUACTORS_EXIT_TIMEOUT", "").strip()
+@attrs.frozen
+class Hush:
+    """An exception hook that keeps quiet about what an exit is expected to cause."""
+
+    hook: Callable[..., object]
+    expected: Callable[..., bool]
+
+    def __call__(self, *args: Any) -> None:
+        if not self.expected(*args):
+            self.hook(*args)
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_refusal, error.exceptions))
+    return isinstance(error, ClosedError)
+
+
+@functools.cache
+def _seconds(text: str) -> float:
     try:
         seconds = float(text) if text else DEFAULT_TIMEOUT
     except ValueError:
         seconds = math.nan
     if seconds >= 0:
-        return seconds
+        return min(seconds, _LONGEST_TIMEOUT)
     _say(f"GPUACTORS_EXIT_TIMEOUT={text!r} is not a number of seconds; using {DEFAULT_TIMEOUT:g}")
     return DEFAULT_TIMEOUT
+
+
+def exit_timeout() -> float:
+    return _seconds(os.environ.get("GPUACTORS_EXIT_TIMEOUT", "").strip())
 
 
 def check_open(what: object) -> None:
@@ -69,6 +99,26 @@ def stop_intake() -> None:
 
 
 def drain_everything() -> None:
+    """Drain, once. Whoever comes second waits for the first, so that there is one deadline."""
+    mine = Outcome()
+    try:
+        _drains.append(mine)
+        if _drains[0] is mine:
+            # Other daemon threads end without a word at exit; so should one whose send is refused.
+            threading.excepthook = Hush(threading.excepthook, _is_refused_daemon)
+            _drain_to_deadline()
+        else:
+            _drains[0]._wait(None)
+        _failures.report_unread()
+    finally:
+        mine._settle(None, None)
+
+
+def _is_refused_daemon(info: threading.ExceptHookArgs) -> bool:
+    return info.thread is not None and info.thread.daemon and is_refusal(info.exc_value)
+
+
+def _drain_to_deadline() -> None:
     global _drained
     timeout = exit_timeout()
     deadline = deadline_after(timeout)
@@ -109,19 +159,25 @@ def arm() -> None:
         util.register_after_fork(_drain_child, register)
 
 
-def _drain_child() -> None:
-    import multiprocessing
+def in_multiprocessing_child() -> bool:
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and process.parent_process() is not None
 
-    if multiprocessing.parent_process() is not None:
+
+def _drain_child() -> None:
+    if in_multiprocessing_child():
         # A child runs its finalisers before it joins its threads, which may still be sending.
-        threading._shutdown()  # type: ignore[attr-defined]
-        drain_everything()
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]
+        finally:
+            drain_everything()
 
 
 def _forget_parent() -> None:
     global _refusing, _drained, _armed
     _refusing = _drained = _armed = False
     clients.clear()
+    _drains.clear()
 
 
 atexit.register(drain_everything)

@@ -6,8 +6,10 @@ Invariant: each is raised to a waiter, raised by its sender's flush or fence, or
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 
 from gpuactors._native import Failure
@@ -16,7 +18,10 @@ from . import _errors, _notifier
 from ._waits import Party
 
 # A thread that never flushes must not gather failures for ever. They are logged either way.
-_KEPT_PER_THREAD = 32
+_KEPT_PER_DEVICE = 32
+
+# Those that a Call still holds. A finaliser that runs at teardown comes too late to log.
+_held: set[weakref.ref[Record]] = set()
 
 
 def error_of(failure: Failure) -> BaseException:
@@ -31,7 +36,7 @@ def error_of(failure: Failure) -> BaseException:
 class Record:
     """One failure, until somebody has seen it."""
 
-    __slots__ = ("device", "error", "logged", "native", "what", "when")
+    __slots__ = ("__weakref__", "device", "error", "logged", "native", "what", "when")
 
     def __init__(self, error: BaseException, what: str, device: object = None) -> None:
         self.error: BaseException | None = error
@@ -57,14 +62,17 @@ class Record:
         error = self.error
         if error is not None and not self.logged:
             self.logged = True
-            _notifier.defer(lambda: _notifier.log.error("%s failed", self.what, exc_info=error))
+            _notifier.log_failure(self.what, error)
 
     def file(self, sender: Party) -> None:
         """Keep it for the sender's next flush."""
+        kept = 0
         for old in sender.failures.copy():
-            if old.error is None:
+            if old.error is None or getattr(old.device, "ended", False):
                 _discard(sender, old)
-        if len(sender.failures) < _KEPT_PER_THREAD:
+            else:
+                kept += old.device is self.device
+        if kept < _KEPT_PER_DEVICE:
             sender.failures.append(self)
 
 
@@ -82,6 +90,8 @@ class Failed:
         self.error = error
         self.traceback = error.__traceback__
         self.record = record
+        if record is not None:
+            _held.add(weakref.ref(record, _held.discard))
 
     def take(self) -> BaseException:
         if self.record is not None:
@@ -92,6 +102,25 @@ class Failed:
     def __del__(self) -> None:
         if self.record is not None:
             self.record.report()
+
+
+def _held_records() -> list[Record]:
+    return [record for held in _held.copy() if (record := held()) is not None]
+
+
+def report_unread() -> None:
+    """At exit: log every failure that nobody has read, without relying on the notifier."""
+    for record in sorted(_held_records(), key=lambda record: record.when):
+        record.report()
+    _notifier.write_logs()
+
+
+def _leave_to_parent() -> None:
+    for record in _held_records():
+        record.logged = True
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def unobserved(
@@ -116,9 +145,15 @@ def claim_first(records: list[Record]) -> None:
 
 def raise_first(records: list[Record], first: Failed | None) -> None:
     if first is not None:
+        for record in records[1:]:
+            record.report()
+        # So that the log is there for whoever catches this. Ctrl-C here leaves the first unseen.
+        _notifier.catch_up(1.0)
         claim_first(records)
-        _notifier.catch_up(1.0)  # So that the log is there for whoever catches this.
-        raise first.take()
+        try:
+            raise first.take()
+        finally:
+            del first  # This frame is now part of the exception.
 
 
 def detach(error: BaseException) -> BaseException:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _registry, _signals
+from . import _loops, _registry, _signals
 from ._batching import batching_of
 from ._call import Call
 from ._device import OnFull
-from ._errors import DeadlockError, DeviceFaultError, Error, ServiceExistsError
+from ._errors import DeadlockError, DeviceFaultError, ServiceExistsError
+from ._functions import check_function
 from ._ids import DeviceId, ServiceId
 from ._service import DeviceService
 from ._target import HandleStats, Kind, Target
@@ -35,7 +37,7 @@ class DeviceHandle(Generic[S]):
 
     __slots__ = ("__weakref__", "_cast", "_created", "_target", "_timeout")
     _target: Target
-    _created: bool
+    _created: int  # The process in which this handle made the service, or 0.
     _cast: Callable[[Any], Any] | None
     _timeout: float | None
 
@@ -63,7 +65,8 @@ class DeviceHandle(Generic[S]):
         slot, created = _registry.find_or_build(service_id, options, make, given)
         if args is not None and not created:
             _registry.check_args(slot, given)
-        self._target, self._created, self._cast, self._timeout = slot, created, None, None
+        self._target, self._cast, self._timeout = slot, None, None
+        self._created = os.getpid() if created else 0
 
     @classmethod
     def insert(
@@ -116,8 +119,13 @@ class DeviceHandle(Generic[S]):
     ) -> T:
         """Run `fn(service, *a, **k)`, and return its result or raise its exception."""
         task = self._task(fn, a, k, CALL, True)
-        del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
-        result: T = self._send_and_wait(task)
+        # A kept exception holds this frame. That must hold neither device memory, nor the call,
+        # which would make a cycle that keeps the caller's frames until the next collection.
+        del fn, a, k
+        try:
+            result: T = self._send_and_wait(task).result()
+        finally:
+            del task
         return result
 
     async def run(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> T:
@@ -125,13 +133,18 @@ class DeviceHandle(Generic[S]):
         task = self._task(fn, a, k, CALL, True)
         del fn, a, k
         try:
+            await _loops.stop_if_cancelled()
             await self._target.run(task, self._timeout)
         except TimeoutError:
             raise
         except BaseException:
-            task.call.cancel()
+            if task.call.cancel():
+                task.forget()
             raise
-        result: T = task.call.result()
+        try:
+            result: T = task.call.result()
+        finally:
+            del task
         return result
 
     def exclusive(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> T:
@@ -141,7 +154,10 @@ class DeviceHandle(Generic[S]):
         """
         task = self._task(fn, a, k, EXCLUSIVE, True)
         del fn, a, k
-        result: T = self._send_and_wait(task)
+        try:
+            result: T = self._send_and_wait(task).result()
+        finally:
+            del task
         return result
 
     def flush_queue(self, timeout: float | None = None) -> None:
@@ -156,8 +172,7 @@ class DeviceHandle(Generic[S]):
     def _task(
         self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, blocking: bool
     ) -> Task:
-        if not callable(fn):
-            raise TypeError(f"{fn!r} is not callable. Pass the function, then its arguments.")
+        check_function(fn, "a service's call")
         task = Task(fn, args, kwargs, role, blocking)
         task.cast = self._cast
         if role is CALL and batching_of(fn) is not None:
@@ -173,20 +188,22 @@ class DeviceHandle(Generic[S]):
     def _send(self, task: Task) -> Call[Any]:
         try:
             self._target.send(task, self._timeout)
-        except Error as error:
-            task.forget()
+        except Exception as error:
+            # Room may have come just as the wait for it failed; a refused call must not run.
+            if task.call._cancel() or task.call._done():
+                task.forget()
             traceback.clear_frames(error.__traceback__)
             raise
         return task.call
 
-    def _send_and_wait(self, task: Task) -> Any:
+    def _send_and_wait(self, task: Task) -> Call[Any]:
         if self._timeout is None:
-            return self._send(task).result()
+            return self._send(task)
         deadline = deadline_after(self._timeout)
         call = self._send(task)
         if not call._done() and not wait(call, time_left(deadline)):
             raise TimeoutError(f"{self.service_id} did not answer within {self._timeout:g} s")
-        return call.result()
+        return call
 
     # Other views of the same service.
 
@@ -200,8 +217,7 @@ class DeviceHandle(Generic[S]):
 
     def seen_as(self, cast: Callable[[S], V]) -> DeviceHandle[V]:
         """A handle whose calls get `cast(service)`, made on the owner before each."""
-        if not callable(cast):
-            raise TypeError(f"seen_as takes a function of the service, not {cast!r}")
+        check_function(cast, "a cast")
         whole = cast if self._cast is None else functools.partial(_compose, self._cast, cast)
         return handle_of(self._target, cast=whole, timeout=self._timeout)
 
@@ -233,8 +249,7 @@ class DeviceHandle(Generic[S]):
 
         If it calls `sys.exit`, the process drains and exits with that status.
         """
-        if not callable(hook):
-            raise TypeError(f"on_fault takes a function of the error, not {hook!r}")
+        check_function(hook, "a fault hook")
         self._target.on_fault(functools.partial(_signals.exit_if_asked, hook))
 
     # Closing.
@@ -262,14 +277,14 @@ class DeviceHandle(Generic[S]):
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._created:
+        if self._created == os.getpid():  # A forked child unwinds its parent's blocks too.
             self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._created:
+        if self._created == os.getpid():
             await self._target.begin_close()
 
     def __repr__(self) -> str:
@@ -280,6 +295,8 @@ class DeviceHandle(Generic[S]):
 
 
 def identify(service: type, device: DeviceId | str, name: str | None) -> ServiceId:
+    if not isinstance(name, str | None):
+        raise TypeError(f"a service's name is a string, not {name!r}")
     base = service if issubclass(service, DeviceService) else DeviceService
     return ServiceId(base._find_device(device), service, name)
 
@@ -288,7 +305,8 @@ def build(service_id: ServiceId, args: tuple[Any, ...]) -> object:
     service = service_id.service_type
     if issubclass(service, DeviceService):
         return service._build(service_id.device_id, args)
-    return service(service_id.device_id, *args)
+    make: Callable[..., object] = service
+    return make(service_id.device_id, *args)
 
 
 def handle_of(
@@ -299,7 +317,8 @@ def handle_of(
     timeout: float | None = None,
 ) -> DeviceHandle[Any]:
     handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
-    handle._target, handle._created, handle._cast, handle._timeout = target, created, cast, timeout
+    handle._target, handle._cast, handle._timeout = target, cast, timeout
+    handle._created = os.getpid() if created else 0
     return handle
 
 

@@ -10,7 +10,7 @@ from gpuactors._native import Outcome
 
 from ._call import Call
 from ._notifier import Notifier
-from ._waits import Party, blockers
+from ._waits import Party, blockers, this_party
 
 T = TypeVar("T")
 
@@ -61,6 +61,8 @@ def _after(
             try:
                 step()
             except BaseException as error:
+                if not isinstance(error, Exception) and not this_party().insider:
+                    raise  # Ctrl-C, on the thread that is making this call.
                 whole._fail(error, what)
 
     for call in pending:

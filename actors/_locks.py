@@ -10,10 +10,10 @@ from gpuactors._native import Gate, Outcome
 
 from . import _waits
 from ._call import Call
-from ._errors import ReentrancyError
+from ._errors import Error, ReentrancyError
 from ._failures import error_of
 from ._ids import ServiceId
-from ._slot import Slot
+from ._slot import CLOSED, Slot
 from ._task import CALL, CHORE, EXCLUSIVE, Task
 from ._waits import Party, deadline_after, this_party, time_left
 
@@ -26,19 +26,30 @@ class Lock:
 
     def __init__(self, alarm: Outcome) -> None:
         self.gate = Gate(alarm)
+        self._alarm = alarm
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
         return map(_waits.parties.get, self.gate.ahead_of(call))
 
-    def hold(self, shared: bool, deadline: float | None, work: Callable[[], None]) -> None:
+    def hold(
+        self, shared: bool, deadline: float | None, work: Callable[[], None], closing: bool = False
+    ) -> None:
+        """Run `work` under the lock. A fault ends the wait, unless it is to close a service."""
         request = Outcome(self)
         try:
             self.gate.enter(request, shared)
-            if not request._done() and not _waits.wait(request, time_left(deadline)):
-                raise TimeoutError("the service was still busy at the time-out; nothing was run")
-            if request._failure is not None:
+            if not request._done():
+                # The gate fails those it has when the alarm rings, and not those who come later.
+                if not closing and (failure := self._alarm._failure) is not None:
+                    raise error_of(failure)
+                if not _waits.wait_in_line(request, time_left(deadline)):
+                    raise TimeoutError("the service was still busy at the time-out; nothing ran")
+            if request._failure is None:
+                work()
+            elif closing:
+                self.hold(shared, deadline, work, closing)  # The alarm rings only once.
+            else:
                 raise error_of(request._failure)
-            work()
         finally:
             self.gate.leave(request)
 
@@ -64,20 +75,31 @@ class LockSlot(Slot):
         deadline = deadline_after(timeout)
         if task.role is EXCLUSIVE:
             self.flush(timeout)
-        self.hold(functools.partial(task.run, me), deadline, whole_device=task.role is EXCLUSIVE)
+        work = functools.partial(self._if_alive, task.run, me)
+        self.hold(work, deadline, whole_device=task.role is EXCLUSIVE)
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
         self.admit(this_party())
-        self.hold(functools.partial(inline, call), None)
+        self.hold(functools.partial(self._if_alive, inline, call), None)
 
     def hold(
-        self, work: Callable[[], None], deadline: float | None, whole_device: bool = False
+        self,
+        work: Callable[[], None],
+        deadline: float | None,
+        whole_device: bool = False,
+        closing: bool = False,
     ) -> None:
         if self.lock is None or whole_device:
-            self.device.lock.hold(False, deadline, work)
+            self.device.lock.hold(False, deadline, work, closing)
         else:
-            inner = functools.partial(self.lock.hold, False, deadline, work)
-            self.device.lock.hold(True, deadline, inner)
+            inner = functools.partial(self.lock.hold, False, deadline, work, closing)
+            self.device.lock.hold(True, deadline, inner, closing)
+
+    def _if_alive(self, work: Callable[[Any], None], argument: object) -> None:
+        # A close may have got to the lock first. That is a refusal, not a call that failed.
+        if self.port.state == CLOSED:
+            raise self.refusal()
+        work(argument)
 
     def flush(self, timeout: float | None) -> None:
         task = Task(lambda: None, role=CHORE)
@@ -115,12 +137,9 @@ class LockSlot(Slot):
 def _run_on_helper(task: Task, me: Party) -> None:
     slot = task.slot
     assert isinstance(slot, LockSlot)
-    while not task.call._done():
-        try:
-            slot.hold(functools.partial(task.run, me), None)
-        except Exception as error:
-            # A fault or a deadlock fails the wait for the lock, but a close must still get there.
-            if task.role is not CHORE:
-                task.fail(error)
-        else:
-            return
+    closing = task.role is CHORE and not task.blocking  # The other chore here is a flush.
+    try:
+        slot.hold(functools.partial(task.run, me), None, closing=closing)
+    except Error as error:
+        task.forget()
+        task.call._fail(error)  # A fault or a missed deadline, and those are reported anyway.

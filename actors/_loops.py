@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Outcome, Waker
 
+from ._waits import refuse_own_queue
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -31,8 +33,8 @@ class _Switchboard:
 
     def add(self, call: Outcome, wake: Callable[[], None]) -> None:
         if id(call) not in self._sleepers:
-            self._sleepers[id(call)] = call, {}
             self.waker.watch(call, id(call))
+            self._sleepers[id(call)] = call, {}
         self._sleepers[id(call)][1][wake] = None
 
     def remove(self, call: Outcome, wake: Callable[[], None]) -> None:
@@ -41,8 +43,10 @@ class _Switchboard:
 
     def dispatch(self) -> None:
         for token in self.waker.take():
-            for wake in self._sleepers.pop(token)[1]:
-                wake()
+            # Ctrl-C in the middle of `add` leaves a token that stands for nothing.
+            if (entry := self._sleepers.get(token)) and entry[0]._done():
+                for wake in self._sleepers.pop(token)[1]:
+                    wake()
 
     def close(self) -> None:
         self.open = False
@@ -71,13 +75,26 @@ def _switchboard(loop: object, attach: Callable[[_Switchboard], object]) -> _Swi
 
 async def wait(call: Outcome, timeout: float | None = None) -> bool:
     """Wait until the call ends, and say whether it did. Always lets other tasks run."""
-    import sniffio
-
-    if sniffio.current_async_library() == "trio":
+    refuse_own_queue(call)
+    if _in_trio():
         await _wait_in_trio(call, timeout)
     else:
         await _wait_in_asyncio(call, timeout)
     return call._done()
+
+
+async def stop_if_cancelled() -> None:
+    """Trio starts nothing inside a scope that is already cancelled."""
+    if _in_trio():
+        import trio
+
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+
+def _in_trio() -> bool:
+    import sniffio
+
+    return sniffio.current_async_library() == "trio"
 
 
 async def _wait_in_asyncio(call: Outcome, timeout: float | None) -> None:

@@ -6,6 +6,7 @@ hold. It lives while anything that can settle a call does.
 
 from __future__ import annotations
 
+import collections
 import logging
 import os
 import threading
@@ -23,6 +24,7 @@ defer: Callable[[Callable[[], object]], None] = _native.notifier_push
 
 _threads: set[threading.Thread] = set()
 _party: Party | None = None
+_unwritten: collections.deque[tuple[str, BaseException]] = collections.deque()
 
 
 def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
@@ -58,9 +60,32 @@ def release(user: object, timeout: float | None = None) -> None:
             _threads.discard(thread)
 
 
+def is_serving() -> bool:
+    """If this holds after something was handed to the notifier, the notifier will get to it."""
+    return _native.notifier_has_users()
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Log on the notifier; or here, once everything has been shut down."""
+    _unwritten.append((what, error))
+    if is_serving():
+        defer(write_logs)
+    if not is_serving():
+        write_logs()
+
+
+def write_logs() -> None:
+    while True:
+        try:
+            what, error = _unwritten.popleft()
+        except IndexError:
+            return
+        log.error("%s failed", what, exc_info=error)
+
+
 def catch_up(timeout: float) -> None:
-    """Wait until what has been deferred so far has run."""
-    if not is_current() and _native.notifier_has_users():
+    """Wait until what has been deferred so far has run, unless that may be waiting for us."""
+    if not this_party().insider and _native.notifier_has_users():
         reached = _native.Outcome()
         defer(lambda: reached._settle(None, None))
         reached._wait(timeout)
@@ -98,3 +123,4 @@ def _serve() -> None:
 
 
 os.register_at_fork(after_in_child=_threads.clear)
+os.register_at_fork(after_in_child=_unwritten.clear)

@@ -22,7 +22,7 @@ from ._errors import ClosedError, ServiceExistsError
 from ._ids import DeviceId, ServiceId
 from ._slot import CLOSING, Slot
 from ._target import Kind
-from ._waits import this_party
+from ._waits import this_party, wait
 
 
 @attrs.frozen(kw_only=True)
@@ -52,7 +52,7 @@ def _device(device_id: DeviceId, options: Options) -> Device:
             options.max_pending or DEFAULT_MAX_PENDING,
             options.on_full or "wait",
         )
-        device = devices.setdefault(device_id, made)
+        device = devices.setdefault(made.id, made)
         _exit.check_open(device_id)  # Again: the exit either sees this device or is seen here.
     return device
 
@@ -82,7 +82,7 @@ def find_or_build(
         _check_options(device, options)
         slot = device.slot(service_id)
         if slot.port.state >= CLOSING and slot.reach(me) < CLOSING:
-            slot.begin_close().exception()
+            wait(slot.begin_close(), None)  # If that fails, it is for whoever closed it to see.
             continue
         if slot.built:
             return slot, False
@@ -107,6 +107,8 @@ def check_args(slot: Slot, args: tuple[Any, ...]) -> None:
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
+    if getattr(a, "shape", ()) != getattr(b, "shape", ()):
+        return False
     try:
         equal = a == b
         return bool(equal.all() if hasattr(equal, "all") else equal)  # Arrays compare by element.

@@ -11,6 +11,7 @@ from gpuactors._native import Failure, Mailbox, Outcome, Port
 from . import _notifier, _waits
 from ._batching import Batches, batching_of
 from ._errors import OverloadedError
+from ._failures import error_of
 from ._task import CALL, CHORE, Task
 from ._waits import Party, this_party
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from ._device import Device
 
 ACCEPTED, FULL, REFUSED, FAULTED = range(4)
+_EVEN_AFTER_A_FAULT = 3  # The reach of a close: the last state that a port has.
 
 
 class Runner:
@@ -37,6 +39,8 @@ class Runner:
         if not self._started:
             self.device.adopt(_notifier.start_thread(self._serve, self.name))
             self._started = True
+        if self.device.ended:  # Its end may not have seen this runner.
+            self.mailbox.close()
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
         return (self.party,)
@@ -65,13 +69,15 @@ class Runner:
             withdrawn = not admission._done() and self.mailbox.withdraw(admission)
         if withdrawn:
             raise TimeoutError(f"{self.name} had no room within {timeout:g} s; nothing was sent")
+        if (failure := admission._failure) is not None:
+            raise error_of(failure)
 
     def nudge(self) -> None:
         """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
         if tasks := self._batches.tasks():
             task = Task(lambda: None, role=CHORE)
             task.slot = tasks[0].slot
-            self.mailbox.post(task.call, task, Port(), 0, False, None)
+            self.mailbox.post(task.call, task, Port(), _EVEN_AFTER_A_FAULT, False, None)
 
     def pending(self) -> int:
         return self.mailbox.size() + len(self._batches.tasks())
@@ -86,16 +92,18 @@ class Runner:
             task.call._reject(failure)
 
     def _serve(self) -> None:
-        mailbox, batches = self.mailbox, self._batches
+        mailbox, batches, alarm = self.mailbox, self._batches, self.device.alarm
         if not mailbox.claim():
             return
         me = self.party = this_party()
         me.runner, me.insider = self, True
-        while True:
+        # A call may fork and return. The child must not go on to run its parent's queue.
+        while not alarm._inherited:
             if batches.gathering:
                 task = mailbox.take(0 if self.device.draining else batches.next_due())
             elif (task := mailbox.take(None)) is None:
-                break
+                self.device.runner_ended(self, me)
+                return
             if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
                 batches.add(task, batching, me)
             else:
@@ -105,4 +113,3 @@ class Runner:
                 if task is not None:
                     self.run(task, me)
             del task
-        self.device.runner_ended(self, me)

@@ -14,6 +14,7 @@ from gpuactors._native import Outcome, Port
 from . import _loops
 from ._call import Call, forked
 from ._errors import ClosedError, DeadlockError, DeviceFaultError
+from ._functions import check_result
 from ._ids import ServiceId
 from ._runner import ACCEPTED, Runner
 from ._service import DeviceService, Stage
@@ -50,7 +51,9 @@ class Slot(Target, abc.ABC):
         self._utilities: object = None
         self._building = False
         self._plain = True  # Whether calls need no wrapping.
-        self._running: Task | None = None
+        self._close_begun = False
+        # Not a stack: an upstream service's `exclusive` runs beside its calls.
+        self._running: dict[Task, None] = {}
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -85,7 +88,7 @@ class Slot(Target, abc.ABC):
     def refusal(self) -> BaseException:
         if self.device.alarm._inherited:
             return forked(self)
-        if self.port.state == OPEN and (fault := self.device.fault) is not None:
+        if self.port.state < CLOSING and (fault := self.device.fault) is not None:
             return fault
         return ClosedError(f"{self} {self.device.why_closed}")
 
@@ -132,10 +135,9 @@ class Slot(Target, abc.ABC):
         if task.role is CHORE:
             return task.fn(), None
         if self.device.alarm._done() or self.closed._done():
-            raise self.refusal()
-        outer = self._running
+            raise self.device.fault or self.refusal()
         try:
-            self._running = task
+            self._running[task] = None
             if task.role is not CALL:
                 self.device.quiesce()
                 return task.fn(*task.args, **task.kwargs), None
@@ -144,7 +146,7 @@ class Slot(Target, abc.ABC):
             work = functools.partial(self._wrapped, task.fn, task.cast, task.args, task.kwargs)
             return self._through_service(work)
         finally:
-            self._running = outer
+            self._running.pop(task, None)
             self.calls += 1
             self._waited += task.started_at - task.sent_at
             self._ran += time.monotonic_ns() - task.started_at
@@ -172,20 +174,20 @@ class Slot(Target, abc.ABC):
             self.builder = getattr(this_party().task, "sender", None)
             self.instance = make()
             self._utilities = getattr(self.instance, "utilities", lambda: None)()
+            self._plain = all(
+                getattr(type(self.instance), hook, default) is default
+                for hook in ("around_call", "_invoke")
+                for default in [getattr(DeviceService, hook)]
+            )
+            self.args = args
+            self.device.enrol(self)
+            self.built = True
         except BaseException:
             self.port.advance(CLOSING)
             self.finish()
             raise
         finally:
             self._building = False
-        self._plain = all(
-            getattr(type(self.instance), hook, default) is default
-            for hook in ("around_call", "_invoke")
-            for default in [getattr(DeviceService, hook)]
-        )
-        self.args = args
-        self.device.enrol(self)
-        self.built = True
         return True
 
     def begin_close(self) -> Call[None]:
@@ -193,9 +195,13 @@ class Slot(Target, abc.ABC):
             raise forked(self)
         self.port.advance(CLOSING)
         if not self.closed._done():
-            task = Task(self._close_in_turn, role=CHORE)
+            try:
+                self.runner.start()
+            except ClosedError:
+                self.finish()  # It never had a thread, so it was never built.
+                return self.closed
+            task = Task(self._close_in_turn, role=CHORE, blocking=False)
             task.slot = self
-            self.runner.start()
             self.runner.post(task.call, task, self.port, CLOSED, False)
         return self.closed
 
@@ -206,14 +212,14 @@ class Slot(Target, abc.ABC):
             self.finish()
 
     def finish(self) -> None:
-        """Run the service's `close`, once, and leave the registry."""
-        if self.port.state == CLOSED:
-            return
+        """Run the service's `close`, once, and leave the registry. Repeating it is harmless."""
         failure = None
         try:
+            begun, self._close_begun = self._close_begun, True
             close = getattr(self.instance, "close", None)
-            if close is not None and not self.skips_close:
-                _, device_work = self._through_service(close)
+            if close is not None and not begun and not self.skips_close:
+                value, device_work = self._through_service(close)
+                check_result(value)
                 if device_work is not None:
                     device_work.exception()
         except BaseException as error:
@@ -236,6 +242,8 @@ class Slot(Target, abc.ABC):
         self.closes_at_exit = enabled
 
     def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None:
+        if self.closed._inherited:
+            raise forked(self)
         self.device.on_fault(hook)
 
     def pending(self) -> int:
@@ -244,7 +252,7 @@ class Slot(Target, abc.ABC):
     def stats(self) -> HandleStats:
         if self.closed._inherited:
             raise forked(self)
-        running, fault = self._running, self.device.fault
+        running, fault = next(reversed(self._running.copy()), None), self.device.fault
         closed = self.port.state == CLOSED or self.device.ended
         state = "healthy" if self.port.state == OPEN else "closing"
         return HandleStats(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ._call import Call
 from ._errors import CancelledError
 from ._failures import Failed, Record, detach
+from ._functions import check_result
 from ._waits import Party, this_party
 
 if TYPE_CHECKING:
@@ -81,10 +82,14 @@ class Task:
             return
         try:
             value, device_work = self.perform(me)
+            check_result(value)
         except BaseException as error:
-            self.fail(error)
             if me.runner is None and not isinstance(error, Exception):
-                raise  # Ctrl-C is for the calling thread, even if that only meant to submit.
+                # Ctrl-C is for the calling thread, even if that only meant to submit.
+                self.forget()
+                self.call._fail(CancelledError(f"the call was ended by {type(error).__name__}"))
+                raise
+            self.fail(error)
         else:
             self.succeed(value, device_work)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._task import Task
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
-_RECHECK_SECONDS = 0.1
+_FIRST_RECHECK, _LONGEST_RECHECK = 0.001, 0.1
 
 
 class Party:
@@ -54,8 +54,9 @@ def this_party() -> Party:
     try:
         party: Party = _local.party
     except AttributeError:
-        party = _local.party = Party()
+        party = Party()
         parties[party.serial] = party
+        _local.party = party
     return party
 
 
@@ -93,7 +94,7 @@ def wait(call: Outcome, timeout: float | None) -> bool:
     if me.task is None and not me.insider:
         return call._wait(timeout)  # Nobody can be waiting for this thread.
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    outer = me.waiting
+    outer, recheck = me.waiting, _FIRST_RECHECK
     try:
         me.waiting = call
         while True:
@@ -101,12 +102,37 @@ def wait(call: Outcome, timeout: float | None) -> bool:
             if left > 0 and (cycle := _find_cycle(me)):
                 me.waiting = None  # So that the others in the cycle see it broken.
                 raise DeadlockError(_describe(cycle))
-            if call._wait(min(left, _RECHECK_SECONDS)):
+            if call._wait(min(left, recheck)):
                 return True
-            if left <= _RECHECK_SECONDS:
+            if left <= recheck:
                 return False
+            recheck = min(recheck * 4, _LONGEST_RECHECK)
     finally:
         me.waiting = outer
+
+
+def wait_in_line(request: Outcome, timeout: float | None) -> bool:
+    """Wait for a fair lock.
+
+    A thread that is in no call still holds up those behind it, so it can be part of a cycle. It is
+    never the one at fault, though, and leaves the error to the others.
+    """
+    me = this_party()
+    if me.task is not None:
+        return wait(request, timeout)
+    outer = me.waiting
+    try:
+        me.waiting = request
+        return request._wait(timeout)
+    finally:
+        me.waiting = outer
+
+
+def refuse_own_queue(call: Outcome) -> None:
+    """Raise if only this thread could end the call, as with an event loop run inside a service."""
+    me = this_party()
+    if me.insider and me in blockers(call):
+        raise DeadlockError(_describe([me]))
 
 
 def _find_cycle(me: Party) -> list[Party] | None:

@@ -22,7 +22,9 @@ class Gate {
       ticket.settle();
       line_.push_front(std::move(request));
     } else {
-      line_.push_back(std::move(request));
+      // A signal handler or a finaliser must go ahead of the wait that it has interrupted.
+      auto place = std::ranges::find(line_, request.thread, &Request::thread);
+      line_.insert(place, std::move(request));
       grant();
     }
   }

@@ -1,0 +1,88 @@
+"""Ctrl-C at every place where Python can deliver it: entering a function, or leaving a C one."""
+
+import itertools
+import os
+import sys
+
+import pytest
+
+import gpuactors as ga
+from support import PATIENCE
+
+LIBRARY = os.path.dirname(ga.actors.__file__)
+
+
+def interrupted(operation, place):
+    """Run it with KeyboardInterrupt raised at that place. False if it has not so many places."""
+    places, raised = itertools.count(), []
+
+    def profile(frame, event, _):
+        code = frame.f_code
+        # Python drops an exception that is raised in a finaliser, which a generator may be in.
+        unraisable = code.co_name == "__del__" or (event == "call" and code.co_flags & 0x20)
+        ours = code.co_filename.startswith(LIBRARY) and not unraisable
+        if ours and event in ("call", "c_return") and next(places) == place:
+            raised.append(True)
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        operation()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    assert not raised, "the interrupt was swallowed"
+    return False
+
+
+def add(service, entry):
+    service.entries.append(entry)
+
+
+OPERATIONS = {
+    "submit": lambda handle, n: handle.submit(add, n),
+    "submit_blocking": lambda handle, n: handle.options(timeout=PATIENCE).submit_blocking(add, n),
+    "exclusive": lambda handle, n: handle.exclusive(handle.submit, add, n),
+    "join_all": lambda handle, n: ga.join_all([handle.spawn(add, n)]).result(),
+    "flush": lambda handle, n: handle.flush_queue(),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_handle_works_after_ctrl_c_anywhere_in_a_call(kind, ledger, name, background, caplog):
+    handle = ga.DeviceHandle(ledger, "test:0", kind=kind, max_pending=1)
+    for place in itertools.count():
+        if not interrupted(lambda n=place: OPERATIONS[name](handle, n), place):
+            break
+        background(handle.exclusive, list).result(PATIENCE)
+        handle.flush_queue(PATIENCE)
+        assert handle.stats().running is None
+    assert place > 5
+    entries = handle.utilities.entries
+    assert len(entries) == len(set(entries))
+    ga.shutdown(timeout=PATIENCE)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("step", ["open", "close", "shutdown"])
+def test_ctrl_c_anywhere_in_a_services_life_leaves_nothing_open(kind, ledger, step, background):
+    made = []
+
+    class Tracked(ledger):
+        def __init__(self, device_id):
+            super().__init__(device_id)
+            made.append(self)
+
+    def open_it():
+        return ga.DeviceHandle(Tracked, "test:0", kind=kind)
+
+    for place in itertools.count():
+        operation = open_it if step == "open" else open_it().close
+        if not interrupted(ga.shutdown if step == "shutdown" else operation, place):
+            break
+        background(lambda: open_it().submit_blocking(add, 1)).result(PATIENCE)
+        ga.shutdown(timeout=PATIENCE)
+    ga.shutdown(timeout=PATIENCE)
+    assert place > 5
+    assert all(len(service.closes) == 1 for service in made)
