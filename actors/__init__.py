@@ -22,8 +22,10 @@ from ._handle import DeviceHandle
 from ._ids import DeviceId, ServiceId
 from ._join import join_all
 from ._service import DeviceService, Stage
+from ._signals import drain_on_signals
 from ._target import HandleStats
 from ._task import check_cancelled
+from .supervision import supervise
 
 __all__ = [
     "Call",
@@ -48,6 +50,8 @@ __all__ = [
     "WorkerLostError",
     "batched",
     "check_cancelled",
+    "drain_on_signals",
     "join_all",
     "shutdown",
+    "supervise",
 ]

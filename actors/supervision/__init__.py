@@ -1,0 +1,109 @@
+"""Services that live in a child process, which is replaced when it faults, dies or hangs.
+
+    caller: pickle ──► socket ──► child's main thread ──► an ordinary channel handle
+    Call ◄── keeper thread ◄── socket ◄── runner: pickle
+
+A ledger in shared memory says which calls have started, so it outlives any death of the child.
+
+The library's own code may use `start_supervisor`, whose `Supervisor` offers more than a handle:
+
+    worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
+    worker.ready         A Call: the first child has built the service, or why it could not.
+    worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
+    worker.spawn(fn, args, kwargs, run_limit=5)
+                         Like `handle.spawn`, with a limit of its own. It never waits for room.
+    worker.restarts      Children replaced so far. It grows before their calls fail.
+    worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
+                         Those over their limit have TimeoutError. Bystanders have WorkerLostError,
+                         or DeviceFaultError after a fault.
+    worker.begin_close() Refuse later calls. A Call that ends when the child has gone.
+    worker.kill()        Kill the child, fail every call with ClosedError, and return that Call.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._device import DEFAULT_MAX_PENDING, OnFull
+from .._handle import DeviceHandle, identify
+from .._ids import DeviceId
+from .._registry import Options
+
+if TYPE_CHECKING:
+    from ._supervisor import Supervisor
+
+S = TypeVar("S")
+
+
+def supervise(
+    service: type[S],
+    device: DeviceId | str | int,
+    args: tuple[Any, ...] = (),
+    restarts: int | None = 3,
+    run_limit: float | None = None,
+    *,
+    max_pending: int | None = None,
+    on_full: OnFull | None = None,
+) -> DeviceHandle[S]:
+    """Build `service(device_id, *args)` in a child process, and return the one handle to it.
+
+    When the device faults, the child dies, or a call runs for over `run_limit` seconds, the calls
+    in flight fail with DeviceFaultError, WorkerLostError or TimeoutError. A new child then builds
+    the service again, and runs the calls that had not started. No call is ever run twice. After
+    `restarts` of those (None for no limit), the next closes the handle.
+
+    Functions, arguments and results are copied by cloudpickle. Context variables stay behind.
+    """
+    worker = start_supervisor(
+        service, device, args, restarts, run_limit, max_pending=max_pending, on_full=on_full
+    )
+    try:
+        worker.ready.result()
+    except BaseException:
+        worker.kill().exception()
+        raise
+    return worker.handle
+
+
+def start_supervisor(
+    service: type,
+    device: Any,
+    args: tuple[Any, ...] = (),
+    restarts: int | None = 3,
+    run_limit: float | None = None,
+    *,
+    max_pending: int | None = None,
+    on_full: OnFull | None = None,
+    threads: int | None = None,
+    owned: bool = False,
+) -> Supervisor:
+    """`supervise` without waiting for the child.
+
+    Args:
+        threads: Run calls on that many threads, none of them the device's runner, so that they
+            may wait for the device. Each gets the bare instance, which must be thread-safe, with
+            no `around_call`. Send no more calls at once than there are threads.
+        owned: The caller will close or kill it at exit, so the exit drain leaves it alone.
+    """
+    if not isinstance(service, type):
+        raise TypeError(f"{service!r} is not a class. A child has to build the service itself.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
+    if restarts is not None and (type(restarts) is not int or restarts < 0):
+        raise ValueError(f"restarts is None or a whole number from 0 up, not {restarts!r}")
+    if run_limit is not None and not (isinstance(run_limit, int | float) and run_limit > 0):
+        raise ValueError(f"run_limit is None or a number of seconds above 0, not {run_limit!r}")
+    Options(max_pending=max_pending, on_full=on_full)
+
+    from ._supervisor import Settings, Supervisor
+
+    settings = Settings(
+        restarts=restarts,
+        run_limit=math.inf if run_limit is None else run_limit,
+        max_pending=max_pending or DEFAULT_MAX_PENDING,
+        on_full=on_full or "wait",
+        threads=threads or 0,
+        owned=owned,
+    )
+    return Supervisor(identify(service, device, None), tuple(args), settings)

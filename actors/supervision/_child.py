@@ -1,0 +1,278 @@
+"""The child: its main thread passes requests to an ordinary channel handle."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import importlib.machinery
+import importlib.util
+import io
+import os
+import pickle
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gpuactors._native import Outcome
+
+from .._call import Call
+from .._failures import Failed
+from .._handle import DeviceHandle
+from .._ids import DeviceId
+from .._slot import Slot
+from .._task import CALL, CHORE, EXCLUSIVE, Task
+from .._waits import this_party
+from . import _codec
+from ._codec import Codec, unpack
+from ._ledger import LOADING, WAITING, Ledger
+from ._remote import pack_error, unsendable
+from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
+
+
+def main(link_fd: int, ledger_fd: int) -> None:
+    os.set_inheritable(link_fd, False)
+    os.set_inheritable(ledger_fd, False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # This process may be killed at any time.
+    with socket.socket(fileno=link_fd) as link:
+        server = Server(link, Ledger(Descriptor(ledger_fd)))
+        if server.build():
+            server.serve()
+
+
+class Server:
+    def __init__(self, link: socket.socket, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.codec = Codec(_codec.received)
+        self.unanswered: dict[int, Answer] = {}
+        self._link = link
+        self._pid = os.getpid()
+        self._lanes: list[Slot] = []
+        self._latest: dict[int, int] = {}  # The last request seen on each line.
+
+    def build(self) -> bool:
+        setup, build = self._receive(), self._receive()
+        try:
+            sys.argv[:], files, threads = unpack(setup.parts())
+            sys.meta_path.append(_ParentsModules(files))
+            service, device, args = unpack(build.parts())
+            self.handle: DeviceHandle[Any] = DeviceHandle(service, device, args=args)
+            self.slot = _slot_of(self.handle)
+            for index in range(threads):
+                lane = DeviceHandle(_Lane, DeviceId("thread", index))
+                self._lanes.append(_slot_of(lane))
+        except BaseException as error:
+            self.send(Op.ERROR, build.serial, 0, pack_error(self.codec, error))
+            return False
+        _codec.served.append(self.handle)
+        try:
+            utilities: object = self.codec.dumps(self.handle.utilities)
+        except Exception as error:
+            utilities = str(unsendable("what its utilities() returned", error))
+        self.send(Op.RESULT, build.serial, 0, self.codec.pack(utilities))
+        self.handle.on_fault(lambda _: self.die_of_fault())
+        return True
+
+    def serve(self) -> None:
+        this_party().insider = True  # The parent has applied max_pending already.
+        while (packet := self._receive()).op != Op.CLOSE:
+            # The parent sends again whenever it is unsure that a packet went.
+            if self._latest.get(packet.extra, 0) < packet.serial:
+                self._latest[packet.extra] = packet.serial
+                self._accept(packet)
+            del packet
+        answer = Answer.to(packet, self)
+        self.ledger.start(packet.extra)
+        try:
+            if unpack(packet.parts()):
+                self.handle.close()
+            else:
+                self.handle.close_at_exit(False)
+        except BaseException as error:
+            answer.give(None, error)
+        else:
+            answer.give(None, None)
+
+    def _receive(self) -> Packet:
+        return receive(self._link) or _exit_now()
+
+    def _accept(self, packet: Packet) -> None:
+        answer = Answer.to(packet, self)
+        try:
+            self.ledger.state[answer.line] = LOADING
+            try:
+                task = _task_of(packet)
+            finally:
+                self.ledger.state[answer.line] = WAITING
+            task.call = answer
+            answer.name = task.name
+            answer.slot = self._place(task)
+            answer.slot.send(task, None)
+        except BaseException as error:
+            answer.give(None, error)
+
+    def _place(self, task: Task) -> Slot:
+        if not self._lanes:
+            return self.slot
+        if task.role is not CALL:
+            for lane in self._lanes:
+                lane.flush(None)
+            return self.slot
+        busy = [answer.slot for answer in self.unanswered.copy().values()]
+        task.cast = functools.partial(_instance_of, self.slot, task.cast)
+        return min(self._lanes, key=busy.count)
+
+    def send(self, op: Op, serial: int, extra: int, parcel: Parcel) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # A call forked, and its copy has returned.
+        while True:
+            try:
+                parcel.send(self._link, op, serial, extra)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
+                    _exit_now()  # The parent fails the call when it sees this process gone.
+                time.sleep(0.01)
+
+    def is_faulted(self) -> bool:
+        alarm = self.slot.device.alarm
+        return alarm._done() and self.slot.device.fault is not None
+
+    def die_of_fault(self, seen_as: BaseException | None = None) -> NoReturn:
+        """Pass on the results that were won before the fault. The parent settles the rest."""
+        try:
+            for answer in self.unanswered.copy().values():
+                if answer._done() and answer._failure is None and answer._error is None:
+                    answer.give(answer._value, None)
+            fault = self.slot.device.fault
+            assert fault is not None
+            fault.__cause__ = seen_as
+            self.send(Op.FAULT, 0, 0, pack_error(self.codec, fault))
+        finally:
+            _exit_now()
+
+
+class Answer(Call[Any]):
+    """A call that keeps its line of the ledger, and sends its outcome to the parent."""
+
+    __slots__ = ("is_flush", "line", "name", "run", "serial", "server", "slot")
+    server: Server
+    slot: Slot
+    serial: int
+    line: int
+    is_flush: bool
+    name: str
+    run: int
+
+    @classmethod
+    def to(cls, packet: Packet, server: Server) -> Answer:
+        answer = cls()
+        answer.server, answer.slot, answer.name, answer.run = server, server.slot, "a call", 0
+        answer.serial, answer.line = packet.serial, packet.extra
+        answer.is_flush = packet.op == Op.FLUSH
+        server.unanswered[packet.serial] = answer
+        return answer
+
+    @property
+    def _cancel_requested(self) -> bool:
+        return bool(self.server.ledger.cancelled[self.line])
+
+    def _start(self) -> bool:
+        server = self.server
+        if server.is_faulted() or not super()._start():
+            return False  # The next child will run it.
+        if self.is_flush or server.ledger.start(self.line):
+            return True
+        del server.unanswered[self.serial]
+        server.send(Op.DROPPED, self.serial, 0, EMPTY)
+        return False
+
+    def _settle(self, value: object, error: Failed | None, /) -> bool:
+        # On the runner: that saves a hop, and copies the result before a later call changes it.
+        self.run = self.slot.calls
+        self.give(value, None if error is None else error.take())
+        return super()._settle(None, None)
+
+    def _follow(self, leader: Outcome, /) -> None:
+        self.run = self.slot.calls
+        super()._follow(leader)
+        self._notify(lambda: self.give(self._value, self._verdict()))
+
+    def give(self, value: object, error: BaseException | None) -> None:
+        server = self.server
+        if error is not None and server.is_faulted():
+            server.die_of_fault(error)
+        if self.serial not in server.unanswered:
+            return
+        op, parcel = Op.RESULT, EMPTY
+        try:
+            if error is None and value is not None:
+                parcel = server.codec.pack(value)
+        except Exception as problem:
+            error = unsendable(f"the result of {self.name}", problem)
+        except BaseException as problem:
+            error = problem
+        if error is not None:
+            op, parcel = Op.ERROR, pack_error(server.codec, error)
+        if server.unanswered.pop(self.serial, None) is not None:
+            server.ledger.finish(self.line)
+            server.send(op, self.serial, self.run, parcel)
+
+
+def _task_of(packet: Packet) -> Task:
+    if packet.op == Op.FLUSH:
+        return Task(lambda: None, role=CHORE, blocking=False)
+    if packet.op == Op.BATCHED:
+        pickled, args = unpack(packet.parts())
+        (fn, cast), kwargs = _load_once(pickled), {}
+    else:
+        fn, cast, args, kwargs = unpack(packet.parts())
+    role = EXCLUSIVE if packet.op == Op.EXCLUSIVE else CALL
+    task = Task(_codec.method(fn) if type(fn) is str else fn, args, kwargs, role, False)
+    task.cast = cast
+    return task
+
+
+# Calls gather into one batch only if their function and their cast are the same objects.
+_load_once: Callable[[bytes], Any] = functools.lru_cache(64)(pickle.loads)
+
+
+class _Lane:
+    """An empty service on a device of its own, for the sake of that device's runner."""
+
+    def __init__(self, device_id: DeviceId) -> None:
+        pass
+
+
+def _slot_of(handle: DeviceHandle[Any]) -> Slot:
+    assert isinstance(handle._target, Slot)
+    return handle._target
+
+
+def _instance_of(slot: Slot, cast: Callable[[Any], Any] | None, lane: _Lane) -> Any:
+    return slot.instance if cast is None else cast(slot.instance)
+
+
+class _ParentsModules:
+    """The last resort of an import: the file that the parent loaded under that name."""
+
+    def __init__(self, files: dict[str, str | None]) -> None:
+        self._files = files
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._files:
+            return None
+        if (file := self._files[name]) is None:
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
+        return importlib.util.spec_from_file_location(name, file)
+
+
+def _exit_now() -> NoReturn:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(1)

@@ -1,0 +1,176 @@
+"""Pickling for the link: cloudpickle, with one identity for each class and no device memory."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import types
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import cloudpickle
+
+from .._handle import DeviceHandle, handle_of
+from ._wire import INLINE_BYTES, Parcel, Part
+
+_DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
+
+# cloudpickle sends a class that cannot be imported whole, and refills the receiver's copy every
+# time. That would reset its attributes, and give its methods new globals. So each is filled once.
+_filled: set[type] = set()
+received: set[type] = set()
+"""Classes that came by value from another process."""
+
+served: list[DeviceHandle[Any]] = []
+"""In a child, the handle of its service."""
+
+
+class Codec:
+    """Packs for one peer.
+
+    Attributes:
+        known: Classes sent by value that the peer already has.
+        methods: The service's functions, which go by name.
+        target: What stands behind the handles that mean the child's own.
+    """
+
+    def __init__(self, known: Container[type] = ()) -> None:
+        self.known = known
+        self.methods: dict[object, str] = {}
+        self.target: object = None
+
+    def pack(self, value: object, classes: set[type] | None = None) -> Parcel:
+        """Copy a value. The classes that go by value are added to `classes`."""
+        parts: list[Part] = [b""]
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if small := len(view) <= INLINE_BYTES:
+                return small
+            parts.append(view)
+            return False
+
+        file = io.BytesIO()
+        _Pickler(file, self, classes, in_band).dump(value)
+        parts[0] = file.getvalue()
+        return Parcel(parts)
+
+    def dumps(self, value: object) -> bytes:
+        file = io.BytesIO()
+        _Pickler(file, self, None, None).dump(value)
+        return file.getvalue()
+
+    def pack_service(self, service: type, payload: object) -> Parcel:
+        """Pack what every child gets first, so that later parcels need not repeat it."""
+        by_value: set[type] = set()
+        parcel = self.pack(payload, by_value)
+        self.known = by_value
+        owners = {name: owner for owner in reversed(service.__mro__) for name in vars(owner)}
+        for name, owner in owners.items():
+            member = vars(owner)[name]
+            if isinstance(member, types.FunctionType) and (
+                owner in by_value or member.__qualname__ == f"{owner.__qualname__}.{name}"
+            ):
+                self.methods[member] = name
+        return parcel
+
+
+def unpack(parts: Sequence[Part]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        file: io.BytesIO,
+        codec: Codec,
+        classes: set[type] | None,
+        in_band: Callable[[pickle.PickleBuffer], bool] | None,
+    ) -> None:
+        super().__init__(file, 5, in_band)
+        self._codec = codec
+        self._classes = classes
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType:
+            if (name := self._codec.methods.get(value)) is not None:
+                return method, (name,)
+        elif issubclass(kind, type):
+            return self._reduce_class(value)
+        elif issubclass(kind, BaseException):
+            return _reduce_exception(value)
+        elif kind is DeviceHandle and value._target is self._codec.target:
+            return _own_handle, (value._cast, value._timeout)
+        elif hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
+            # Its pickle would start CUDA in the process that loaded it.
+            raise TypeError(f"this {kind.__name__} is in GPU memory; copy it to the host first")
+        return super().reducer_override(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if cls in self._codec.known:
+            return reduced[:2]
+        _filled.add(cls)
+        if self._classes is not None:
+            self._classes.add(cls)
+        make, args, state, _, _, fill = reduced
+        return make, args, (fill, state), None, None, _fill_once
+
+
+def _is_on_gpu(array: Any) -> bool:
+    try:
+        return array.__dlpack_device__()[0] in _DLPACK_CUDA
+    except Exception:
+        return False  # Not an array that DLPack can describe. Its own pickling decides.
+
+
+def _fill_once(cls: type, filling: tuple[Callable[[type, object], object], object]) -> None:
+    if cls not in _filled:
+        fill, state = filling
+        fill(cls, state)
+        _filled.add(cls)
+    received.add(cls)
+
+
+def method(name: str) -> Any:
+    return getattr(served[0].service_id.service_type, name)
+
+
+def _own_handle(cast: Callable[[Any], Any] | None, timeout: float | None) -> DeviceHandle[Any]:
+    return handle_of(served[0]._target, cast=cast, timeout=timeout)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Avoid the class's constructor, which often does not take the exception's own `args`."""
+    kind = type(error)
+    if not all(
+        isinstance(hook, types.MethodDescriptorType) and hook.__objclass__.__module__ == "builtins"
+        for hook in (kind.__reduce__, kind.__reduce_ex__)
+    ):
+        return NotImplemented
+    reduced: Any = error.__reduce__()
+    _, args, *rest = reduced
+    state: Any = object.__getstate__(error)
+    slots = state[1] if isinstance(state, tuple) else {}
+    attributes = {**(rest[0] if rest else {}), **slots}
+    return bare_exception, (kind, args), attributes, None, None, _set_attributes
+
+
+def bare_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    base: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    try:
+        error: BaseException = base.__new__(kind, *args)
+    except TypeError:
+        return kind(*args)  # A native class, with a layout of its own.
+    with contextlib.suppress(TypeError):
+        base.__init__(error, *args)
+    return error
+
+
+def _set_attributes(error: BaseException, attributes: dict[str, object]) -> None:
+    for name, value in attributes.items():
+        BaseException.__setattr__(error, name, value)

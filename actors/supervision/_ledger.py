@@ -1,0 +1,112 @@
+"""Shared memory with a line for each unanswered request: has it started, and is it cancelled?
+
+Invariant: the child marks a line before it runs any of the call. So whenever and however the
+child dies, the parent can tell the calls to fail from the calls to send again.
+
+To start, the child writes its mark and then reads the parent's; to cancel, the parent does the
+reverse. At least one of them sees the other, so a cancel that saw no start is final.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import time
+
+from gpuactors._native import Outcome
+
+from .._errors import OverloadedError
+from ._wire import Descriptor
+
+WAITING, LOADING, RUNNING, FINISHED = range(4)
+_LINE_BYTES = 18
+
+
+def _fence() -> None:
+    # Two atomic exchanges: no processor moves a later read ahead of an earlier write past both.
+    scratch = Outcome()
+    scratch._start()
+    scratch._cancel()
+
+
+class Ledger:
+    """Times are `time.monotonic()`, which the two processes share."""
+
+    def __init__(self, file: Descriptor) -> None:
+        self.file = file
+        memory = memoryview(mmap.mmap(file.fd, 0))
+        lines = len(memory) // _LINE_BYTES
+        self.started = memory[: 8 * lines].cast("d")
+        self.ended = memory[8 * lines : 16 * lines].cast("d")
+        self.state = memory[16 * lines : 17 * lines]
+        self.cancelled = memory[17 * lines :]
+        self.free: list[int] = []
+        self._fresh = itertools.count()
+        self._used = [0]
+
+    @classmethod
+    def create(cls, lines: int) -> Ledger:
+        """Only the lines that get used take memory."""
+        file = Descriptor(os.memfd_create("gpuactors ledger"))
+        os.ftruncate(file.fd, lines * _LINE_BYTES)
+        return cls(file)
+
+    def lease(self) -> Line:
+        try:
+            index = self.free.pop()
+        except IndexError:
+            if (index := next(self._fresh)) >= len(self.state):
+                raise OverloadedError(
+                    f"{len(self.state)} calls are waiting for one child process. Send less."
+                ) from None
+            self._used.append(0)
+        self.cancelled[index] = 0
+        return Line(self, index)
+
+    def count_started(self) -> int:
+        states = self.state[: len(self._used)].tobytes()
+        return states.count(RUNNING) + states.count(FINISHED)
+
+    def start(self, index: int) -> bool:
+        """In the child: mark the call as started, and say whether it may."""
+        if self.cancelled[index]:
+            return False
+        self.started[index] = time.monotonic()
+        self.state[index] = RUNNING
+        _fence()
+        return not self.cancelled[index]
+
+    def finish(self, index: int) -> None:
+        """In the child: stop the call's clock, however long the parent takes to read its answer."""
+        if self.state[index] == RUNNING:
+            self.ended[index] = time.monotonic()
+            self.state[index] = FINISHED
+
+
+class Line:
+    """The parent's hold on a line. It is reused only when no thread can still write to it."""
+
+    __slots__ = ("index", "ledger")
+
+    def __init__(self, ledger: Ledger, index: int) -> None:
+        self.ledger = ledger
+        self.index = index
+
+    @property
+    def state(self) -> int:
+        return self.ledger.state[self.index]
+
+    @property
+    def started(self) -> float:
+        return self.ledger.started[self.index]
+
+    def cancel(self) -> bool:
+        """Ask the call to stop, and say whether it will never start."""
+        self.ledger.cancelled[self.index] = 1
+        _fence()
+        return self.state < RUNNING
+
+    def __del__(self) -> None:
+        self.ledger.state[self.index] = 0
+        self.ledger.free.append(self.index)
