@@ -57,7 +57,7 @@ class Server:
         setup, build = self._receive(), self._receive()
         try:
             sys.argv[:], files, threads = unpack(setup.parts())
-            sys.meta_path.append(_ParentsModules(files))
+            _ParentsModules(files).install()
             service, device, args = unpack(build.parts())
             self.handle: DeviceHandle[Any] = DeviceHandle(service, device, args=args)
             self.slot = _slot_of(self.handle)
@@ -261,6 +261,13 @@ class _ParentsModules:
 
     def __init__(self, files: dict[str, str | None]) -> None:
         self._files = files
+
+    def install(self) -> None:
+        sys.meta_path.append(self)
+        if "__mp_main__" in self._files:
+            # The parent's script, as multiprocessing names it. Its import takes that name here too.
+            importlib.import_module("multiprocessing")
+            sys.modules.pop("__mp_main__", None)
 
     def find_spec(
         self, name: str, path: object = None, target: object = None

@@ -35,6 +35,7 @@ class Ledger:
 
     def __init__(self, file: Descriptor) -> None:
         self.file = file
+        self.origin = Outcome()
         memory = memoryview(mmap.mmap(file.fd, 0))
         lines = len(memory) // _LINE_BYTES
         self.started = memory[: 8 * lines].cast("d")
@@ -108,5 +109,6 @@ class Line:
         return self.state < RUNNING
 
     def __del__(self) -> None:
-        self.ledger.state[self.index] = 0
-        self.ledger.free.append(self.index)
+        if not self.ledger.origin._inherited:  # A fork shares the memory, and must not touch it.
+            self.ledger.state[self.index] = 0
+            self.ledger.free.append(self.index)

@@ -1,0 +1,216 @@
+"""What crosses between the processes, and what happens to what cannot."""
+
+import errno
+import os
+import threading
+
+import attrs
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from support import run_python
+
+
+class Echo:
+    def __init__(self, device_id):
+        pass
+
+    def echo(self, value):
+        return value
+
+    def throw(self, make):
+        raise make()
+
+    def utilities(self):
+        return threading.Lock()
+
+
+class Picky(Exception):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+        self.code = code
+
+
+class Tied(Exception):
+    def __init__(self):
+        super().__init__("tied")
+        self.lock = threading.Lock()
+
+
+@attrs.frozen
+class Slotted(Exception):
+    code: int
+
+
+class OnGpu:
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_exceptions_keep_their_type_their_fields_and_their_traceback(supervised):
+    echo = supervised(Echo)
+
+    def thrown(make, kind):
+        error = echo.spawn(Echo.throw, make).exception()
+        assert type(error) is kind
+        assert "raise make()" in str(error.__cause__)
+        return error
+
+    picky = thrown(lambda: Picky(code=4), Picky)
+    assert (str(picky), picky.code) == ("code 4", 4)
+    assert str(thrown(Tied, Tied)) == "tied"
+    assert thrown(lambda: Slotted(5), Slotted).code == 5
+    missing = thrown(lambda: OSError(errno.ENOENT, "gone", "a.txt"), FileNotFoundError)
+    assert (missing.errno, missing.filename) == (errno.ENOENT, "a.txt")
+    assert thrown(lambda: SystemExit(3), SystemExit).code == 3
+    assert thrown(lambda: ga.LaunchError("bad", "E1"), ga.LaunchError).code == "E1"
+    group = thrown(lambda: ExceptionGroup("both", [Picky(code=1), KeyError(2)]), ExceptionGroup)
+    assert [*map(type, group.exceptions)] == [Picky, KeyError]
+
+
+def test_what_cannot_cross_fails_only_its_own_call(supervised):
+    echo = supervised(Echo, restarts=0)
+    with pytest.raises(TypeError, match=r"Echo\.echo, or one of its arguments, .*lock"):
+        echo.spawn(Echo.echo, threading.Lock())
+    with pytest.raises(TypeError, match=r"the result of .*lock"):
+        echo.submit_blocking(lambda _: threading.Lock())
+    with pytest.raises(TypeError, match="in GPU memory"):
+        echo.submit_blocking(lambda _: [OnGpu()])
+    with pytest.raises(ValueError, match="not a number"):
+        echo.submit_blocking(Echo.echo, Unloadable())
+    with pytest.raises(ValueError, match="which did run"):
+        echo.submit_blocking(lambda _: Unloadable())
+    with pytest.raises(TypeError, match=r"utilities.*lock"):
+        _ = echo.utilities
+    assert echo.submit_blocking(Echo.echo, 1) == 1
+
+
+def test_large_values_cross_as_copies_made_at_the_call(supervised, gate):
+    echo = supervised(Echo)
+    array = np.arange(1 << 21, dtype="float32").reshape(1024, -1)
+    values = [array, array.T, array[::2], array[:0], b"x" * (1 << 20), "y" * (1 << 20)]
+    expected = [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+    echo.submit(gate.hold())
+    call = echo.spawn(Echo.echo, values)
+    array[:] = 0
+    gate.open()
+    np.testing.assert_equal(call.result(), expected)
+    assert call.result()[0].flags.writeable
+
+
+def test_a_long_queue_of_large_arrays_survives_a_crash_on_few_descriptors():
+    run_python("""
+        import os, resource, numpy as np, gpuactors as ga
+
+        class Service(ga.DeviceService):
+            pass
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with ga.supervise(Service, "host:0") as handle:
+            crash = handle.spawn(lambda _: os._exit(1))
+            calls = [handle.spawn(lambda _, a: a + 1, np.full(8192, n)) for n in range(600)]
+        assert isinstance(crash.exception(), ga.WorkerLostError)
+        assert all((call.result() == n + 1).all() for n, call in enumerate(calls))
+    """)
+
+
+def test_classes_from_main_keep_their_identity_and_their_state():
+    run_python("""
+        import dataclasses, enum, functools, gpuactors as ga
+
+        seen = []
+
+        class Colour(enum.Enum):
+            RED = 1
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+            def log(self):
+                seen.append(self)
+
+        class Oops(Exception):
+            pass
+
+        class Base(ga.DeviceService):
+            def note(self, value):
+                seen.append(value)
+                return len(seen)
+
+        class Service(Base):
+            made = 0
+
+            def __init__(self, device_id):
+                super().__init__(device_id)
+                type(self).made += 1
+
+            def note(self, value):
+                return super().note(value)
+
+            def oops(self):
+                raise Oops
+
+            @ga.batched(max_size=3, max_wait=3600)
+            def size(self, items):
+                return [len(items)] * len(items)
+
+        note = Service.note
+        with ga.supervise(Service, "host:0") as handle:
+            assert handle.submit_blocking(Service.note, 0) == 1
+            assert handle.submit_blocking(lambda s: (type(s) is Service, Service.made)) == (True, 1)
+            assert handle.submit_blocking(functools.partial(Service.note, value=0)) == 2
+            assert handle.submit_blocking(lambda s: Service.note(s, 0)) == 3
+            assert handle.submit_blocking(lambda s: type(s)) is Service
+            assert (Service.made, Service.note) == (0, note)
+
+            point, colour = handle.submit_blocking(lambda s, *a: a, Point(1), Colour.RED)
+            assert (point, colour) == (Point(1), Colour.RED)
+            point.log()
+            assert seen == [point]
+            assert type(handle.spawn(Service.oops).exception()) is Oops
+            assert ga.join_all([handle.spawn(Service.size, 0) for _ in "abc"]).result(60) == [3] * 3
+    """)
+
+
+def test_the_child_finds_modules_on_the_parents_path_and_those_loaded_from_a_file(tmp_path):
+    (tmp_path / "on_path").mkdir()
+    (tmp_path / "on_path" / "near.py").write_text("def where(service): return __name__")
+    (tmp_path / "elsewhere.py").write_text("class Far:\n def __init__(self, device_id): pass")
+    run_python(
+        """
+        import importlib.util, sys, gpuactors as ga
+
+        sys.path.append(sys.argv[1] + "/on_path")
+        spec = importlib.util.spec_from_file_location("a.far", sys.argv[1] + "/elsewhere.py")
+        far = sys.modules["a.far"] = importlib.util.module_from_spec(spec)
+        sys.modules["a"] = type(sys)("a")
+        spec.loader.exec_module(far)
+        with ga.supervise(far.Far, "host:0") as handle:
+            import near
+            assert handle.submit_blocking(near.where) == "near"
+        """,
+        tmp_path,
+    )
+
+
+def test_nothing_shared_has_a_name_and_nothing_listens(supervised):
+    echo = supervised(Echo)
+    pid = echo.submit_blocking(lambda _, a: os.getpid(), np.zeros(1 << 20))
+    with open(f"/proc/{pid}/maps") as maps:
+        shared = [line for line in maps if line.split()[1] == "rw-s"]
+    assert shared
+    assert all("memfd:" in line for line in shared)
+    links = echo.submit_blocking(open_files)
+    assert sum(link.startswith("socket:") for link in links) == 1
+
+
+def open_files(service):
+    with os.scandir("/proc/self/fd") as entries:
+        return [os.readlink(entry) for entry in entries if int(entry.name) > 2]
