@@ -58,12 +58,6 @@ class Hush:
             self.hook(*args)
 
 
-def is_refusal(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return all(map(is_refusal, error.exceptions))
-    return isinstance(error, ClosedError)
-
-
 @functools.cache
 def _seconds(text: str) -> float:
     try:
@@ -115,7 +109,7 @@ def drain_everything() -> None:
 
 
 def _is_refused_daemon(info: threading.ExceptHookArgs) -> bool:
-    return info.thread is not None and info.thread.daemon and is_refusal(info.exc_value)
+    return info.thread is not None and info.thread.daemon and info.exc_type is ClosedError
 
 
 def _drain_to_deadline() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 
 ACCEPTED, FULL, REFUSED, FAULTED = range(4)
 _EVEN_AFTER_A_FAULT = 3  # The reach of a close: the last state that a port has.
+
+# Free-threaded Python leaves an object's release to the thread that made it. An idle runner must
+# therefore stir, or the results and failures that it has handed out would never be freed.
+_FREE_THREADED = "t" in sys.abiflags
+_STIR_NANOS = 200_000_000
 
 
 class Runner:
@@ -75,7 +81,7 @@ class Runner:
     def nudge(self) -> None:
         """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
         if tasks := self._batches.tasks():
-            task = Task(lambda: None, role=CHORE)
+            task = Task(_nothing, role=CHORE)
             task.slot = tasks[0].slot
             self.mailbox.post(task.call, task, Port(), _EVEN_AFTER_A_FAULT, False, None)
 
@@ -101,9 +107,13 @@ class Runner:
         while not alarm._inherited:
             if batches.gathering:
                 task = mailbox.take(0 if self.device.draining else batches.next_due())
-            elif (task := mailbox.take(None)) is None:
-                self.device.runner_ended(self, me)
-                return
+            else:
+                stir = time.monotonic_ns() + _STIR_NANOS if _FREE_THREADED else None
+                if (task := mailbox.take(stir)) is None:
+                    if stir is None or time.monotonic_ns() < stir:
+                        self.device.runner_ended(self, me)
+                        return
+                    _notifier.defer(_nothing)
             if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
                 batches.add(task, batching, me)
             else:
@@ -113,3 +123,7 @@ class Runner:
                 if task is not None:
                     self.run(task, me)
             del task
+
+
+def _nothing() -> None:
+    pass

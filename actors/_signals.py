@@ -76,7 +76,27 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _native.note_signal(number)
     _begin(128 + number)
     if _evictions and _evictions.pop() and (not _main_has_returned() or _is_joining(frame)):
+        _raise_exit()
+
+
+def _raise_exit() -> None:
+    trio = sys.modules.get("trio")
+    if trio and trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected():
+        # Trio's own code does not survive an exception; cancel the main task instead.
+        def cancel() -> None:
+            trio.lowlevel.current_root_task().child_nurseries[-1].cancel_scope.cancel()
+
+        with contextlib.suppress(trio.RunFinishedError):
+            trio.lowlevel.current_trio_token().run_sync_soon(cancel)
+    else:
         raise SystemExit(_status[0])
+
+
+def _is_our_doing(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_our_doing, error.exceptions))
+    cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
+    return isinstance(error, (ClosedError, SystemExit, cancelled))
 
 
 def _begin(status: int) -> None:
@@ -84,9 +104,9 @@ def _begin(status: int) -> None:
     _status.append(status)
     _native.force_exit_status(_status[0])
     if not isinstance(sys.excepthook, Hush):
-        sys.excepthook = Hush(sys.excepthook, lambda _, error, __: _exit.is_refusal(error))
+        sys.excepthook = Hush(sys.excepthook, lambda _, error, __: _is_our_doing(error))
         sys.unraisablehook = Hush(sys.unraisablehook, lambda info: info.exc_type is SystemExit)
-        threading.excepthook = Hush(threading.excepthook, lambda i: _exit.is_refusal(i.exc_value))
+        threading.excepthook = Hush(threading.excepthook, lambda i: _is_our_doing(i.exc_value))
     if _exit.in_multiprocessing_child():  # It leaves by os._exit, with a status of its own.
         sys.modules["multiprocessing.util"].Finalize(None, _leave, exitpriority=-sys.maxsize)
     _exit.stop_intake()

@@ -1,0 +1,215 @@
+import signal
+import sys
+
+import pytest
+
+from support import run_python
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(7)", 7)])
+def test_accepted_calls_run_then_close_runs_once_and_the_status_is_kept(run, kind, ending, status):
+    program = f"""
+        handle = counter()
+        handle.submit(lambda _: time.sleep(0.02))
+        for _ in range(1000):
+            handle.submit(Counter.add)
+        {ending}
+    """
+    assert run(program, kind, status=status) == ["closed 1000"]
+
+
+def test_an_uncaught_exception_still_drains(source, kind):
+    done = run_python(source("counter().submit(Counter.add); 1 / 0"), kind, status=1)
+    assert done.stdout == "closed 1\n"
+    assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
+
+
+def test_threads_and_atexit_handlers_are_served_after_main_returns(run, kind):
+    program = """
+        handle = counter()
+        def late():
+            threading.main_thread().join()
+            say("thread", handle.submit_blocking(Counter.add))
+        threading.Thread(target=late).start()
+        atexit.register(lambda: say("atexit", handle.submit_blocking(Counter.add)))
+    """
+    assert run(program, kind) == ["thread 1", "atexit 2", "closed 2"]
+
+
+def test_all_devices_drain_together_and_upstream_closes_first(run, kind):
+    program = """
+        class Feeder(Counter):
+            stage = ga.Stage.UPSTREAM
+            def close(self):
+                sink.submit_blocking(Counter.add)
+                super().close()
+        feeder, sink = counter("test:0", "feeder", Feeder), counter("test:1", "sink")
+        def feed(_):
+            until(lambda: sink.stats().health == "closing")
+            sink.submit(Counter.add)
+        occupy(feeder, feed)
+    """
+    assert run(program, kind) == ["feeder 0", "sink 2"]
+
+
+def test_close_at_exit_can_be_turned_off_and_calls_still_run(run, kind):
+    program = """
+        handle = counter()
+        handle.close_at_exit(False)
+        handle.submit(lambda _: (time.sleep(0.02), say("ran")))
+    """
+    assert run(program, kind) == ["ran"]
+
+
+def test_a_stuck_service_is_named_and_holds_up_neither_the_others_nor_the_exit(source, kind):
+    program = """
+        stuck, other = counter("test:0", "stuck"), counter("test:1", "other")
+        other.submit(Counter.add)
+        occupy(stuck, lambda _: threading.Event().wait())
+        sys.exit(3)
+    """
+    done = run_python(source(program), kind, env={"GPUACTORS_EXIT_TIMEOUT": "0.6"}, status=3)
+    assert done.stdout == "other 1\n"
+    headline, line = done.stderr.splitlines()
+    assert headline == "gpuactors: gave up at exit after 0.6 s; abandoned:"
+    assert "Counter 'stuck' on test:0: running occupy.<locals>.occupier" in line
+
+
+def test_past_the_deadline_every_pending_call_is_failed(source):
+    program = "import atexit; atexit.register(lambda: say(repr(call.exception(0))))\n" + source("""
+        stuck = counter()
+        occupy(stuck, lambda _: threading.Event().wait())
+        call = stuck.spawn(Counter.add)
+    """)
+    done = run_python(program, "channel", env={"GPUACTORS_EXIT_TIMEOUT": "0.05"})
+    assert done.stdout.startswith("ClosedError('abandoned")
+    assert "1 messages waiting" in done.stderr
+
+
+@pytest.mark.parametrize(("setting", "complaints"), [("soon", 1), ("inf", 0)])
+def test_an_odd_exit_timeout_loses_nothing(source, setting, complaints):
+    program = source("counter().submit(Counter.add)")
+    done = run_python(program, "channel", env={"GPUACTORS_EXIT_TIMEOUT": setting})
+    assert done.stdout == "closed 1\n"
+    assert len(done.stderr.splitlines()) == done.stderr.count("EXIT_TIMEOUT") == complaints
+
+
+def test_a_service_started_during_exit_is_closed_or_refused(run, kind):
+    program = """
+        class Founder(Counter):
+            def close(self):
+                try:
+                    counter("test:1", "late").submit(Counter.add)
+                except ga.ClosedError:
+                    say("refused")
+        counter(service=Founder)
+    """
+    can_start_threads = sys.version_info[:2] != (3, 12)
+    assert run(program, kind) in ([["late 1"]] if can_start_threads else [["late 1"], ["refused"]])
+
+
+def test_whatever_runs_after_the_drain_is_refused_at_once(source, kind):
+    program = "import atexit; atexit.register(lambda: too_late())\n" + source("""
+        handle = counter()
+        def too_late():
+            for attempt in lambda: handle.submit_blocking(str), lambda: counter("test:1"):
+                try:
+                    attempt()
+                except ga.ClosedError as error:
+                    say("exiting" in str(error))
+        class Finalised:
+            def __del__(self, handle=handle, write=os.write, closed=ga.ClosedError):
+                handle.close()
+                try:
+                    handle.submit_blocking(str)
+                except closed:
+                    write(1, b"finalised")
+        kept = Finalised()
+    """)
+    done = run_python(program, kind)
+    assert (done.stdout, done.stderr) == ("closed 0\nTrue\nTrue\nfinalised", "")
+
+
+def test_a_first_import_by_an_atexit_handler_orphans_nothing():
+    done = run_python("""
+        import atexit, threading
+        @atexit.register
+        def late():
+            import gpuactors as ga
+            try:
+                ga.DeviceHandle(ga.DeviceService, "test:0")
+            except ga.ClosedError:
+                print("refused")
+    """)
+    assert (done.stdout, done.stderr) == ("refused\n", "")
+
+
+def test_daemon_threads_that_never_stop_sending_end_quietly(run, kind):
+    program = """
+        handle = counter()
+        def flood(send):
+            while True:
+                send(Counter.add)
+        for send in handle.submit, handle.submit_blocking, handle.spawn:
+            in_background(flood, send)
+        until(lambda: handle.stats().calls > 100)
+    """
+    (line,) = run(program, kind)
+    assert int(line.removeprefix("closed ")) > 100
+
+
+def test_failures_that_nobody_read_are_logged_by_the_end(source, kind):
+    program = """
+        handle = counter()
+        kept = handle.spawn(lambda _: [][0])
+        handle.submit(lambda _: 1 / 0)
+    """
+    errors = run_python(source(program), kind).stderr
+    assert (errors.count("\nIndexError"), errors.count("\nZeroDivisionError")) == (1, 1)
+
+
+def test_ctrl_c_during_the_drain_says_what_it_abandoned(start, kind):
+    process = start(
+        """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        handle = counter()
+        def stuck(_):
+            until(lambda: handle.stats().health == "closing")
+            say("ready")
+            threading.Event().wait()
+        occupy(handle, stuck)
+        """,
+        kind,
+    )
+    process.send_signal(signal.SIGINT)
+    _, _, errors = process.finish()
+    assert errors.startswith("gpuactors: interrupted at exit; abandoned:\n  Counter")
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_multiprocessing_child_drains_before_it_ends(source, method, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        source("""
+        import multiprocessing
+
+        def child():
+            kinds = "channel", "mutex", "reentrant"
+            handles = [ga.DeviceHandle(Counter, f"{kind}:0", kind=kind) for kind in kinds]
+            def late():
+                threading.main_thread().join()
+                for handle in handles:
+                    handle.submit(lambda service: (time.sleep(0.01), service.add()))
+            threading.Thread(target=late).start()
+            sys.exit(5)
+
+        if __name__ == "__main__":
+            process = multiprocessing.get_context(sys.argv[1]).Process(target=child)
+            process.start()
+            process.join()
+            say("status", process.exitcode)
+        """)
+    )
+    launch = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    done = run_python(launch, script, method)
+    assert (done.stdout, done.stderr) == ("closed 1\n" * 3 + "status 5\n", "")
