@@ -13,13 +13,13 @@ from ._ledger import FINISHED, RUNNING, Ledger
 from ._link import Request
 from ._wire import Op
 
-USERS_OPS = Op.CALL, Op.BATCHED, Op.EXCLUSIVE
+USERS_OPS = Op.CALL, Op.EXPRESS, Op.BATCHED, Op.EXCLUSIVE
 # Checking this often spares the sender of a call with a longer limit from waking the keeper.
 _LONGEST_UNCHECKED = 0.5
 
 
 class Book:
-    """Any thread may enter a request or read. Only the keeper ends one, until it has gone.
+    """Any thread may enter a request or read. The keeper ends them, apart from express ones.
 
     Attributes:
         open: Requests that a child has yet to answer, in the order they were accepted.
@@ -95,7 +95,7 @@ class Book:
         started, ended = line.started, line.ledger.ended[line.index]
         if succeeded:
             self._last_success = started, ended
-        if request.op is not Op.BATCHED or run != self._last_run:
+        if request.op != Op.BATCHED or run != self._last_run:
             self.calls += 1
             self.waited += started - request.sent_at
             self.ran += ended - started

@@ -10,6 +10,8 @@ import importlib.util
 import io
 import os
 import pickle
+import queue
+import select
 import socket
 import sys
 import time
@@ -31,24 +33,33 @@ from ._ledger import LOADING, WAITING, Ledger
 from ._remote import pack_error, unsendable
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
+# How long the runner waits for the next express call after answering one.
+_LINGER_MILLISECONDS = 1
 
-def main(link_fd: int, ledger_fd: int) -> None:
-    os.set_inheritable(link_fd, False)
-    os.set_inheritable(ledger_fd, False)
+
+def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
+    for fd in link_fd, express_fd, ledger_fd:
+        os.set_inheritable(fd, False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # This process may be killed at any time.
-    with socket.socket(fileno=link_fd) as link:
-        server = Server(link, Ledger(Descriptor(ledger_fd)))
+    with socket.socket(fileno=link_fd) as link, socket.socket(fileno=express_fd) as express:
+        server = Server(link, express, Ledger(Descriptor(ledger_fd)))
         if server.build():
             server.serve()
 
 
 class Server:
-    def __init__(self, link: socket.socket, ledger: Ledger) -> None:
+    """One thread reads the socket at a time: the main one, or the runner after an express call."""
+
+    def __init__(self, link: socket.socket, express: socket.socket, ledger: Ledger) -> None:
         self.ledger = ledger
         self.codec = Codec(_codec.received)
         self.unanswered: dict[int, Answer] = {}
+        self.express = express
+        self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._link = link
+        self._poller = select.poll()
+        self._poller.register(link, select.POLLIN)
         self._pid = os.getpid()
         self._lanes: list[Slot] = []
         self._latest: dict[int, int] = {}  # The last request seen on each line.
@@ -78,12 +89,11 @@ class Server:
 
     def serve(self) -> None:
         this_party().insider = True  # The parent has applied max_pending already.
-        while (packet := self._receive()).op != Op.CLOSE:
-            # The parent sends again whenever it is unsure that a packet went.
-            if self._latest.get(packet.extra, 0) < packet.serial:
-                self._latest[packet.extra] = packet.serial
-                self._accept(packet)
+        packet = self._receive()
+        while packet.op != Op.CLOSE:
+            lent = self._accept(packet)
             del packet
+            packet = (self.turns.get() if lent else None) or self._receive()
         answer = Answer.to(packet, self)
         self.ledger.start(packet.extra)
         try:
@@ -99,7 +109,26 @@ class Server:
     def _receive(self) -> Packet:
         return receive(self._link) or _exit_now()
 
-    def _accept(self, packet: Packet) -> None:
+    def linger(self) -> None:
+        """On the runner: take the next express call, or hand the socket back."""
+        packet = None
+        try:
+            idle = not self.slot.runner.pending()
+            packet = self._receive() if idle and self._poller.poll(_LINGER_MILLISECONDS) else None
+            if packet is not None and packet.op == Op.EXPRESS:
+                express, packet = packet, None
+                if self._accept(express):
+                    return
+        except OSError:
+            pass  # The main thread will meet it too.
+        self.turns.put(packet)
+
+    def _accept(self, packet: Packet) -> bool:
+        """Queue a request, and say whether the turn to read has gone with it."""
+        # The parent sends again whenever it is unsure that a packet went.
+        if self._latest.get(packet.extra, 0) >= packet.serial:
+            return False
+        self._latest[packet.extra] = packet.serial
         answer = Answer.to(packet, self)
         try:
             self.ledger.state[answer.line] = LOADING
@@ -113,6 +142,8 @@ class Server:
             answer.slot.send(task, None)
         except BaseException as error:
             answer.give(None, error)
+            return False
+        return answer.is_express
 
     def _place(self, task: Task) -> Slot:
         if not self._lanes:
@@ -125,12 +156,14 @@ class Server:
         task.cast = functools.partial(_instance_of, self.slot, task.cast)
         return min(self._lanes, key=busy.count)
 
-    def send(self, op: Op, serial: int, extra: int, parcel: Parcel) -> None:
+    def send(
+        self, op: int, serial: int, extra: int, parcel: Parcel, to: socket.socket | None = None
+    ) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # A call forked, and its copy has returned.
         while True:
             try:
-                parcel.send(self._link, op, serial, extra)
+                parcel.send(to or self._link, op, serial, extra)
                 return
             except OSError as error:
                 if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
@@ -158,11 +191,12 @@ class Server:
 class Answer(Call[Any]):
     """A call that keeps its line of the ledger, and sends its outcome to the parent."""
 
-    __slots__ = ("is_flush", "line", "name", "run", "serial", "server", "slot")
+    __slots__ = ("is_express", "is_flush", "line", "name", "run", "serial", "server", "slot")
     server: Server
     slot: Slot
     serial: int
     line: int
+    is_express: bool
     is_flush: bool
     name: str
     run: int
@@ -172,7 +206,7 @@ class Answer(Call[Any]):
         answer = cls()
         answer.server, answer.slot, answer.name, answer.run = server, server.slot, "a call", 0
         answer.serial, answer.line = packet.serial, packet.extra
-        answer.is_flush = packet.op == Op.FLUSH
+        answer.is_express, answer.is_flush = packet.op == Op.EXPRESS, packet.op == Op.FLUSH
         server.unanswered[packet.serial] = answer
         return answer
 
@@ -187,19 +221,25 @@ class Answer(Call[Any]):
         if self.is_flush or server.ledger.start(self.line):
             return True
         del server.unanswered[self.serial]
-        server.send(Op.DROPPED, self.serial, 0, EMPTY)
+        self._send(Op.DROPPED, EMPTY)
+        if self.is_express:
+            server.turns.put(None)
         return False
 
     def _settle(self, value: object, error: Failed | None, /) -> bool:
         # On the runner: that saves a hop, and copies the result before a later call changes it.
         self.run = self.slot.calls
         self.give(value, None if error is None else error.take())
+        if self.is_express:
+            self.server.linger()
         return super()._settle(None, None)
 
     def _follow(self, leader: Outcome, /) -> None:
         self.run = self.slot.calls
         super()._follow(leader)
         self._notify(lambda: self.give(self._value, self._verdict()))
+        if self.is_express:
+            self.server.turns.put(None)
 
     def give(self, value: object, error: BaseException | None) -> None:
         server = self.server
@@ -219,7 +259,16 @@ class Answer(Call[Any]):
             op, parcel = Op.ERROR, pack_error(server.codec, error)
         if server.unanswered.pop(self.serial, None) is not None:
             server.ledger.finish(self.line)
-            server.send(op, self.serial, self.run, parcel)
+            self._send(op, parcel)
+
+    def _send(self, op: int, parcel: Parcel) -> None:
+        server = self.server
+        if self.is_express and op == Op.RESULT and parcel.is_inline:
+            server.send(op, self.serial, self.run, parcel, server.express)
+            return
+        if self.is_express:
+            server.send(Op.ELSEWHERE, self.serial, 0, EMPTY, server.express)
+        server.send(op, self.serial, self.run, parcel)
 
 
 def _task_of(packet: Packet) -> Task:

@@ -15,6 +15,7 @@ from .._handle import DeviceHandle, handle_of
 from ._wire import INLINE_BYTES, Parcel, Part
 
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 # cloudpickle sends a class that cannot be imported whole, and refills the receiver's copy every
 # time. That would reset its attributes, and give its methods new globals. So each is filled once.
@@ -42,6 +43,8 @@ class Codec:
 
     def pack(self, value: object, classes: set[type] | None = None) -> Parcel:
         """Copy a value. The classes that go by value are added to `classes`."""
+        if _is_plain(value):
+            return Parcel([pickle.dumps(value, 5)])
         parts: list[Part] = [b""]
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -74,6 +77,14 @@ class Codec:
             ):
                 self.methods[member] = name
         return parcel
+
+
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    """Whether it is small and needs none of our pickler, which is slow to set up."""
+    kind = type(value)
+    if kind is tuple and depth and len(value) <= 8:
+        return all(type(item) in _ATOMS or _is_plain(item, depth - 1) for item in value)
+    return kind in _ATOMS or (kind is dict and not value)
 
 
 def unpack(parts: Sequence[Part]) -> Any:

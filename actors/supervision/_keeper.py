@@ -9,6 +9,7 @@ import os
 import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -133,14 +134,15 @@ class Keeper:
         assert link is not None
         self._built = self._flushed = False
         self._loss, self._late = None, []
-        with link.far_end:
-            child = self._launcher.start(link.far_end.fileno(), link.ledger.file.fd)
+        with link.far_end as main, link.express.far_end as express:
+            child = self._launcher.start(main.fileno(), express.fileno(), link.ledger.file.fd)
         try:
             self._watch(link, child)
             if not self.killed and not self._late and not isinstance(self._loss, DeviceFaultError):
                 self._await_exit(child)
         finally:
             _process.stop(child)
+        self._read_express(link)
         while self._read(link):
             pass
         if self.killed or (self._farewell is not None and self._farewell._done()):
@@ -190,12 +192,13 @@ class Keeper:
 
     def _fail_started(self, loss: BaseException) -> None:
         for request in self._book.requests():
-            assert request.line is not None
-            if request.line.state == LOADING:
+            if (line := request.line) is None:
+                continue  # Its caller has just read the answer.
+            if line.state == LOADING:
                 # Once may be chance. A call whose unpickling kills must not take every restart.
                 request.deaths += 1
-                request.line.ledger.state[request.line.index] = WAITING
-            if request.line.state >= RUNNING or request.deaths > 1:
+                line.ledger.state[line.index] = WAITING
+            if line.state >= RUNNING or request.deaths > 1:
                 request.lost = True
                 self._book.fail(request, self._blame(request, loss))
             elif request._done():
@@ -228,12 +231,18 @@ class Keeper:
 
     def _watch(self, link: Link, child: subprocess.Popen[bytes]) -> None:
         """Return when the child has closed its service, or is lost."""
-        book, bell = self._book, link.bell.fd
+        book, bell, express = self._book, link.bell.fd, link.express
         poller = select.poll()
         poller.register(bell, select.POLLIN)
         poller.register(link.socket, select.POLLIN)
-        pulse, writing = 0.0, False
+        pulse, writing, covering = 0.0, False, False
         while not self.killed and self._loss is None:
+            now = time.monotonic()
+            unattended = not express.is_attended(now)
+            if unattended and express.has_unread:
+                self._read_express(link)
+            if covering != (covering := unattended and bool(book.open)):
+                poller.register(express.socket, select.POLLIN if covering else 0)
             if self.closing and not self._wind_down(link):
                 return
             if link.backlog or writing:
@@ -242,7 +251,6 @@ class Keeper:
                 poller.modify(link.socket, select.POLLIN | (select.POLLOUT if writing else 0))
             if book.queue:
                 book.admit(link.ledger)
-            now = time.monotonic()
             if now >= pulse:
                 if child.poll() is not None:
                     return
@@ -254,12 +262,12 @@ class Keeper:
             for fd, events in poller.poll(max(until - now, 0) * 1000):
                 if fd == bell:
                     os.eventfd_read(bell)
-                elif events & ~select.POLLOUT:
-                    for _ in range(_BURST):
-                        if (got := self._read(link)) is None:
-                            return
-                        if not got or not book.open:
-                            break
+                elif fd == express.socket.fileno():
+                    if events & select.POLLHUP:
+                        return
+                    self._read_express(link)
+                elif events & ~select.POLLOUT and not self._read_some(link):
+                    return
 
     def _wind_down(self, link: Link) -> bool:
         """Take the next step of closing, and say whether there is more to wait for."""
@@ -291,6 +299,20 @@ class Keeper:
                 self._book.fail(request, error)
             link.backlog.popleft()
 
+    def _read_some(self, link: Link) -> bool:
+        """Take the answers that are waiting, and say whether more can come."""
+        for _ in range(_BURST):
+            if (got := self._read(link)) is None:
+                return False
+            if not got or not self._book.open:
+                break
+        return True
+
+    def _read_express(self, link: Link) -> None:
+        for packet in link.express.take_all():
+            if packet.op == Op.RESULT and (request := self._book.open.get(packet.serial)):
+                self.answer(request, packet)
+
     def _read(self, link: Link) -> bool | None:
         """Take one answer, and say whether there was one. None if there never will be."""
         try:
@@ -302,7 +324,7 @@ class Keeper:
         if not packet.serial:
             self._hear_of_service(packet)
         elif (request := self._book.open.get(packet.serial)) is not None:
-            self._answer(request, packet)
+            self.answer(request, packet)
         return True
 
     def _hear_of_service(self, packet: Packet) -> None:
@@ -313,7 +335,8 @@ class Keeper:
         elif self._loss is None:
             self._loss = unpack_error(packet)
 
-    def _answer(self, request: Request, packet: Packet) -> None:
+    def answer(self, request: Request, packet: Packet) -> None:
+        """End a request as the child says. An express caller does this for itself."""
         book = self._book
         if packet.op == Op.DROPPED:
             request._cancel()
@@ -324,11 +347,16 @@ class Keeper:
         try:
             outcome: Any = unpack(packet.parts()) if succeeded else unpack_error(packet)
         except BaseException as error:
+            if (
+                not isinstance(error, Exception)
+                and threading.current_thread() is threading.main_thread()
+            ):
+                raise  # Ctrl-C, not the answer's doing.
             error.add_note(f"This came from loading the answer of {request.name}, which did run.")
             book.fail(request, error)
             return
         if succeeded:
-            if request.op is not Op.FLUSH:
+            if request.op != Op.FLUSH:
                 self._fruitless = 0
             book.succeed(request, outcome)
         else:

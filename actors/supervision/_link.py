@@ -14,8 +14,9 @@ from gpuactors._native import Outcome
 
 from .._call import Call
 from .._waits import Party
+from ._express import Express
 from ._ledger import Ledger, Line
-from ._wire import DONT_WAIT, Descriptor, Op, Parcel
+from ._wire import DONT_WAIT, Descriptor, Parcel
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -35,7 +36,7 @@ class Request(Call[Any]):
         *("admission", "deaths", "limit", "line", "lost", "name", "op", "parcel", "sender"),
         *("sent_at", "serial", "site"),
     )
-    op: Op
+    op: int
     serial: int
     line: Line | None
     parcel: Parcel | None
@@ -49,7 +50,7 @@ class Request(Call[Any]):
     lost: bool
 
     @classmethod
-    def of(cls, op: Op, parcel: Parcel, name: str, limit: float = math.inf) -> Request:
+    def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Request:
         request = cls()
         request.op, request.parcel, request.name, request.limit = op, parcel, name, limit
         request.line = request.sender = request.site = request.admission = None
@@ -77,6 +78,7 @@ class Link:
         self.backlog: collections.deque[Request] = collections.deque()
         """Unsent, oldest first. Only the keeper removes one, and only after sending it."""
         self.bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self.express = Express()
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in self.socket, self.far_end:
             end.setblocking(True)  # Whatever socket.setdefaulttimeout says.

@@ -13,14 +13,14 @@ import types
 # so when the *thread* that started the child ends, which is why only the keeper starts one.
 _BOOT = """\
 import sys
-parent, link, ledger = map(int, sys.argv[1:4])
-sys.path[:] = sys.argv[4:]
+parent, *descriptors = map(int, sys.argv[1:5])
+sys.path[:] = sys.argv[5:]
 import ctypes, os
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
 if os.getppid() == parent:
     from gpuactors.actors.supervision._child import main
-    main(link, ledger)
+    main(*descriptors)
 """
 
 
@@ -34,13 +34,13 @@ class Launcher:
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
 
-    def start(self, link: int, ledger: int) -> subprocess.Popen[bytes]:
+    def start(self, link: int, express: int, ledger: int) -> subprocess.Popen[bytes]:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        numbers = map(str, (os.getpid(), link, ledger))
+        numbers = map(str, (os.getpid(), link, express, ledger))
         return subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
             stdin=subprocess.DEVNULL,
-            pass_fds=(link, ledger),
+            pass_fds=(link, express, ledger),
             env=self._environment,
             cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
             start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.

@@ -23,6 +23,7 @@ from .._ids import ServiceId
 from .._target import HandleStats, Health, Kind, Target
 from .._task import CALL, EXCLUSIVE, Task
 from .._waits import this_party, time_left, wait
+from . import _express
 from ._book import USERS_OPS, Book
 from ._codec import Codec
 from ._keeper import Keeper, greeting_for
@@ -142,6 +143,8 @@ class Supervisor(Target):
 
     def send(self, task: Task, timeout: float | None) -> None:
         request = self._request_for(task)
+        if task.blocking and self._went_express(request, timeout):
+            return
         self._post(request, bounded=not (task.sender.insider and _notifier.is_current()))
         if (admission := request.admission) is None:
             return
@@ -151,6 +154,30 @@ class Supervisor(Target):
             withdrawn = not admission._done() and request.cancel()
         if withdrawn:
             raise TimeoutError(f"{self} had no room within {timeout:g} s; nothing was sent")
+
+    def _went_express(self, request: Request, timeout: float | None) -> bool:
+        """If the child is idle, send the request and wait a moment for its answer."""
+        keeper, link = self._keeper, self._keeper.link
+        if link is None or self._book.open or request.op != Op.CALL or self._settings.threads:
+            return False
+        if timeout is not None and timeout < 2 * _express.PATIENCE:
+            return False
+        express = link.express
+        try:
+            if not express.attend(request):
+                return False
+            request.op = Op.EXPRESS
+            self._post(request, bounded=False)
+            if (packet := express.peek()) is not None and packet.serial == request.serial:
+                if packet.op == Op.RESULT and request.line is not None:
+                    keeper.answer(request, packet)
+                express.discard()
+        finally:
+            express.leave(request)
+            if self._book.open or keeper.closing:
+                keeper.ring()
+            del link, express  # A kept exception must hold no descriptor.
+        return True
 
     async def run(self, task: Task, timeout: float | None) -> None:
         request = self._request_for(task)

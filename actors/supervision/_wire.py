@@ -6,7 +6,7 @@ leaves no half. What does not fit in a packet goes in a memfd, which has no name
 
 from __future__ import annotations
 
-import enum
+import mmap
 import os
 import socket
 import struct
@@ -15,10 +15,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 INLINE_BYTES = 32 << 10
-# Past this many, parcels wait in ordinary memory: a long queue must not use up the descriptors.
-_MOST_OPEN_FILES = 128
+# A parcel holds a descriptor while it waits, and a mapping while its arrays live. Past this many
+# of either, the data is copied to ordinary memory, so that descriptors never run out.
+_MOST_OPEN_FILES = 64
+_SMALLEST_MAPPING = 1 << 20
+_ALIGNMENT = 64
 
 _HEADER = struct.Struct("=Bqq")
+PACKET_BYTES = _HEADER.size + INLINE_BYTES
 _SIZE = struct.Struct("=q")
 _FD = struct.Struct("=i")
 _FD_SPACE = socket.CMSG_SPACE(_FD.size)
@@ -29,20 +33,24 @@ DONT_WAIT = int(socket.MSG_DONTWAIT)
 Part = bytes | bytearray | memoryview
 
 
-class Op(enum.IntEnum):
+class Op:
+    """What a packet is. Plain numbers, since an enum is slow to look up."""
+
     # To the child. The packet's `extra` is the request's line in the ledger.
-    SETUP = enum.auto()
-    BUILD = enum.auto()
-    CALL = enum.auto()
-    BATCHED = enum.auto()
-    EXCLUSIVE = enum.auto()
-    FLUSH = enum.auto()
-    CLOSE = enum.auto()
+    SETUP = 1
+    BUILD = 2
+    CALL = 3
+    EXPRESS = 4  # A call whose sender waits on the express socket.
+    BATCHED = 5
+    EXCLUSIVE = 6
+    FLUSH = 7
+    CLOSE = 8
     # To the parent. `extra` numbers the run that served the request, which a batch shares.
-    RESULT = enum.auto()
-    ERROR = enum.auto()
-    DROPPED = enum.auto()
-    FAULT = enum.auto()
+    RESULT = 9
+    ERROR = 10
+    DROPPED = 11
+    FAULT = 12
+    ELSEWHERE = 13  # On the express socket: the answer went to the keeper.
 
 
 class Descriptor:
@@ -58,6 +66,7 @@ class Descriptor:
 
 
 _open_files: weakref.WeakSet[Descriptor] = weakref.WeakSet()
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Parcel:
@@ -76,6 +85,10 @@ class Parcel:
             _open_files.add(self._file)
         else:
             self._parts = [bytes(part) for part in parts]
+
+    @property
+    def is_inline(self) -> bool:
+        return bool(self._inline)
 
     def send(self, link: socket.socket, op: int, serial: int, extra: int, flags: int = 0) -> None:
         packet = _HEADER.pack(op, serial, extra) + self._inline
@@ -109,37 +122,50 @@ def receive(link: socket.socket, flags: int = 0) -> Packet | None:
     """The next packet, or None when the other end has closed."""
     while True:
         try:
-            data, rights, _, _ = link.recvmsg(
-                _HEADER.size + INLINE_BYTES, _FD_SPACE, flags | _CLOSE_ON_EXEC
-            )
+            data, rights, _, _ = link.recvmsg(PACKET_BYTES, _FD_SPACE, flags | _CLOSE_ON_EXEC)
         except ConnectionResetError:
             continue  # Reported once, ahead of what the other end sent before it died.
         if not data:
             return None
         file = Descriptor(*_FD.unpack(rights[0][2])) if rights and rights[0][2] else None
-        op, serial, extra = _HEADER.unpack_from(data)
-        return Packet(op, serial, extra, data[_HEADER.size :], file)
+        return parse(data, file)
+
+
+def parse(data: bytes, file: Descriptor | None = None) -> Packet:
+    op, serial, extra = _HEADER.unpack_from(data)
+    return Packet(op, serial, extra, data[_HEADER.size :], file)
 
 
 def _write_file(parts: Sequence[Part]) -> Descriptor:
+    """A table of sizes, then each part."""
     file = Descriptor(os.memfd_create("gpuactors parcel"))
+    offset = 0
     for part in struct.pack(f"={len(parts) + 1}q", len(parts), *map(len, parts)), *parts:
         rest = memoryview(part)
         while rest:
-            rest = rest[os.write(file.fd, rest) :]
+            written = os.pwrite(file.fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+        offset = _aligned(offset)
     return file
 
 
-def _read_file(fd: int) -> list[bytearray]:
-    # Copied, not mapped: a mapping would cost a descriptor for as long as its array lived.
-    (count,) = _SIZE.unpack(os.pread(fd, _SIZE.size, 0))
-    table = os.pread(fd, count * _SIZE.size, _SIZE.size)
-    parts = [bytearray(size) for (size,) in _SIZE.iter_unpack(table)]
-    offset = _SIZE.size + len(table)
-    for part in parts:
-        rest = memoryview(part)
+def _read_file(fd: int) -> list[memoryview]:
+    size = os.fstat(fd).st_size
+    if size >= _SMALLEST_MAPPING and len(_mappings) < _MOST_OPEN_FILES:
+        mapping = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
+        _mappings.add(mapping)
+        whole = memoryview(mapping)
+    else:
+        rest = whole = memoryview(bytearray(size))
         while rest:
-            if not (read := os.preadv(fd, [rest], offset)):
-                raise EOFError("a large message was cut short")
-            rest, offset = rest[read:], offset + read
+            rest = rest[os.preadv(fd, [rest], size - len(rest)) :]
+    (count,) = _SIZE.unpack_from(whole)
+    parts, end = [], (count + 1) * _SIZE.size
+    for length in struct.unpack_from(f"={count}q", whole, _SIZE.size):
+        start = _aligned(end)
+        parts.append(whole[start : (end := start + length)])
     return parts
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT

@@ -2,54 +2,16 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import os
 import threading
+import time
 
 import pytest
 import trio
+from supervision.specimens import Closer, Diary
 
 import gpuactors as ga
 from support import PATIENCE, until
-
-
-class Diary(ga.DeviceService):
-    def __init__(self, device_id, *entries):
-        self.device_id = device_id
-        self.entries = list(entries)
-        self.depth = 0
-
-    def write(self, entry, times=1):
-        self.entries += [entry] * times
-        return len(self.entries)
-
-    def read(self):
-        return self.entries
-
-    def refuse(self):
-        raise KeyError("no")
-
-    def utilities(self):
-        return {"device": str(self.device_id)}
-
-    @contextlib.contextmanager
-    def around_call(self):
-        self.depth += 1
-        yield
-        self.depth -= 1
-
-    @ga.batched(max_size=4, max_wait=3600)
-    def halve(self, items):
-        return [ValueError(n) if n % 2 else (n // 2, len(items)) for n in items]
-
-
-class Closer:
-    def __init__(self, device_id, path):
-        self.path = path
-
-    def close(self):
-        with self.path.open("a") as file:
-            file.write("closed")
 
 
 def test_the_service_lives_in_a_child_with_its_args(supervised):
@@ -82,6 +44,28 @@ def test_each_threads_calls_run_in_order(supervised):
     entries = diary.submit_blocking(Diary.read)
     for name in "abcd":
         assert [index for who, index in entries if who == name] == list(range(500))
+
+
+def test_blocking_callers_each_get_their_own_answer_however_it_travels(supervised):
+    def reply(diary, token):
+        if token % 7 == 0:
+            raise KeyError(token)
+        time.sleep(0.012 if token % 61 == 0 else 0)  # Longer than a caller waits by itself.
+        return token, bytes(100_000 if token % 5 == 0 else 0)
+
+    def ask(token):
+        time.sleep(token % 3 * 0.001)  # So that the child is sometimes idle.
+        try:
+            return diary.submit_blocking(reply, token)[0]
+        except KeyError as error:
+            return error.args[0]
+
+    diary = supervised(Diary)
+    assert [*map(ask, range(130))] == [*range(130)]
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        assert [*threads.map(ask, range(900))] == [*range(900)]
+    assert diary.stats().calls == 1030
+    diary.close(PATIENCE)
 
 
 def test_trio_and_asyncio_can_both_await_it(supervised):

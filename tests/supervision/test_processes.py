@@ -133,7 +133,8 @@ def test_a_terminals_ctrl_c_reaches_only_the_parent():
     assert (done.stdout, done.stderr) == (b"alive\nclosed\n", b"")
 
 
-def test_ctrl_c_at_any_point_of_a_send_leaves_the_handle_whole():
+@pytest.mark.parametrize("verb", ["submit", "submit_blocking"])
+def test_ctrl_c_at_any_point_of_a_send_leaves_the_handle_whole(verb):
     run_python(
         program("""
         import itertools
@@ -157,15 +158,17 @@ def test_ctrl_c_at_any_point_of_a_send_leaves_the_handle_whole():
             for step in itertools.count():
                 sys.settrace(interrupt_at(step))
                 try:
-                    handle.submit(note, step)
+                    getattr(handle, sys.argv[1])(note, step)
                     break
                 except KeyboardInterrupt:
                     pass
                 finally:
                     sys.settrace(None)
+                handle.flush_queue()
             ran = handle.submit_blocking(lambda service: service.ran)
             assert step > 50 and ran[-1] == step and ran == sorted(set(ran))
-        """)
+        """),
+        verb,
     )
 
 

@@ -7,39 +7,11 @@ import signal
 import time
 
 import pytest
+from supervision.specimens import Mine, Worker
 
 import gpuactors as ga
 from gpuactors.actors.supervision import start_supervisor
 from support import PATIENCE, until
-
-
-class Worker:
-    def __init__(self, device_id, broken=None):
-        if broken is not None and broken.exists():
-            raise LookupError("no weights")
-        self.calls = 0
-
-    def pid(self):
-        return os.getpid()
-
-    def count(self):
-        self.calls += 1
-        return self.calls
-
-    def crash(self):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    def hang(self):
-        ctypes.PyDLL(None).sleep(3600)  # With the GIL held.
-
-    def note(self, path, text):
-        with path.open("a") as file:
-            print(text, file=file)
-
-
-class Mine:
-    def __reduce__(self):
-        return os._exit, (7,)
 
 
 def test_a_crash_fails_the_running_call_and_the_rest_run_on_a_new_service(supervised, gate):

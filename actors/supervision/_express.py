@@ -1,0 +1,93 @@
+"""A second socket, on which a lone blocking caller reads its own answer.
+
+Waking a thread costs more than the rest of a small call. This saves waking the keeper, as
+lingering does for the child's main thread, which leaves one wake-up in each direction.
+
+Invariant: an answer that its caller does not finish with is still there for the keeper.
+"""
+
+from __future__ import annotations
+
+import collections
+import select
+import socket
+import time
+
+from ._wire import DONT_WAIT, PACKET_BYTES, Packet, parse
+
+PATIENCE = 0.01
+"""How long a caller waits here before it leaves its answer to the keeper."""
+# After this long the keeper takes over unasked: Ctrl-C can stop a caller from asking.
+_LONGEST_ATTENDANCE = 1.0
+
+
+class Express:
+    def __init__(self) -> None:
+        self._unread: collections.deque[bytes] = collections.deque()
+        self._attendant: dict[int, object] = {}
+        self._attended_until = 0.0
+        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        for end in self.socket, self.far_end:
+            end.setblocking(True)
+        self._poller = select.poll()
+        self._poller.register(self.socket, select.POLLIN)
+
+    def __del__(self) -> None:
+        if hasattr(self, "socket"):
+            self.socket.close()
+            self.far_end.close()
+
+    # For callers.
+
+    def attend(self, who: object) -> bool:
+        """Become the one caller who reads here, if there is none."""
+        if self._attendant.setdefault(0, who) is not who:
+            return False
+        self._attended_until = time.monotonic() + _LONGEST_ATTENDANCE
+        return True
+
+    def peek(self) -> Packet | None:
+        """Wait a little for a packet. It stays unread until `discard`."""
+        self._poller.poll(PATIENCE * 1000)
+        try:
+            # All in C, so that Ctrl-C cannot fall between receiving it and keeping it.
+            self._unread.extend(map(self.socket.recv, (PACKET_BYTES,), (DONT_WAIT,)))
+            data = self._unread[-1]
+        except (OSError, IndexError):
+            return None
+        return parse(data) if data else None
+
+    def discard(self) -> None:
+        try:  # noqa: SIM105
+            self._unread.pop()
+        except IndexError:
+            pass  # The keeper has taken it.
+
+    def leave(self, who: object) -> None:
+        if self._attendant.get(0) is who:
+            self._attended_until = 0.0
+            del self._attendant[0]
+
+    # For the keeper.
+
+    def is_attended(self, now: float) -> bool:
+        return now < self._attended_until
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def take_all(self) -> list[Packet]:
+        found = []
+        while True:
+            try:
+                data = self._unread.popleft()
+            except IndexError:
+                try:
+                    if not (data := self.socket.recv(PACKET_BYTES, DONT_WAIT)):
+                        break
+                except BlockingIOError:
+                    break
+            if data:
+                found.append(data)
+        return [parse(data) for data in found]
