@@ -6,6 +6,8 @@ from . import _task as tasks
 from ._call import forked
 from ._device import OnFull
 from ._failures import Record, claim_first, detach
+from ._handle import handle_of
+from ._holding import holding
 from ._join import chain, derive
 from ._loops import wait as wait_async
 from ._slot import Slot
@@ -25,6 +27,8 @@ __all__ = [
     "detach",
     "exit_hooks",
     "forked",
+    "handle_of",
+    "holding",
     "notifier",
     "tasks",
     "this_party",

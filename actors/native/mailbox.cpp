@@ -23,8 +23,9 @@ Mailbox::Verdict Mailbox::post(Message& message, const Port& port, const Terms& 
     std::lock_guard lock(mutex_);
     if (closed_.load() || port.state.load() > terms.reach) return kRefused;
     if (!message.essential && alarm_->done() && alarm_->failure()) return kFaulted;
-    message.port = &port;
-    if (terms.bounded && (queue_.size() >= limit_ || !waiting_.empty())) {
+    bool full = terms.bounded && (queue_.size() >= limit_ || !waiting_.empty());
+    if (!full || terms.admission) message.port = &port;
+    if (full) {
       if (terms.admission) waiting_.push_back({Ref(&message), Ref(terms.admission)});
       return kFull;
     }
@@ -88,6 +89,11 @@ bool Mailbox::claim() {
   return true;
 }
 
+void Mailbox::attach(std::shared_ptr<Executor> executor) {
+  std::lock_guard lock(mutex_);
+  attached_.swap(executor);
+}
+
 bool Mailbox::ended() {
   std::lock_guard lock(mutex_);
   return closed_.load() && queue_.empty();
@@ -140,6 +146,7 @@ bool Mailbox::run_commands() {
   if (batch_.empty()) return false;
   busy_ = true;
   bool backlog = at_command();
+  if (executor_ != attached_) executor_ = attached_;
   // Waking a sender costs as much as many commands, so wait until it has room for many.
   if (queue_.size() <= limit_ / 2) {
     admit(lock);

@@ -27,7 +27,7 @@ struct Message : Ticket {
 
   const bool native;
   bool essential = false;      // Survives a fault and a missed deadline: a service's close.
-  const Port* port = nullptr;  // Only compared.
+  const Port* port = nullptr;  // Null until it is queued. Only compared.
 };
 
 // Runs native commands. Called by the runner alone, without the GIL.
@@ -41,7 +41,7 @@ struct Executor {
   virtual void rest() = 0;
 };
 
-class Mailbox {
+class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   enum Verdict { kAccepted, kFull, kRefused, kFaulted };
   struct Terms {
@@ -67,7 +67,8 @@ class Mailbox {
   // By the runner, with the GIL. Executes native commands until a Python call comes, and returns
   // its task; or null when `deadline` passes or the mailbox has ended.
   PyObject* take(Nanos deadline);
-  void attach(std::shared_ptr<Executor> executor) { executor_ = std::move(executor); }  // Likewise.
+  // From any thread. Commands accepted after this go to `executor`.
+  void attach(std::shared_ptr<Executor> executor);
 
   bool is_runner() const { return served_ == this; }
   bool ended();
@@ -77,8 +78,6 @@ class Mailbox {
   std::int64_t idle_mark();
   Ticket& alarm() const { return *alarm_; }
 
-  // The CPU of the latest sender of a native command, for the runner to stay near.
-  std::atomic<int> sender_cpu{-1};
   const Origin origin{};
 
  private:
@@ -100,6 +99,7 @@ class Mailbox {
   alignas(kCacheLine) Mutex mutex_;
   std::deque<Ref<Message>> queue_;
   std::deque<Waiting> waiting_;
+  std::shared_ptr<Executor> attached_;
   std::int64_t accepted_ = 0;
   bool claimed_ = false;
   bool busy_ = false;

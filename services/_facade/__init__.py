@@ -1,1 +1,135 @@
-from gpuactors.actors import *  # noqa: F403
+"""Drive GPUs safely and fast from Python threads and tasks.
+
+Importing this starts no thread and loads no CUDA library.
+"""
+
+import importlib
+import typing
+
+from gpuactors.actors import (
+    Call,
+    CancelledError,
+    ClosedError,
+    CompileError,
+    DeadlockError,
+    DeviceFaultError,
+    DeviceHandle,
+    DeviceId,
+    DeviceNotFoundError,
+    DeviceService,
+    Error,
+    HandleStats,
+    LaunchError,
+    OutOfMemoryError,
+    OverloadedError,
+    ReentrancyError,
+    ServiceExistsError,
+    ServiceId,
+    Stage,
+    WorkerLostError,
+    batched,
+    check_cancelled,
+    drain_on_signals,
+    join_all,
+    shutdown,
+    supervise,
+)
+
+if typing.TYPE_CHECKING:
+    from gpuactors import ops
+    from gpuactors.services.gpu._arguments import RawPointer, TileMem
+    from gpuactors.services.gpu._buffer import Buffer
+    from gpuactors.services.gpu._devices import DeviceInfo, devices
+    from gpuactors.services.gpu._geometry import LaunchConfig
+    from gpuactors.services.gpu._gpu import Gpu, GpuStats, open
+    from gpuactors.services.gpu._kernel import Kernel, LaunchBuilder
+    from gpuactors.services.gpu._module import Module
+    from gpuactors.services.gpu._operation import Operation
+    from gpuactors.services.gpu._plan import Binding, DispatchPlan, PlanResult
+    from gpuactors.services.gpu._server import GpuServer
+    from gpuactors.services.gpu._service import GpuService
+    from gpuactors.services.pool import DeviceReport, JobFailure, Pool, PoolStats, Results
+else:
+    # Imported on first use: NumPy alone takes longer to import than all the rest.
+    _LATER = {
+        "services.gpu._arguments": ["RawPointer", "TileMem"],
+        "services.gpu._buffer": ["Buffer"],
+        "services.gpu._devices": ["DeviceInfo", "devices"],
+        "services.gpu._geometry": ["LaunchConfig"],
+        "services.gpu._gpu": ["Gpu", "GpuStats", "open"],
+        "services.gpu._kernel": ["Kernel", "LaunchBuilder"],
+        "services.gpu._module": ["Module"],
+        "services.gpu._operation": ["Operation"],
+        "services.gpu._plan": ["Binding", "DispatchPlan", "PlanResult"],
+        "services.gpu._server": ["GpuServer"],
+        "services.gpu._service": ["GpuService"],
+        "services.pool": ["DeviceReport", "JobFailure", "Pool", "PoolStats", "Results"],
+    }
+
+    def __getattr__(name):
+        if name == "ops":
+            return importlib.import_module("gpuactors.ops")
+        for module, names in _LATER.items():
+            if name in names:
+                value = globals()[name] = getattr(
+                    importlib.import_module(f"gpuactors.{module}"), name
+                )
+                return value
+        raise AttributeError(f"module 'gpuactors' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "Binding",
+    "Buffer",
+    "Call",
+    "CancelledError",
+    "ClosedError",
+    "CompileError",
+    "DeadlockError",
+    "DeviceFaultError",
+    "DeviceHandle",
+    "DeviceId",
+    "DeviceInfo",
+    "DeviceNotFoundError",
+    "DeviceReport",
+    "DeviceService",
+    "DispatchPlan",
+    "Error",
+    "Gpu",
+    "GpuServer",
+    "GpuService",
+    "GpuStats",
+    "HandleStats",
+    "JobFailure",
+    "Kernel",
+    "LaunchBuilder",
+    "LaunchConfig",
+    "LaunchError",
+    "Module",
+    "Operation",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "PlanResult",
+    "Pool",
+    "PoolStats",
+    "RawPointer",
+    "ReentrancyError",
+    "Results",
+    "ServiceExistsError",
+    "ServiceId",
+    "Stage",
+    "TileMem",
+    "WorkerLostError",
+    "batched",
+    "check_cancelled",
+    "devices",
+    "drain_on_signals",
+    "join_all",
+    "open",
+    "ops",
+    "shutdown",
+    "supervise",
+]

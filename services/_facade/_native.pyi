@@ -1,8 +1,9 @@
 """The native core. Only `_wait`, `take` and what says so give up the GIL."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
+from gpuactors.actors._call import Call
 from gpuactors.actors._failures import Failed
 from gpuactors.actors._task import Task
 
@@ -100,3 +101,183 @@ def notifier_take() -> tuple[Any, bool] | None:
 def thread_serial() -> int: ...
 def force_exit_status(status: int, /) -> None:
     """Whatever else happens, a normal exit ends with this status."""
+
+def trap_signal(number: int, /) -> None:
+    """Ahead of its Python handler, note the first signal and end the process at the second."""
+
+def note_signal(number: int, /) -> bool: ...
+def await_signal() -> int:
+    """Wait, without the GIL, for the first signal to be noted."""
+
+def expect_own_signal() -> None:
+    """Let the next signal through to its Python handler without counting it."""
+
+# services/gpu/native
+
+class Client:
+    """One open device. `issue`, `quiesce`, `close`, `pin` and `service_stream` give up the GIL."""
+
+    def __init__(
+        self,
+        table: object,
+        device: str,
+        policy: int,
+        streams: int,
+        chains: bool,
+        caches: Sequence[int],
+        mailbox: Mailbox,
+        port: Port,
+        queues: bool,
+        runner: object,
+        call_type: type[Outcome],
+        buffer_type: type[View],
+        send_slowly: Callable[[Any], None],
+        /,
+    ) -> None: ...
+    def send(
+        self,
+        steps: list[Step],
+        keep: object = None,
+        issued: Outcome | None = None,
+        foreign: Sequence[int] = (),
+        replayed: bool = False,
+        timed: bool = False,
+        type: type[Outcome] | None = None,
+    ) -> Any:
+        """Send the steps as one command, which holds `keep` until it ends. Returns its Call."""
+    def issue(self, call: Outcome, /) -> bool:
+        """Issue a command on this thread. False if it uses a buffer that is still queued."""
+    def quiesce(self) -> None: ...
+    def close(self) -> None: ...
+    def abandon(self, failure: Failure, /) -> None: ...
+    def idle_mark(self) -> int: ...
+    def failures(self) -> tuple[list[tuple[int, int, Failure]], int]:
+        """Each unobserved failure with its sender and time, and how many more were forgotten."""
+    def counts(self) -> tuple[int, int, int, int]:
+        """Launches, those sent in chains, commands in flight, and live bytes."""
+    def service_stream(self) -> int: ...
+    @property
+    def token(self) -> int: ...
+    def pin(self, nbytes: int, /) -> Pinned: ...
+    def enter(self) -> bool: ...
+    def leave(self) -> None: ...
+    def trace(self, limit: int, /) -> None:
+        """Time every command and record up to `limit` of them; 0 stops timing new ones."""
+    def take_trace(self) -> tuple[list[tuple[str, int, int, int, int, int, int]], int]:
+        """Rows of name, sender, stream, sent, issued, start and end; and how many were dropped."""
+    def skip_waits(self) -> None:
+        """Stop ordering streams, to show that a test notices."""
+
+class Pinned:
+    @property
+    def address(self) -> int: ...
+
+class View:
+    @overload
+    def __init__(
+        self, client: Client, kind: int, address: int, nbytes: int, type: int, keep: object
+    ) -> None: ...
+    @overload
+    def __init__(self, whole: View, start: int, nbytes: int, type: int, /) -> None: ...
+    @property
+    def _base(self) -> int: ...
+    @property
+    def _offset(self) -> int: ...
+    @property
+    def _nbytes(self) -> int: ...
+    @property
+    def _freed(self) -> bool: ...
+    @property
+    def _exported(self) -> bool: ...
+    def _overlaps(self, other: View, /) -> bool: ...
+    def _free(self) -> None: ...
+
+class Step:
+    """Holds its buffers' memory. Raises KeyError if one has been freed."""
+
+    def __init__(
+        self,
+        client: Client,
+        kind: int,
+        uses: Sequence[tuple[View, int, int]],
+        count: int = 0,
+        params: bytes = b"",
+        host: int = 0,
+        kernel: Launcher | None = None,
+        geometry: Sequence[int] = ...,
+        untracked: bool = False,
+    ) -> None: ...
+    @property
+    def staged(self) -> bool:
+        """Whether an upload's source has already been copied."""
+    @property
+    def freed(self) -> bool: ...
+
+class FastParameter:
+    def __init__(
+        self,
+        kind: int,
+        offset: int,
+        size: int,
+        alignment: int,
+        writes: bool,
+        restricted: bool,
+        types: Sequence[int],
+        scalar: type,
+        /,
+    ) -> None: ...
+
+class Launcher:
+    def __init__(
+        self,
+        client: Client,
+        module: View,
+        writes_module: bool,
+        name: str,
+        function: int,
+        parameters: Sequence[FastParameter],
+        max_grid: Sequence[int],
+        max_block: Sequence[int],
+        max_threads: int,
+        max_shared_bytes: int,
+        /,
+    ) -> None: ...
+    def launch(
+        self,
+        /,
+        *args: object,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared_bytes: int = 0,
+        cluster: int | Sequence[int] | None = None,
+        cooperative: bool = False,
+    ) -> Call[None]:
+        """Check the launch, send it, and return its Call. A wrong one raises LaunchError."""
+
+class Loan:
+    """Another library's hold on a buffer. Raises KeyError if that has been freed."""
+
+    def __init__(self, view: View, streams: Sequence[int], keep: object, /) -> None: ...
+
+class Follower:
+    def __init__(self, caches: Sequence[int], /) -> None: ...
+    def vote(self, sender_cpu: int, own_cpu: int, /) -> int: ...
+
+def dlpack_offer(
+    owner: object,
+    address: int,
+    shape: Sequence[int],
+    code: int,
+    bits: int,
+    kind: int,
+    index: int,
+    /,
+) -> Any: ...
+def dlpack_accept(capsule: object, /) -> tuple[object, int, int, int, int, bool, bool]:
+    """Its owner, address, element count, type code, bits, contiguity and read-only flag."""
+
+def serve(token: int, /) -> int:
+    """Put this thread's commands for that client on its service stream. Returns the old token."""
+
+def device_seconds(call: Outcome, /) -> float: ...
+def issued_at(call: Outcome, /) -> int: ...

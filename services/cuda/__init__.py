@@ -1,1 +1,1 @@
-""""""
+"""The CUDA backend."""

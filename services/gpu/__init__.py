@@ -1,1 +1,1 @@
-""""""
+"""The GPU server and its client. The same code serves every backend."""

@@ -85,5 +85,8 @@ class Backend(Protocol):
     def compile(self, source: Source) -> Image:
         """Compile, or fetch from the disk cache. Raises CompileError."""
 
+    def prepare_loops(self) -> None:
+        """Load whatever the native table's `launch_loop` needs. Repeating it is cheap."""
+
     def load(self, code: bytes) -> Library:
         """Load an `Image.code`, or on CUDA any PTX, cubin or fatbin. Raises CompileError."""

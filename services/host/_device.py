@@ -44,6 +44,9 @@ class HostDevice:
     def compile(self, source: Source) -> Image:
         return compile_source(source)
 
+    def prepare_loops(self) -> None:
+        pass
+
     def load(self, code: bytes) -> HostLibrary:
         # Loading any other shared object would run its initialisers.
         if not code.startswith(b"\x7fELF") or b"\0ga_module_v1\0" not in code:

@@ -53,7 +53,8 @@ struct Launch {
   std::span<const std::uint32_t> offsets;  // Where each starts in `params`.
 };
 
-// Repeats a launch until it leaves `*flag` zero, at most `limit` times (at least 1).
+// Repeats a launch until it leaves `*flag` zero, at most `limit` times (at least 1). With no flag
+// (address 0) it runs `limit` times.
 struct Loop {
   Address flag;    // A uint32 that the backend zeroes before each iteration.
   Address report;  // Two uint32 that it writes at the end: iterations run, and 1 if converged.

@@ -150,10 +150,11 @@ void HostStream::execute(const Callback& callback) { callback.function(callback.
 
 void HostStream::execute(const Run& run) {
   if (!run.loop) return run_grid(run);
-  auto* flag = reinterpret_cast<std::uint32_t*>(run.loop->flag);
+  std::uint32_t always_changed = 1;
+  auto* flag = run.loop->flag ? reinterpret_cast<std::uint32_t*>(run.loop->flag) : &always_changed;
   std::uint32_t iterations = 0;
   do {
-    *flag = 0;
+    if (run.loop->flag) *flag = 0;
     run_grid(run);
     if (abandoned()) return;
   } while (++iterations < run.loop->limit && *flag != 0);

@@ -1,0 +1,65 @@
+"""Lazy copies, fills and downloads, to compose with launches. Each is checked when it is made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from gpuactors.services.gpu import _copies
+from gpuactors.services.gpu._buffer import Buffer
+from gpuactors.services.gpu._operation import Operation, device_operation, fixed_part
+from gpuactors.services.gpu._refusals import Code, releasing, shown
+from gpuactors.services.gpu._work import Work
+
+__all__ = ["copy", "download", "fill", "write"]
+
+
+@releasing
+def copy(source: Buffer, target: Buffer) -> Operation[None]:
+    """Copy between buffers of the same dtype and shape, on one device or two."""
+    _check("copy", source)
+    source._check_copy(target)
+    if source._link is not target._link:
+        return download(source).then(lambda array: write(target, array.reshape(target.shape)))
+    work = Work(source._link)
+    _copies.add_copy(work, source, target)
+    return device_operation(work.link, fixed_part(work.steps, work.buffers), "copy")
+
+
+@releasing
+def fill(buffer: Buffer, value: object) -> Operation[None]:
+    """Set every element."""
+    _check("fill", buffer)
+    work = Work(buffer._link)
+    _copies.add_fill(work, buffer, _copies.pattern_of(buffer.dtype, value))
+    return device_operation(work.link, fixed_part(work.steps, work.buffers), "fill")
+
+
+@releasing
+def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
+    """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
+    _check("write", buffer)
+    _copies.source_for(buffer, array)
+    return device_operation(
+        buffer._link,
+        lambda work: _copies.add_upload(work, buffer, _copies.source_for(buffer, array)),
+        "write",
+    )
+
+
+@releasing
+def download(buffer: Buffer, out: NDArray[Any] | None = None) -> Operation[NDArray[Any]]:
+    """Copy to a new array each time, or to `out`."""
+    _check("download", buffer)
+    if out is not None:
+        _copies.check_out(buffer, out)
+    return device_operation(
+        buffer._link, lambda work: _copies.add_download(work, buffer, out), "download"
+    )
+
+
+def _check(verb: str, buffer: object) -> None:
+    if not isinstance(buffer, Buffer):
+        raise Code.NOT_A_BUFFER(f"{verb}: {shown(buffer)} is not a Buffer. Pass gpu.upload(array).")
+    buffer._check_own(verb)

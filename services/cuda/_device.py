@@ -1,0 +1,143 @@
+"""One GPU, as the GPU server sees it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from gpuactors import _cuda
+from gpuactors.actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
+
+from ..gpu._backend import Limits
+from ..gpu._signature import Image
+from ..gpu._source import Source
+from ._census import ask_driver
+from ._compiler import compile_source
+from ._driver import DriverError, current, initialise, ok
+from ._library import CudaLibrary
+
+_OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
+# The pool keeps this much for reuse, and gives the rest back for other libraries to have.
+_POOL_RESERVE = 1 << 30
+_LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
+_OUT_OF_MEMORY, _FIRST_FAULT, _LAST_FAULT = 2, 700, 719
+
+# The primary context is retained once and for good, as the CUDA runtime does: other libraries
+# share it, and memory that was lent to them outlives the server.
+_contexts: dict[int, Any] = {}
+_shared_streams: dict[tuple[int, int], int] = {}
+
+
+def primary_context(ordinal: int) -> Any:
+    cu = initialise()
+    if not 0 <= ordinal < (count := ok(cu.cuDeviceGetCount())):
+        raise DeviceNotFoundError(
+            f"there is no cuda:{ordinal}: the driver shows {count}, from cuda:0 up. "
+            "gpuactors.devices() lists them; CUDA_VISIBLE_DEVICES may hide some."
+        )
+    if (version := ok(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
+        raise DeviceNotFoundError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, and 12.4 "
+            "or newer is needed. Update the driver."
+        )
+    if ordinal not in _contexts:
+        _contexts[ordinal] = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(ordinal))))
+    return _contexts[ordinal]
+
+
+class CudaDevice:
+    """A `Backend` on a GPU, or with `partition`, a green context, on a share of one."""
+
+    def __init__(self, ordinal: int, partition: int = 0) -> None:
+        self.ordinal = ordinal
+        self._loop_step: CudaLibrary | None = None
+        try:
+            self._context = primary_context(ordinal)
+            with current(self._context) as cu:
+                self._describe(cu)
+                self._native = self._make_table(cu, partition)
+        except DriverError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemoryError(
+                    f"cuda:{ordinal} has no room for a context. Another process may have filled it."
+                ) from error
+            if _FIRST_FAULT <= error.status <= _LAST_FAULT:
+                raise DeviceFaultError(
+                    f"cuda:{ordinal} faulted earlier in this process: {error}. Only a new process "
+                    "can use it again; supervise() arranges that.",
+                    str(error),
+                ) from error
+            raise DeviceNotFoundError(
+                f"cuda:{ordinal} cannot be opened: {error}. Check its state with nvidia-smi."
+            ) from error
+        self.table = self._native.capsule()
+
+    def _attribute(self, cu: Any, name: str, ordinal: int | None = None) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(
+            ok(cu.cuDeviceGetAttribute(attribute, self.ordinal if ordinal is None else ordinal))
+        )
+
+    def _describe(self, cu: Any) -> None:
+        def get(name: str) -> int:
+            return self._attribute(cu, name)
+
+        facts = ask_driver()[self.ordinal]
+        self.name: str = facts["name"]
+        self.memory: int = facts["memory"]
+        self._arch = get("COMPUTE_CAPABILITY_MAJOR") * 10 + get("COMPUTE_CAPABILITY_MINOR")
+        self.limits = Limits(
+            max_grid=(get("MAX_GRID_DIM_X"), get("MAX_GRID_DIM_Y"), get("MAX_GRID_DIM_Z")),
+            max_block=(get("MAX_BLOCK_DIM_X"), get("MAX_BLOCK_DIM_Y"), get("MAX_BLOCK_DIM_Z")),
+            max_threads=get("MAX_THREADS_PER_BLOCK"),
+            max_shared_bytes=get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            max_cluster=_LARGEST_CLUSTER if get("CLUSTER_LAUNCH") else 0,
+            multiprocessors=get("MULTIPROCESSOR_COUNT"),
+        )
+
+    def _make_table(self, cu: Any, partition: int) -> _cuda.Table:
+        functions = {}
+        for name, version in _cuda.FUNCTIONS.items():
+            status, address, _ = cu.cuGetProcAddress(name.encode(), version, 0)
+            functions[name] = 0 if int(status) else int(address or 0)
+        self._pool = self._make_pool(cu) if self._attribute(cu, "MEMORY_POOLS_SUPPORTED") else 0
+        housekeeping = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        if (key := (self.ordinal, partition)) not in _shared_streams:
+            _shared_streams[key] = int(ok(cu.cuStreamCreate(0)))
+        handles = self._context, partition, self._pool, housekeeping, _shared_streams[key]
+        return _cuda.Table(functions, *map(int, handles))
+
+    def _make_pool(self, cu: Any) -> Any:
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        pool = ok(cu.cuMemPoolCreate(properties))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        ok(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_RESERVE)))
+        return pool
+
+    def share_with(self, reader: CudaDevice) -> bool:
+        """Let another device copy straight from this one's memory, if the hardware can."""
+        if reader.ordinal == self.ordinal:
+            return True
+        with current(self._context) as cu:
+            if not self._pool or not ok(cu.cuDeviceCanAccessPeer(reader.ordinal, self.ordinal)):
+                return False
+            access = cu.CUmemAccessDesc()
+            access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            access.location.id = reader.ordinal
+            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            return not int(cu.cuMemPoolSetAccess(self._pool, [access], 1)[0])
+
+    def compile(self, source: Source) -> Image:
+        return compile_source(source, self._arch)
+
+    def load(self, code: bytes) -> CudaLibrary:
+        return CudaLibrary(self._context, self._native, self.limits, code)
+
+    def prepare_loops(self) -> None:
+        if self._loop_step is None:
+            library = self.load(self.compile(Source.of(Path(__file__).with_name("loop.cu"))).code)
+            self._native.set_loop_step(library.function("ga_loop_step").handle)
+            self._loop_step = library

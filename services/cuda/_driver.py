@@ -1,0 +1,89 @@
+"""Reaching the CUDA driver through cuda.bindings."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from gpuactors.actors import DeviceNotFoundError, Error
+
+_USE_THE_HOST = 'To run on the CPU instead, open "host:0", or "auto" to take whichever is there.'
+_NOT_INITIALIZED, _NO_DEVICE = 3, 100
+
+
+class DriverError(Error):
+    """A driver call failed. `status` is its CUresult."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, status)
+        self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def bindings() -> Any:
+    """The driver's module. This does not initialise CUDA."""
+    if not has_driver():
+        raise DeviceNotFoundError(
+            f"no NVIDIA driver was found (libcuda.so.1). Install one. {_USE_THE_HOST}"
+        )
+    from cuda.bindings import driver
+
+    return driver
+
+
+def initialise() -> Any:
+    cu = bindings()
+    try:
+        ok(cu.cuInit(0))
+    except DriverError as error:
+        if error.status == _NOT_INITIALIZED:
+            reason = (
+                "CUDA cannot start in a process forked from one that had started it. Open the GPU "
+                'only after the fork, or use the "spawn" start method.'
+            )
+        elif error.status == _NO_DEVICE:
+            reason = f"the driver shows no GPU. Check CUDA_VISIBLE_DEVICES. {_USE_THE_HOST}"
+        else:
+            reason = f"the NVIDIA driver cannot start: {error}. {_USE_THE_HOST}"
+        raise DeviceNotFoundError(reason) from error
+    return cu
+
+
+def ok(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, or its values if there are several."""
+    status, *values = result
+    if int(status):
+        raise DriverError(status.name, int(status))
+    return values[0] if len(values) == 1 else values
+
+
+@contextlib.contextmanager
+def current(context: Any) -> Iterator[Any]:
+    """Make a context current, and put the caller's own back afterwards."""
+    from cuda.bindings import driver
+
+    ok(driver.cuCtxPushCurrent(context))
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def ordinal_of(address: int) -> int | None:
+    """The GPU that an address is on, if any."""
+    cu = bindings()
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = cu.cuPointerGetAttribute(attribute, address)
+    return None if int(status) else int(ordinal)

@@ -1,0 +1,143 @@
+#include "device.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ga::cuda {
+namespace {
+
+constexpr unsigned kNonBlocking = 1;
+constexpr unsigned kNoTiming = 2;
+constexpr unsigned kPortable = 1;
+constexpr int kRelaxedCapture = 2;
+
+// How deep this thread is in enter(), and its own capture mode meanwhile.
+thread_local int depth = 0;
+thread_local int capture_mode = 0;
+
+}  // namespace
+
+Device::~Device() {
+  if (enter() != kOk) return;
+  graphs_.forget(nullptr);
+  cu_.cuStreamSynchronize(housekeeping_);
+  cu_.cuStreamDestroy(housekeeping_);
+  if (pool_) cu_.cuMemPoolDestroy(pool_);
+  leave();
+}
+
+Status Device::enter() {
+  if (Status status = cu_.cuCtxPushCurrent(context_)) return status;
+  // Otherwise another thread's global-mode stream capture would forbid some of our calls.
+  if (depth++ == 0) cu_.cuThreadExchangeStreamCaptureMode(&(capture_mode = kRelaxedCapture));
+  return kOk;
+}
+
+void Device::leave() {
+  if (--depth == 0) cu_.cuThreadExchangeStreamCaptureMode(&capture_mode);
+  Handle popped;
+  cu_.cuCtxPopCurrent(&popped);
+}
+
+Status Device::create_stream(bool blocking, Stream* out) {
+  if (!blocking) {
+    return partition_ ? cu_.cuGreenCtxStreamCreate(out, partition_, kNonBlocking, 0)
+                      : cu_.cuStreamCreate(out, kNonBlocking);
+  }
+  *out = shared_;
+  return kOk;
+}
+
+void Device::destroy_stream(Stream stream) {
+  graphs_.forget(stream);
+  if (stream != shared_) cu_.cuStreamDestroy(stream);
+}
+
+Status Device::create_event(bool timed, Event* out) {
+  return cu_.cuEventCreate(out, timed ? 0 : kNoTiming);
+}
+
+Status Device::elapsed(Event start, Event end, double* seconds) {
+  float milliseconds = 0;
+  Status status = cu_.cuEventElapsedTime(&milliseconds, start, end);
+  *seconds = milliseconds / 1e3;
+  return status;
+}
+
+Status Device::allocate(std::size_t bytes, Address* out) {
+  if (!pool_) return cu_.cuMemAlloc(out, bytes);
+  Status status = cu_.cuMemAllocFromPoolAsync(out, bytes, pool_, housekeeping_);
+  // The driver calls a size beyond its address space invalid; to the caller it is just too much.
+  if (status == kInvalidValue) return kOutOfMemory;
+  return status ? status : cu_.cuStreamSynchronize(housekeeping_);
+}
+
+void Device::free(Address address) {
+  if (!pool_) {
+    cu_.cuMemFree(address);
+    return;
+  }
+  cu_.cuMemFreeAsync(address, housekeeping_);
+  cu_.cuStreamSynchronize(
+      housekeeping_);  // This is when a pool gives back what it has too much of.
+}
+
+Status Device::allocate_pinned(std::size_t bytes, void** out) {
+  return cu_.cuMemHostAlloc(out, bytes, kPortable);
+}
+
+bool Device::is_pinned(const void* memory, std::size_t bytes) {
+  constexpr int kMemoryType = 2, kRangeStart = 11, kRangeSize = 12;
+  constexpr unsigned kHostMemory = 1;
+  unsigned type = 0;
+  Address start = 0, address = reinterpret_cast<Address>(memory);
+  std::size_t size = 0;
+  int asked[] = {kMemoryType, kRangeStart, kRangeSize};
+  void* answers[] = {&type, &start, &size};
+  return cu_.cuPointerGetAttributes(3, asked, answers, address) == kOk && type == kHostMemory &&
+         start <= address && address + bytes <= start + size;
+}
+
+Status Device::fill(Stream stream, Address to, const void* pattern, std::size_t width,
+                    std::size_t count) {
+  auto set = [&](std::size_t offset, std::size_t unit, std::size_t units) {
+    unsigned value = 0;
+    std::memcpy(&value, static_cast<const std::byte*>(pattern) + offset, unit);
+    return unit == 4   ? cu_.cuMemsetD32Async(to + offset, value, units, stream)
+           : unit == 2 ? cu_.cuMemsetD16Async(to + offset, value, units, stream)
+                       : cu_.cuMemsetD8Async(to + offset, value, units, stream);
+  };
+  std::size_t unit = (to | width) % 4 == 0 ? 4 : (to | width) % 2 == 0 ? 2 : 1;
+  if (unit == width) return set(0, unit, count);
+  // Write one element, then keep doubling what is there.
+  Status status = kOk;
+  for (std::size_t offset = 0; offset < width && status == kOk; offset += unit) {
+    status = set(offset, unit, 1);
+  }
+  for (std::size_t have = width, all = width * count; have < all && status == kOk; have *= 2) {
+    status = copy(stream, to + have, to, std::min(have, all - have));
+  }
+  return status;
+}
+
+Status Device::launch(Stream stream, const Launch& launch) {
+  const Geometry& g = launch.geometry;
+  LaunchAttribute attributes[2];
+  LaunchConfig config{{g.grid[0], g.grid[1], g.grid[2]},
+                      {g.block[0], g.block[1], g.block[2]},
+                      g.shared_bytes,
+                      stream,
+                      attributes,
+                      attributes_of(g, attributes)};
+  return cu_.cuLaunchKernelEx(&config, launch.function, arguments_of(launch), nullptr);
+}
+
+std::string Device::describe(Status status) {
+  const char *name = nullptr, *meaning = nullptr;
+  cu_.cuGetErrorName(status, &name);
+  cu_.cuGetErrorString(status, &meaning);
+  if (!name || !meaning) return "CUDA error " + std::to_string(status);
+  return std::string(name) + " (" + meaning + ")";
+}
+
+}  // namespace ga::cuda

@@ -1,0 +1,159 @@
+#include "graphs.h"
+
+#include <algorithm>
+
+namespace ga::cuda {
+namespace {
+
+constexpr std::size_t kMostGraphs = 256;
+// Changing a node's function costs about as much again as changing its arguments, so a few
+// sequences of each length get a chain of their own. Past that, the stalest is rewritten.
+constexpr std::size_t kMostOfOneLength = 8;
+
+KernelNode node_of(const Launch& launch) {
+  const Geometry& g = launch.geometry;
+  return {launch.function,
+          {g.grid[0], g.grid[1], g.grid[2]},
+          {g.block[0], g.block[1], g.block[2]},
+          g.shared_bytes,
+          arguments_of(launch),
+          nullptr,
+          nullptr,
+          nullptr};
+}
+
+}  // namespace
+
+void** arguments_of(const Launch& launch) {
+  thread_local std::vector<void*> pointers;
+  pointers.clear();
+  for (std::uint32_t offset : launch.offsets) {
+    pointers.push_back(const_cast<std::byte*>(launch.params.data()) + offset);
+  }
+  return pointers.data();
+}
+
+unsigned attributes_of(const Geometry& g, LaunchAttribute* out) {
+  unsigned count = 0;
+  if (g.cooperative) out[count++] = {LaunchAttribute::kCooperative, {1}};
+  if (g.cluster[0])
+    out[count++] = {LaunchAttribute::kCluster, {g.cluster[0], g.cluster[1], g.cluster[2]}};
+  return count;
+}
+
+Status Graphs::add_nodes(Graph& graph, Handle parent, std::span<const Launch> launches) {
+  for (const Launch& launch : launches) {
+    Handle previous = graph.nodes.empty() ? nullptr : graph.nodes.back().handle, handle = nullptr;
+    KernelNode node = node_of(launch);
+    Status status = cu_.cuGraphAddKernelNode(&handle, parent, previous ? &previous : nullptr,
+                                             previous ? 1 : 0, &node);
+    LaunchAttribute attributes[2];
+    for (unsigned i = attributes_of(launch.geometry, attributes); i-- > 0 && status == kOk;) {
+      status = cu_.cuGraphKernelNodeSetAttribute(handle, attributes[i].id, attributes[i].value);
+    }
+    if (status != kOk) return status;
+    graph.nodes.push_back(
+        {handle, launch.function, launch.geometry, {launch.params.begin(), launch.params.end()}});
+  }
+  return cu_.cuGraphInstantiateWithFlags(&graph.executable, graph.graph, 0);
+}
+
+// Launches that are already on the device keep the arguments they had.
+Status Graphs::rewrite(Graph& graph, std::span<const Launch> launches) {
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const Launch& launch = launches[i];
+    Node& known = graph.nodes[i];
+    if (known.function == launch.function && known.geometry == launch.geometry &&
+        std::ranges::equal(known.params, launch.params)) {
+      continue;
+    }
+    KernelNode node = node_of(launch);
+    if (Status s = cu_.cuGraphExecKernelNodeSetParams(graph.executable, known.handle, &node))
+      return s;
+    known.function = launch.function;
+    known.geometry = launch.geometry;
+    known.params.assign(launch.params.begin(), launch.params.end());
+  }
+  return kOk;
+}
+
+// Launches a graph that is ready, and drops one that is not.
+Status Graphs::finish(Place place, Status status) {
+  if (status == kOk) status = cu_.cuGraphLaunch(place->executable, place->stream);
+  if (status != kOk) {
+    erase(place);
+    return status;
+  }
+  graphs_.splice(graphs_.begin(), graphs_, place);
+  if (graphs_.size() > kMostGraphs) erase(std::prev(graphs_.end()));
+  return kOk;
+}
+
+// The driver keeps a graph that is still running until it ends.
+void Graphs::erase(Place place) {
+  if (place->executable) cu_.cuGraphExecDestroy(place->executable);
+  if (place->graph) cu_.cuGraphDestroy(place->graph);
+  graphs_.erase(place);
+}
+
+Status Graphs::launch_chain(Stream stream, std::span<const Launch> launches) {
+  std::lock_guard lock(mutex_);
+  Place stalest = graphs_.end();
+  std::size_t of_this_length = 0;
+  for (Place place = graphs_.begin(); place != graphs_.end(); ++place) {
+    if (place->stream != stream || place->loops || place->nodes.size() != launches.size()) continue;
+    if (std::ranges::equal(place->nodes, launches, {}, &Node::function, &Launch::function)) {
+      return finish(place, rewrite(*place, launches));
+    }
+    stalest = place;
+    ++of_this_length;
+  }
+  if (of_this_length >= kMostOfOneLength) return finish(stalest, rewrite(*stalest, launches));
+  Graph& made = graphs_.emplace_front(Graph{stream, false});
+  Status status = cu_.cuGraphCreate(&made.graph, 0);
+  return finish(graphs_.begin(), status ? status : add_nodes(made, made.graph, launches));
+}
+
+Status Graphs::launch_loop(Stream stream, const Launch& launch, const Loop& loop, Handle step) {
+  struct {
+    std::uint64_t condition;
+    Address flag, report;
+    std::uint64_t limit;
+  } params{0, loop.flag, loop.report, loop.limit};
+  static constexpr std::uint32_t kOffsets[] = {0, 8, 16, 24};
+  const Launch body[] = {launch, {step, {}, std::as_bytes(std::span(&params, 1)), kOffsets}};
+  if (Status s = loop.flag ? cu_.cuMemsetD32Async(loop.flag, 0, 1, stream) : kOk) return s;
+  if (Status status = cu_.cuMemsetD32Async(loop.report, 0, 2, stream)) return status;
+
+  std::lock_guard lock(mutex_);
+  Place place = std::ranges::find_if(graphs_, [&](Graph& g) {
+    return g.stream == stream && g.loops && g.nodes[0].function == launch.function &&
+           g.nodes[0].geometry == launch.geometry;
+  });
+  if (place != graphs_.end()) {
+    params.condition = place->condition;
+    if (rewrite(*place, body) == kOk) return finish(place, kOk);
+    erase(place);
+  }
+
+  constexpr unsigned kAssignDefault = 1;  // Each launch starts with the condition true.
+  Graph& made = graphs_.emplace_front(Graph{stream, true});
+  Status status = cu_.cuGraphCreate(&made.graph, 0);
+  if (status == kOk) {
+    status = cu_.cuGraphConditionalHandleCreate(&made.condition, made.graph, context_, 1,
+                                                kAssignDefault);
+  }
+  WhileNode node{.condition = params.condition = made.condition, .context = context_};
+  Handle handle = nullptr;
+  if (status == kOk) status = cu_.cuGraphAddNode(&handle, made.graph, nullptr, 0, &node);
+  return finish(graphs_.begin(), status ? status : add_nodes(made, node.bodies[0], body));
+}
+
+void Graphs::forget(Stream stream) {
+  std::lock_guard lock(mutex_);
+  for (Place place = graphs_.begin(); place != graphs_.end();) {
+    if (Place here = place++; !stream || here->stream == stream) erase(here);
+  }
+}
+
+}  // namespace ga::cuda

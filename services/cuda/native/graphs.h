@@ -1,0 +1,55 @@
+// Instantiated graphs, kept for reuse: building one costs as much as hundreds of launches, and
+// rewriting a node's arguments a quarter of one. Each belongs to one stream, because launches of
+// one executable graph are ordered even across streams.
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <vector>
+
+#include "driver.h"
+
+namespace ga::cuda {
+
+// Pointers to a launch's arguments, as the driver takes them. Valid until this thread's next call.
+void** arguments_of(const Launch&);
+// The attributes that a geometry needs, at most two. Returns how many.
+unsigned attributes_of(const Geometry&, LaunchAttribute* out);
+
+class Graphs {
+ public:
+  Graphs(const Driver& driver, Handle context) : cu_(driver), context_(context) {}
+
+  Status launch_chain(Stream, std::span<const Launch>);
+  // `step` is the kernel that decides, on the device, whether to go round again.
+  Status launch_loop(Stream, const Launch&, const Loop&, Handle step);
+  void forget(Stream);  // Null: all of them.
+
+ private:
+  struct Node {
+    Handle handle = nullptr;
+    void* function = nullptr;
+    Geometry geometry;
+    std::vector<std::byte> params;
+  };
+  struct Graph {
+    Stream stream;
+    bool loops;
+    Handle graph = nullptr, executable = nullptr;
+    std::uint64_t condition = 0;
+    std::vector<Node> nodes = {};
+  };
+  using Place = std::list<Graph>::iterator;
+
+  Status add_nodes(Graph&, Handle parent, std::span<const Launch>);
+  Status rewrite(Graph&, std::span<const Launch>);
+  Status finish(Place, Status);
+  void erase(Place);
+
+  const Driver& cu_;
+  const Handle context_;
+  std::mutex mutex_;
+  std::list<Graph> graphs_;  // The most recently used first.
+};
+
+}  // namespace ga::cuda

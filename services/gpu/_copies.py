@@ -1,0 +1,114 @@
+"""The steps that move data, with their checks. Each adds to a command that is being built."""
+
+from __future__ import annotations
+
+import numbers
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from gpuactors.actors import LaunchError
+
+from ._dtypes import DType, as_dtype, name_of
+from ._refusals import Code, about, shown
+from ._scalars import pack_number
+from ._signature import CType
+from ._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
+
+if TYPE_CHECKING:
+    from ._buffer import Buffer
+
+_CATEGORIES: dict[str, Any] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
+
+
+def host_array(array: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """The data as the device needs it: contiguous, and in this machine's byte order."""
+    if isinstance(array, bytes | bytearray):
+        array = np.frombuffer(array, np.uint8)
+    found = np.asarray(array) if dtype is None else np.asarray(array, as_dtype(dtype))
+    return np.asarray(found, as_dtype(found.dtype), order="C")
+
+
+def source_for(buffer: Buffer, array: ArrayLike) -> NDArray[Any]:
+    """An array to write to the buffer. A list takes its dtype, if that loses only precision."""
+    source = host_array(array)
+    if isinstance(array, list | tuple):
+        whole = source.dtype.kind in "iu" and buffer.dtype.kind in "iu"
+        if whole or not source.size or np.can_cast(source.dtype, buffer.dtype, "same_kind"):
+            source = host_array(array, buffer.dtype)
+    check_match("write", "the array", source, buffer)
+    return source
+
+
+def check_match(verb: str, what: str, other: NDArray[Any] | Buffer, buffer: Buffer) -> None:
+    if other.dtype != buffer.dtype:
+        raise Code.DTYPE(
+            f"{verb}: {what} is {name_of(other.dtype)}, but the buffer is {name_of(buffer.dtype)}. "
+            "Convert one, or view it as the other."
+        )
+    is_flat = min(len(other.shape), len(buffer.shape)) <= 1
+    if other.shape != buffer.shape and not (is_flat and other.size == buffer.size):
+        raise Code.SHAPE(
+            f"{verb}: {what} has shape {other.shape}, but the buffer has {buffer.shape}. "
+            "Slice or reshape one to match."
+        )
+
+
+def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"download: out is {shown(out)}. Pass a NumPy array, or leave it out.")
+    check_match("download", "out", out, buffer)
+    if not out.flags.c_contiguous:
+        raise Code.STRIDED("download: out is strided. Pass a C-contiguous array.")
+    if not out.flags.writeable:
+        raise Code.READ_ONLY("download: out is read-only. Pass a writable array.")
+
+
+def pattern_of(dtype: DType, value: object) -> bytes:
+    """The shortest bytes that repeat to fill a buffer with the value."""
+    category: Any = "bfloat" if name_of(dtype) == "bfloat16" else _CATEGORIES.get(dtype.kind)
+    if category is not None and dtype.itemsize <= 8:
+        try:
+            data = pack_number(CType(name_of(dtype), category, dtype.itemsize, 1), value)
+        except LaunchError as error:
+            raise about("fill: the value", error) from None
+    elif isinstance(value, numbers.Integral) and value == 0:
+        return b"\0"
+    else:
+        try:
+            data = np.array(value, dtype).reshape(()).tobytes()
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Code.VALUE(f"fill: the value is {shown(value)}. Pass one {dtype}.") from error
+    return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
+
+
+def _address(array: NDArray[Any]) -> int:
+    return array.ctypes.data
+
+
+def add_upload(work: Work, buffer: Buffer, source: NDArray[Any]) -> None:
+    step = work.add(UPLOAD, (buffer, OVERWRITE), count=source.nbytes, host=_address(source))
+    if not step.staged:
+        work.keep.append(source)
+        work.borrows = True
+
+
+def add_download(work: Work, buffer: Buffer, out: NDArray[Any] | None) -> NDArray[Any]:
+    out = np.empty(buffer.shape, buffer.dtype) if out is None else out
+    work.add(DOWNLOAD, (buffer, READ), count=buffer.nbytes, host=_address(out))
+    work.keep.append(out)
+    return out
+
+
+def add_fill(work: Work, buffer: Buffer, pattern: bytes) -> None:
+    work.add(FILL, (buffer, OVERWRITE), count=buffer.nbytes, params=pattern)
+
+
+def add_copy(work: Work, source: Buffer, target: Buffer) -> None:
+    if source._aliases(target):
+        # Devices copy in no particular order, so go by way of other memory.
+        between = source._like()
+        add_copy(work, source, between)
+        source = between
+    work.add(COPY, (target, OVERWRITE), (source, READ), count=source.nbytes)

@@ -1,0 +1,183 @@
+"""How NumPy's and ctypes' types correspond to C++ types."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ._signature import CType
+
+DType = np.dtype[Any]
+Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a value.
+
+BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
+"""Stands in for the type that NumPy lacks, unless ml_dtypes has been imported."""
+
+_CATEGORIES = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
+_KINDS = {category: kind for kind, category in _CATEGORIES.items()}
+_C_NAMES = {
+    **{"bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short"},
+    **{"uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long"},
+    **{"uint64": "unsigned long long", "float16": "__half", "bfloat16": "__nv_bfloat16"},
+    **{"float32": "float", "float64": "double", "complex64": "float2", "complex128": "double2"},
+}
+_numbers: dict[DType, int] = {}
+_next_number = itertools.count()
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """A dtype that a buffer can have."""
+    if dtype is None:
+        raise TypeError('a dtype is needed, such as "float32"')
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        if dtype == "bfloat16":
+            return BFLOAT16
+        raise
+    if found.hasobject or not found.itemsize or found.subdtype:
+        raise TypeError(f"a buffer cannot hold {found}. Use numbers, or records of numbers.")
+    return found if found.isnative else found.newbyteorder("=")
+
+
+def number_of(dtype: DType) -> int:
+    """What the native launch path knows a dtype by."""
+    if (number := _numbers.get(dtype)) is None:
+        number = _numbers.setdefault(dtype, next(_next_number))
+    return number
+
+
+def name_of(dtype: DType) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+def c_name_of(dtype: DType) -> str | None:
+    return _C_NAMES.get(name_of(dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def dtype_of(ctype: CType) -> DType | None:
+    """The dtype with the same layout, or None. For an array, that of one element."""
+    element = ctype.element
+    if ctype.category in _KINDS and ctype.size <= 8:
+        return np.dtype(f"{_KINDS[ctype.category]}{ctype.size}")
+    if ctype.category == "bfloat":
+        return as_dtype("bfloat16")
+    if ctype.category == "pointer":
+        return np.dtype("uint64")
+    if ctype.category == "array" and element is not None:
+        return dtype_of(element)
+    formats = [dtype_of(field.type) for field in ctype.fields]
+    if not formats or any(format is None for format in formats):
+        return None
+    layout: Any = {
+        "names": [field.name or f"f{index}" for index, field in enumerate(ctype.fields)],
+        "formats": [
+            (f, shape_of(field.type)) for f, field in zip(formats, ctype.fields, strict=True)
+        ],
+        "offsets": [field.offset for field in ctype.fields],
+        "itemsize": ctype.size,
+    }
+    try:
+        record: DType = np.dtype(layout)
+    except ValueError:  # A base's member and the struct's own may share a name.
+        return None
+    return record
+
+
+def shape_of(ctype: CType) -> tuple[int, ...]:
+    if ctype.category == "array" and ctype.element is not None:
+        return ctype.count, *shape_of(ctype.element)
+    return ()
+
+
+def wanted(ctype: CType) -> str:
+    """The dtype that a C++ type asks for, in words."""
+    dtype = dtype_of(ctype.element if ctype.category == "struct" and ctype.element else ctype)
+    return f"{ctype.size}-byte records" if dtype is None else name_of(dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def holds(ctype: CType, dtype: DType) -> bool:
+    """Whether memory of this dtype may be read as elements of that C++ type."""
+    if ctype.category == "void" or not ctype.size:
+        return True
+    if ctype.category in ("array", "struct") and ctype.element and holds(ctype.element, dtype):
+        return True  # A float4* or float(*)[4] over plain floats.
+    return same_layout(ctype, dtype)
+
+
+def same_layout(ctype: CType, layout: DType | type) -> bool:
+    """Whether a dtype or a ctypes type has the same numbers in the same places."""
+    if isinstance(layout, np.dtype):
+        size, given = layout.itemsize, set(_dtype_leaves(layout, 0))
+        offsets = {name: field[1] for name, field in (layout.fields or {}).items()}
+    else:
+        size, given = ctypes.sizeof(layout), set(_ctypes_leaves(layout, 0))
+        offsets = {f[0]: getattr(layout, f[0]).offset for f in getattr(layout, "_fields_", ())}
+    if size != ctype.size:
+        return False
+    own = {field.name: field.offset for field in ctype.fields}
+    if own.keys() == offsets.keys() and own != offsets:
+        return False  # The same members in another order.
+    leaves = set(_c_leaves(ctype, 0))
+    if any(category == "opaque" for _, category, _ in leaves):
+        return True
+    # An address or a plain char is as good signed as unsigned.
+    loose = {(offset, width) for offset, category, width in leaves if category == "bits"}
+    given = {(o, "bits" if (o, w) in loose and c in ("int", "uint") else c, w) for o, c, w in given}
+    is_union = len({offset for offset, _, _ in leaves}) < len(leaves)
+    return given == leaves or (is_union and given <= leaves)
+
+
+def _c_leaves(ctype: CType, start: int) -> Iterator[Leaf]:
+    if ctype.category == "array" and ctype.element is not None:
+        for index in range(ctype.count):
+            yield from _c_leaves(ctype.element, start + index * ctype.element.size)
+    elif ctype.category == "struct":
+        for field in ctype.fields:
+            yield from _c_leaves(field.type, start + field.offset)
+    else:
+        loose = ctype.category == "pointer" or ctype.name.removeprefix("const ") == "char"
+        yield start, "bits" if loose else ctype.category, ctype.size
+
+
+def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
+    if name_of(dtype) == "bfloat16":
+        yield start, "bfloat", 2
+    elif dtype.fields is not None:
+        for field in dtype.fields.values():
+            yield from _dtype_leaves(field[0], start + field[1])
+    elif dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        for index in range(math.prod(shape)):
+            yield from _dtype_leaves(base, start + index * base.itemsize)
+    elif dtype.kind == "c":
+        yield from _dtype_leaves(np.dtype((np.empty(0, dtype).real.dtype, 2)), start)
+    elif dtype.kind == "S":
+        yield from ((start + index, "int", 1) for index in range(dtype.itemsize))
+    else:
+        known = dtype.isnative and dtype.kind in _CATEGORIES
+        yield start, _CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
+
+
+def _ctypes_leaves(kind: Any, start: int) -> Iterator[Leaf]:
+    if issubclass(kind, ctypes.Structure | ctypes.Union):
+        for base in reversed(kind.__mro__):
+            for name, member, *_ in vars(base).get("_fields_", ()):
+                yield from _ctypes_leaves(member, start + getattr(kind, name).offset)
+    elif issubclass(kind, ctypes.Array):
+        element: Any = kind._type_
+        for index in range(kind._length_):
+            yield from _ctypes_leaves(element, start + index * ctypes.sizeof(element))
+    elif issubclass(kind, ctypes._Pointer | ctypes.c_void_p | ctypes.c_char_p):
+        yield start, "uint", ctypes.sizeof(kind)
+    else:
+        yield from _dtype_leaves(np.dtype(kind), start)

@@ -1,0 +1,231 @@
+"""The client of a device's GpuServer."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self, TypeVar
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from gpuactors.actors import (
+    Call,
+    DeviceFaultError,
+    DeviceHandle,
+    DeviceId,
+    HandleStats,
+    OutOfMemoryError,
+    ServiceExistsError,
+)
+from gpuactors.actors._internal import Kind, OnFull
+
+from ._buffer import Buffer, allocate, as_shape, upload
+from ._copies import host_array
+from ._devices import DeviceName, find_device
+from ._dtypes import as_dtype
+from ._link import Link
+from ._module import Module, read_image
+from ._operation import Operation, record
+from ._server import GpuServer, Policy, Settings
+from ._source import Source
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class GpuStats(HandleStats):
+    """A device at one moment. The inherited fields are those of `gpu.handle`.
+
+    Attributes:
+        launches: Issued so far. A fixpoint loop counts once.
+        batched_launches: Those of them that went out as part of a graph.
+        in_flight: Commands that are on the device and have not ended.
+        live_bytes: Held by buffers, and by unfinished work on dropped ones.
+    """
+
+    launches: int
+    batched_launches: int
+    in_flight: int
+    live_bytes: int
+
+
+class _PinnedMemory:
+    def __init__(self, link: Link, nbytes: int) -> None:
+        self._memory = link.client.pin(max(nbytes, 1))
+        data = self._memory.address, False
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "data": data,
+        }
+
+
+class Gpu:
+    """An open device, from `gpuactors.open`. Any number of threads and tasks may share it.
+
+    `with` and `async with` close it if that `open` was the one that opened the device.
+    """
+
+    def __init__(self, handle: DeviceHandle[GpuServer]) -> None:
+        self._handle = handle
+        self._link: Link = handle.utilities[0]
+
+    @property
+    def handle(self) -> DeviceHandle[GpuServer]:
+        return self._handle
+
+    @property
+    def device_id(self) -> DeviceId:
+        return self._link.device_id
+
+    @property
+    def name(self) -> str:
+        return self._link.backend.name
+
+    @property
+    def memory(self) -> int:
+        """The device's total, in bytes."""
+        return self._link.backend.memory
+
+    def compile(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        options: Iterable[str] = (),
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        instantiate: Iterable[str] = (),
+    ) -> Module:
+        """Compile CUDA C++, given as text or as a Path, on this thread. It is cached on disk.
+
+        `instantiate` names the template kernels to make, such as `"scale<float>"`.
+        """
+        self._link.check_open()
+        whole = Source.of(
+            source, options=options, include_dirs=include_dirs, instantiate=instantiate
+        )
+        return Module(self._link, self._link.backend.compile(whole), described=True)
+
+    def load(self, path: str | os.PathLike[str]) -> Module:
+        """Load a PTX, cubin or fatbin file. Only its parameters' sizes are known: see `kernel`."""
+        return Module(self._link, read_image(path), described=False)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
+        """A buffer of unset memory. If there is no room, work that needs it fails."""
+        return allocate(self._link, as_shape(shape), as_dtype(dtype))
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
+        return allocate(self._link, as_shape(shape), as_dtype(dtype), zeroed=True)
+
+    def upload(
+        self, array: ArrayLike, dtype: DTypeLike | None = None, *, borrow: bool = False
+    ) -> Buffer:
+        """A buffer with the array's contents, converted to `dtype` if that is given.
+
+        Returns once the array has been read. With `borrow` it returns at once, and the array must
+        not change until later work on the buffer, or a fence, has ended.
+        """
+        return upload(self._link, host_array(array, dtype), borrow)
+
+    def pinned(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        """An unset NumPy array in page-locked memory, which copies at the full speed of the bus."""
+        self._link.check_open()
+        shape, dtype = as_shape(shape), as_dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        try:
+            memory = _PinnedMemory(self._link, min(nbytes, 2**62))
+        except MemoryError:
+            raise OutOfMemoryError(f"the host cannot pin {nbytes} bytes. Ask for less.") from None
+        return np.asarray(memory).view(dtype).reshape(shape)
+
+    def record(self, operation: Operation[T]) -> Operation[T]:
+        """Make a chain of device steps into a graph, for running many times. Nothing runs now.
+
+        Each run is one message, and its launches go out as one CUDA graph. The graph keeps the
+        memory that they use, even if those buffers are freed.
+        """
+        return record(self._link, operation)
+
+    def fence(self) -> Call[None]:
+        """A call that ends when all earlier work has, from any thread.
+
+        It raises this thread's first unobserved failure on the device, once.
+        """
+        return self._link.fence()
+
+    def stats(self) -> GpuStats:
+        """Read without queueing."""
+        own = attrs.asdict(self._handle.stats(), recurse=False)
+        launches, batched, in_flight, live = self._link.client.counts()
+        return GpuStats(
+            **own, launches=launches, batched_launches=batched, in_flight=in_flight, live_bytes=live
+        )
+
+    def on_fault(self, hook: Callable[[DeviceFaultError], object], /) -> None:
+        """As `DeviceHandle.on_fault`."""
+        self._handle.on_fault(hook)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Finish earlier work and release the device's memory and code, for all its clients."""
+        self._handle.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._handle.__exit__(*exc_info)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._handle.__aexit__(*exc_info)
+
+    def __repr__(self) -> str:
+        return f"<Gpu {self.device_id} ({self.name}), {self._link.slot.kind}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} cannot be pickled. Open the device in the other process.")
+
+
+def open(
+    device: DeviceName = None,
+    *,
+    kind: Kind | None = None,
+    streams: Policy | int | None = None,
+    batching: bool | None = None,
+    max_pending: int | None = None,
+    on_full: OnFull | None = None,
+) -> Gpu:
+    """Open a device, or join it if it is open. An option that conflicts raises ValueError.
+
+    Args:
+        device: "cuda:1", 1, a UUID, "host:0", or "auto" for the first GPU or else the host. None
+            reads GPUACTORS_DEVICE, and is otherwise "cuda:0".
+        kind: As for `DeviceHandle`, and so are `max_pending` and `on_full`.
+        streams: How commands get streams: "per_thread" (over four; or give a number up to 8),
+            "round_robin" or "single". It affects only speed.
+        batching: Whether launches that have queued up go out as one graph. On by default.
+    """
+    device_id, asked = find_device(device), Settings(streams=streams, batching=batching)
+
+    def connect(args: tuple[Settings] | None) -> DeviceHandle[GpuServer]:
+        return DeviceHandle(
+            GpuServer, device_id, args=args, kind=kind, max_pending=max_pending, on_full=on_full
+        )
+
+    try:
+        handle = connect(None if asked == Settings() else (asked,))
+    except ServiceExistsError:
+        handle = connect(None)
+    for name in attrs.fields_dict(Settings):
+        fixed = getattr(handle.utilities[1], name)
+        if getattr(asked, name) is not None and getattr(asked.resolved(), name) != fixed:
+            raise ValueError(
+                f"{device_id} is already open with {name}={fixed!r}, not {getattr(asked, name)!r}. "
+                f"Leave {name} out, or close it first."
+            )
+    return Gpu(handle)

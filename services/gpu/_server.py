@@ -1,0 +1,89 @@
+"""The service that owns a device's context, streams, modules and memory."""
+
+from __future__ import annotations
+
+import typing
+import weakref
+from typing import Any, Literal
+
+import attrs
+
+from gpuactors.actors import DeviceId, DeviceService
+from gpuactors.actors._internal import this_party
+
+from ._devices import PARTITION, find_device, open_backend
+from ._link import Link
+
+Policy = Literal["per_thread", "round_robin", "single"]
+_DEFAULT_STREAMS = 4
+_MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.
+
+open_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """What the first `open` of a device fixes. None means the default, or whatever it has."""
+
+    streams: Policy | int | None = None
+    batching: bool | None = None
+
+    def __attrs_post_init__(self) -> None:
+        streams = self.streams
+        counted = type(streams) is int and 1 <= streams <= _MOST_STREAMS
+        if not (streams is None or counted or streams in typing.get_args(Policy)):
+            raise ValueError(
+                f"streams is one of {typing.get_args(Policy)}, or how many to share among "
+                f"threads, from 1 to {_MOST_STREAMS}; not {streams!r}"
+            )
+
+    def resolved(self) -> Settings:
+        streams = self.streams or "per_thread"
+        streams = "per_thread" if streams == _DEFAULT_STREAMS else streams
+        return Settings(streams=streams, batching=self.batching is None or bool(self.batching))
+
+
+class GpuServer(DeviceService):
+    """The service behind `gpu.handle`. Its work arrives as native commands, so it has no methods.
+
+    Calls sent to it run with the device's context current, in order with launches and copies.
+    """
+
+    _closes_last = True
+
+    def __init__(self, device_id: DeviceId, settings: Settings | None = None) -> None:
+        task = this_party().task
+        if task is None or task.slot.service_id.service_type is not type(self):
+            raise TypeError("a GpuServer is made by gpuactors.open(), not directly")
+        slot = task.slot
+        if device_id.backend == PARTITION and slot.kind != "channel":
+            raise ValueError(f'{device_id} is a share of a GPU, and needs kind="channel"')
+        self._settings = (settings or Settings()).resolved()
+        streams = self._settings.streams
+        policy = typing.get_args(Policy).index(streams) if isinstance(streams, str) else 0
+        count = streams if isinstance(streams, int) else _DEFAULT_STREAMS
+        self._link = Link(
+            slot, open_backend(device_id), policy, count, bool(self._settings.batching)
+        )
+        slot.device.hardware = self._link
+        open_links.add(self._link)
+
+    def utilities(self) -> tuple[Link, Settings]:
+        return self._link, self._settings
+
+    def close(self) -> None:
+        open_links.discard(self._link)
+        self._link.close()
+        self._link.slot.device.hardware = None
+
+    @classmethod
+    def _find_device(cls, device: Any) -> DeviceId:
+        return find_device(device)
+
+    def _invoke(self, work: typing.Callable[[], Any]) -> tuple[Any, None]:
+        entered = self._link.client.enter()
+        try:
+            return work(), None
+        finally:
+            if entered:
+                self._link.client.leave()

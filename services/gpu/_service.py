@@ -1,0 +1,139 @@
+"""The base of users' services that drive a GPU, with this library or any other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar
+
+import attrs
+
+from gpuactors import _native
+from gpuactors.actors import (
+    Call,
+    DeviceFaultError,
+    DeviceId,
+    DeviceService,
+    Error,
+    LaunchError,
+    Stage,
+)
+from gpuactors.actors._internal import holding
+
+from . import _frameworks
+from ._buffer import Buffer
+from ._devices import find_device
+from ._gpu import Gpu, open
+from ._refusals import Code, about, shown
+from ._work import READ, TOUCH, UPDATE, make_step
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Stream:
+    """A CUDA stream that the library owns. `int(stream)` is its handle, for cuBLAS and the like."""
+
+    _handle: int | None
+
+    def __index__(self) -> int:
+        if self._handle is None:
+            raise TypeError(
+                "a host device has no CUDA stream; there, other libraries' work is done on return"
+            )
+        return self._handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
+class GpuService(DeviceService):
+    """A service whose calls end when their GPU work does, while its runner goes on to the next.
+
+    Its constructor, its calls and `close` run with the device's context current, and with
+    `self.stream` as PyTorch's and CuPy's current stream. Launches made from them go there too.
+    """
+
+    gpu: Gpu
+    """The open device. It is set before `__init__` runs, as `stream` is."""
+    stream: Stream
+
+    @contextlib.contextmanager
+    def using(
+        self, *, reads: Buffer | Iterable[Buffer] = (), writes: Buffer | Iterable[Buffer] = ()
+    ) -> Iterator[None]:
+        """Order work that another library puts on `self.stream` against other uses of buffers."""
+        link = self.gpu._link
+        uses = [(b, -1, READ) for b in self._listed(reads)]
+        uses += [(b, -1, UPDATE) for b in self._listed(writes)]
+        if (serving := _native.serve(link.client.token)) != link.client.token:
+            _native.serve(serving)
+            raise RuntimeError("using() works only inside one of the service's own calls")
+        step = make_step(link, TOUCH, uses)
+        with holding(link.slot):  # Nobody else's command may come between the two.
+            link.hand_over([step], [], until_done=link.ordinal is None)
+            try:
+                yield
+            finally:
+                link.client.send([step])
+
+    def _listed(self, buffers: Buffer | Iterable[Buffer]) -> list[Buffer]:
+        listed = [buffers] if isinstance(buffers, Buffer) else list(buffers)
+        for buffer in listed:
+            if not isinstance(buffer, Buffer):
+                raise Code.NOT_A_BUFFER(f"using: {shown(buffer)} is not a Buffer. Leave it out.")
+            try:
+                buffer._check_usable(self.gpu._link)
+            except LaunchError as error:
+                raise about("using: one of these", error) from None
+        return listed
+
+    @classmethod
+    def _find_device(cls, device: Any) -> DeviceId:
+        return find_device(device)
+
+    @classmethod
+    def _build(cls, device_id: DeviceId, args: tuple[Any, ...]) -> Self:
+        service = cls.__new__(cls)
+        service._adopt(device_id)
+        _, built = service._invoke(lambda: cls.__init__(service, device_id, *args))
+        if built is not None:
+            built.result()
+        return service
+
+    def _adopt(self, device_id: DeviceId) -> None:
+        if self.stage is not Stage.DOWNSTREAM:
+            raise TypeError(f"{type(self).__name__} drives a GPU, so its stage must be DOWNSTREAM")
+        gpu = open(device_id)
+        handle = None if gpu._link.ordinal is None else gpu._link.client.service_stream()
+        # Not by assignment, which a frozen subclass would refuse.
+        vars(self).update(gpu=gpu, stream=Stream(handle))
+
+    def _invoke(self, work: Callable[[], T]) -> tuple[T, Call[Any] | None]:
+        link = self.gpu._link
+        serving = _native.serve(link.client.token)
+        try:
+            with contextlib.ExitStack() as stack:
+                if link.ordinal is not None and link.client.enter():
+                    stack.callback(link.client.leave)
+                    _frameworks.make_current(stack, link.ordinal, self.stream)
+                value = work()
+            return value, self._mark(work)
+        except Exception as error:
+            # Another library reports a fault in words of its own, and may be the first to see it.
+            with contextlib.suppress(Error):
+                self._mark(work)
+            if (fault := link.slot.device.fault) and not isinstance(error, DeviceFaultError):
+                raise fault from error
+            raise
+        finally:
+            _native.serve(serving)
+
+    def _mark(self, keep: object) -> Call[None] | None:
+        """A call that ends with what is on the stream now, and holds the arguments until then."""
+        link = self.gpu._link
+        if link.slot.closed.done() or link.slot.device.alarm.done():
+            # No work can be left to wait for; but if a fault lost it, the call shares that end.
+            return link.slot.device.alarm if link.slot.device.fault else None
+        call: Call[None] = link.client.send([make_step(link, TOUCH, ())], keep)
+        return call

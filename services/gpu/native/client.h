@@ -1,0 +1,59 @@
+// The objects that Python holds. All of it needs the GIL, and none of it is seen by the engine.
+#pragma once
+
+#include "actors/native/outcome.h"
+#include "engine.h"
+
+namespace ga {
+
+// The user's claim on a block, shared by a buffer and its views.
+class Lease {
+ public:
+  Lease(Block* block, std::weak_ptr<Mailbox> mailbox)
+      : block(block), mailbox_(std::move(mailbox)) {}
+  Lease(const Lease&) = delete;
+  ~Lease();
+
+  // Neither blocks nor runs Python, so a finaliser may do it at any moment.
+  void end();
+  // Likewise. Lets go of a hold once all untracked launches, and the work that is on the `foreign`
+  // streams, have ended. Owns `keep` until then.
+  void release_later(Ref<Block>, std::vector<Stream> foreign = {}, PyObject* keep = nullptr) const;
+
+  Block* const block;
+
+ private:
+  const std::weak_ptr<Mailbox> mailbox_;
+};
+
+// The native base of Buffer.
+struct View {
+  bool overlaps(const View& other) const {
+    return lease == other.lease && offset < other.offset + other.bytes &&
+           other.offset < offset + bytes;
+  }
+
+  std::shared_ptr<Lease> lease;
+  std::uint64_t offset;  // In a block that is not owned: the address itself.
+  std::size_t bytes;
+  int type;  // Python numbers each dtype.
+};
+
+// One open device.
+struct Client {
+  // Wraps the command in a Call and sends it. Null, with an error set, if it was refused.
+  PyObject* send(Ref<Command>, PyTypeObject* type);
+
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Mailbox> mailbox;
+  Port* port;
+  bool queues;  // False on the lock kinds.
+  nb::object port_owner, runner, call_type, buffer_type;
+  nb::object send_slowly;  // Does all that a plain post cannot: run inline, wait, or raise.
+};
+
+void bind_exchange(nb::module_&);
+void bind_launcher(nb::module_&);
+Ref<Code> code_of(nb::handle kernel);
+
+}  // namespace ga

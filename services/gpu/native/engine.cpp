@@ -1,0 +1,309 @@
+// The engine's life, and the path of a command through it. steps.cpp runs the steps themselves.
+#include "engine.h"
+
+namespace ga {
+namespace {
+
+// From this many commands on, they share markers and go out in chains. Below it each has its own
+// marker, so that a short kernel's call does not wait for a long one sent just after it.
+constexpr std::size_t kBacklog = 8;
+constexpr std::size_t kChainLengths[] = {64, 16, 4};
+// CUDA's own queues block, spinning, at about a thousand launches; wait here instead.
+constexpr std::size_t kMostInFlight = 1024;
+constexpr std::size_t kMostInFlightIfTold = 4096;
+// Memory that only unfinished work holds. Past this, allocations wait for the device.
+constexpr std::size_t kMostDoomedBytes = 256 << 20;
+constexpr std::size_t kMostFailuresKept = 1024;
+
+Command& command_of(const Ref<Message>& message) { return static_cast<Command&>(*message); }
+
+}  // namespace
+
+Engine::Engine(std::shared_ptr<Backend> device, Ref<Ticket> alarm, Options chosen)
+    : options(std::move(chosen)),
+      backend(std::move(device)),
+      flight_(backend, std::move(alarm), options.device),
+      heap(make_fork_safe<Heap>(backend, flight_.waker())),
+      follower_(options.caches),
+      streams_(*backend, flight_, heap) {}
+
+Status Engine::start() {
+  Entered entered(*backend);
+  void* pinned = nullptr;
+  Status status =
+      entered.status ? entered.status : backend->allocate_pinned(Arena::kBytes, &pinned);
+  if (status != kOk) return status;
+  arena_ = std::make_shared<Arena>(heap, pinned);
+  flight_.start(heap);
+  return kOk;
+}
+
+void Engine::close() {
+  std::lock_guard lock(issuing_);
+  if (std::exchange(closed_, true)) return;
+  flight_.stop();
+  if (abandoned_.load()) return;
+  Entered entered(*backend);
+  streams_.destroy();
+  copiers_.stop();
+  epoch_.reset();
+  flight_.destroy_events();
+  for (void* slot : slots_) {
+    if (slot) heap->release_pinned(slot);
+  }
+  {
+    std::lock_guard arena_lock(mutex_);
+    arena_.reset();
+  }
+  heap->close();
+}
+
+void Engine::abandon(FailurePtr failure) {
+  abandoned_.store(true);
+  flight_.lose(std::move(failure));
+}
+
+std::shared_ptr<Arena> Engine::arena() {
+  if (heap->origin.inherited()) return nullptr;
+  std::lock_guard lock(mutex_);
+  return arena_;
+}
+
+void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
+  Entered entered(*backend);
+  bool lazily = backlog || batch.size() >= kBacklog;
+  for (const Ref<Message>& message : batch) {
+    if (command_of(message).cpu >= 0) follower_.follow(command_of(message).cpu);
+  }
+  while (!batch.empty()) {
+    flight_.attend(true);
+    std::size_t before = flight_.commands();
+    batch = batch.subspan(issue_some(batch, lazily));
+    if (batch.empty() || flight_.reap()) continue;
+    rest();
+    await_progress(kMilli * 100, before);
+  }
+  if (lazily || flight_.commands() > kBacklog) flight_.reap();
+}
+
+bool Engine::poll() {
+  if (flight_.idle()) return false;
+  flight_.attend(true);
+  Entered entered(*backend);
+  return flight_.reap();
+}
+
+bool Engine::try_issue(Command& command) {
+  Entered entered(*backend);
+  Ref<Message> message(&command);
+  bool issued = issue_some({&message, 1}, false);
+  rest();
+  return issued;
+}
+
+void Engine::await_progress(Nanos longest, std::size_t commands_seen) {
+  flight_.await(longest, [&] { return flight_.commands() != commands_seen || flight_.idle(); });
+}
+
+// Returns how many it issued before one had to wait.
+std::size_t Engine::issue_some(std::span<Ref<Message>> batch, bool lazily) {
+  std::lock_guard lock(issuing_);
+  std::size_t done = 0;
+  if (closed_ || flight_.lost()) {
+    FailurePtr failure = flight_.loss();
+    if (!failure) failure = make_failure("ClosedError", {options.device + " was closed"});
+    for (Ref<Message>& message : batch) message->reject(failure);
+    return batch.size();
+  }
+  if (flight_.commands() >= (flight_.is_told() ? kMostInFlightIfTold : kMostInFlight)) return 0;
+  while (done < batch.size()) {
+    if (std::size_t chained = lazily ? issue_chain(batch.subspan(done)) : 0) {
+      done += chained;
+      continue;
+    }
+    Command& command = command_of(batch[done]);
+    // Anything but a plain launch has a result, or someone waiting for it.
+    bool urgent = !lazily || command.extras;
+    if (!issue(command)) break;
+    if (urgent && command.stream >= 0) streams_.mark(command.stream);
+    ++done;
+  }
+  streams_.mark_all();
+  return done;
+}
+
+int Engine::stream_for(Command& command) {
+  if (command.stream >= 0) return command.stream;
+  const Step& last = command[command.size() - 1];
+  bool alone = command.size() == 1 + (command[0].kind == Step::kAllocate);
+  if (alone && last.host && last.count > Arena::kLargestPiece) {
+    return last.kind == Step::kUpload ? Streams::kUploads : Streams::kDownloads;
+  }
+  if (options.policy == kSingle) return 0;
+  return (options.policy == kPerThread ? command.sender : turn_++) % options.streams;
+}
+
+// Sends the plain launches at the head of the batch as one graph, and returns how many.
+std::size_t Engine::issue_chain(std::span<Ref<Message>> batch) {
+  if (!options.chains || tracing() || (options.policy == kRoundRobin && options.streams > 1)) {
+    return 0;
+  }
+  int stream = -1;
+  chain_steps_.clear();
+  for (const Ref<Message>& message : batch) {
+    Command& command = command_of(message);
+    if (command.extras || command.only.kind != Step::kLaunch || !admit(command, command.only))
+      break;
+    int own = stream_for(command);
+    if (std::exchange(stream, own) != own && !chain_steps_.empty()) break;
+    chain_steps_.push_back(&command.only);
+  }
+  auto fits = [&](std::size_t length) { return length <= chain_steps_.size(); };
+  auto length = std::ranges::find_if(kChainLengths, fits);
+  if (length == std::end(kChainLengths)) return 0;
+  stream = stream_for(command_of(batch[0]));
+  if (streams_.open(stream) != kOk || !launch_chain(stream, {chain_steps_.data(), *length}))
+    return 0;
+  for (const Ref<Message>& message : batch.first(*length)) {
+    Command& command = command_of(message);
+    command.stream = stream;
+    command.order = issued_.load(std::memory_order_relaxed);
+    count(issued_, 1);
+    command.set(Ticket::kIssued);
+    streams_.adopt(Ref(&command));
+  }
+  return *length;
+}
+
+// False if the command must wait for memory.
+bool Engine::issue(Command& command) {
+  if (command[0].kind == Step::kAllocate && !allocate(command)) return false;
+  command.order = issued_.load(std::memory_order_relaxed);
+  count(issued_, 1);
+  Command::Extras* extras = command.extras.get();
+  if (extras) extras->issued_at = now();
+  if (command[0].kind == Step::kFence) {
+    streams_.mark_all();
+    for (int s = 0; s < kMaxStreams; ++s) extras->fence[s] = streams_.latest(s);
+    command.set(Ticket::kIssued);
+    flight_.add_fence(Ref(&command));
+    return true;
+  }
+
+  std::size_t done = 0;
+  Status status = kOk;
+  bool reaches_device =
+      !command.outcome && !(command.size() == 1 && command[0].kind == Step::kAllocate);
+  if (reaches_device && admit(command, command[0])) {
+    command.stream = stream_for(command);
+    status = streams_.open(command.stream);
+    if (status == kOk) status = run_steps(command, &done);
+    reaches_device = streams_[command.stream];
+  } else {
+    reaches_device = false;
+  }
+  if (status != kOk && !is_sticky(status)) {
+    command.outcome = explain(command[std::min(done, command.size() - 1)], status);
+  }
+  if (command.outcome) fail(command, done, command.outcome);
+  if (command[0].kind == Step::kAllocate) command[0].uses[0].block->ready.store(true);
+
+  command.set(Ticket::kIssued);
+  if (!reaches_device) {
+    command.stream = -1;
+    if (is_sticky(status)) flight_.fault(status);
+    command.reject(flight_.lost() ? flight_.loss() : std::move(command.outcome));
+    return true;
+  }
+  if (extras && extras->issued && !is_sticky(status)) extras->issued->settle(command.outcome);
+  streams_.adopt(Ref(&command));
+  if (is_sticky(status)) {
+    streams_.mark_all();
+    flight_.fault(status);
+  }
+  return true;
+}
+
+// False if it must wait. Running one by one, earlier work would have ended and given back its
+// memory; so only with nothing in flight is the device really full.
+bool Engine::allocate(Command& command) {
+  Block& block = *command[0].uses[0].block;
+  auto busy = [this] {
+    streams_.mark_all();
+    return flight_.commands() > 0;
+  };
+  if (heap->doomed_bytes() > std::max(kMostDoomedBytes, 2 * block.bytes) && busy()) return false;
+  bool may_gain = heap->doomed_bytes() > 0;
+  Status status = heap->allocate(block);
+  if (status == kOutOfMemory && may_gain) {
+    if (busy()) return false;
+    status = heap->allocate(block);  // That work may have ended just now.
+  }
+  if (is_sticky(status)) flight_.fault(status);
+  if (status != kOk)
+    command.outcome = flight_.lost() ? flight_.loss() : explain(command[0], status);
+  return true;
+}
+
+// False, with the command's outcome set, if the step would read what a failure left unwritten.
+bool Engine::admit(Command& command, const Step& step) {
+  auto check = [&](Block& block, bool reads) {
+    bool missing = block.kind == Block::kOwned && !block.address.load(std::memory_order_relaxed);
+    if (!block.poison || !(reads || missing) || command.outcome) return;
+    // One cause is reported to one thread once. Anyone else, or anyone later, gets it afresh.
+    if (block.poisoner != command.sender || block.poison->observed.load()) {
+      block.poison = make_failure(block.poison->type, block.poison->arguments);
+      block.poisoner = command.sender;
+    }
+    command.outcome = block.poison;
+  };
+  if (step.kind == Step::kFree) return true;
+  if (step.code) check(*step.code->module, true);
+  for (const Use& use : step.uses) check(*use.block, use.access != Use::kOverwrite);
+  return !command.outcome;
+}
+
+void Engine::fail(Command& command, std::size_t from_step, FailurePtr failure) {
+  for (std::size_t i = from_step; i < command.size(); ++i) {
+    for (const Use& use : command[i].uses) {
+      if (use.access == Use::kRead) continue;
+      use.block->poison = failure;
+      use.block->poisoner = command.sender;
+    }
+  }
+  if (flight_.lost()) return;
+  std::lock_guard lock(mutex_);
+  std::erase_if(failures_, [](Unobserved& u) { return u.failure->observed.load(); });
+  if (std::ranges::count(failures_, failure, &Unobserved::failure)) return;
+  if (failures_.size() == kMostFailuresKept) {
+    failures_.pop_front();
+    ++forgotten_;
+  }
+  failures_.push_back({command.sender, now(), std::move(failure)});
+}
+
+std::vector<Engine::Unobserved> Engine::unobserved() {
+  std::lock_guard lock(mutex_);
+  std::erase_if(failures_, [](Unobserved& u) { return u.failure->observed.load(); });
+  return {failures_.begin(), failures_.end()};
+}
+
+Status Engine::service_stream(Stream* out) {
+  std::lock_guard lock(issuing_);
+  Entered entered(*backend);
+  Status status = streams_.open(Streams::kService);
+  *out = streams_[Streams::kService];
+  return status;
+}
+
+void Engine::skip_waits() {
+  std::lock_guard lock(issuing_);
+  streams_.skips_waits = true;
+}
+
+void Engine::trace(std::size_t limit) {
+  if (limit) flight_.trace(limit);
+  tracing_.store(limit > 0);
+}
+
+}  // namespace ga

@@ -1,0 +1,1 @@
+../../../services/_facade/_pytest_plugin.py
