@@ -37,32 +37,50 @@ from gpuactors.actors import (
 
 if typing.TYPE_CHECKING:
     from gpuactors import ops
-    from gpuactors.services.gpu._arguments import RawPointer, TileMem
-    from gpuactors.services.gpu._buffer import Buffer
-    from gpuactors.services.gpu._devices import DeviceInfo, devices
-    from gpuactors.services.gpu._geometry import LaunchConfig
-    from gpuactors.services.gpu._gpu import Gpu, GpuStats, open
-    from gpuactors.services.gpu._kernel import Kernel, LaunchBuilder
-    from gpuactors.services.gpu._module import Module
-    from gpuactors.services.gpu._operation import Operation
-    from gpuactors.services.gpu._plan import Binding, DispatchPlan, PlanResult
-    from gpuactors.services.gpu._server import GpuServer
-    from gpuactors.services.gpu._service import GpuService
+    from gpuactors.services.gpu import (
+        Binding,
+        Buffer,
+        DeviceInfo,
+        DispatchPlan,
+        Gpu,
+        GpuServer,
+        GpuService,
+        GpuStats,
+        Kernel,
+        LaunchBuilder,
+        LaunchConfig,
+        Module,
+        Operation,
+        PlanResult,
+        RawPointer,
+        TileMem,
+        devices,
+        open,
+    )
     from gpuactors.services.pool import DeviceReport, JobFailure, Pool, PoolStats, Results
 else:
     # Imported on first use: NumPy alone takes longer to import than all the rest.
     _LATER = {
-        "services.gpu._arguments": ["RawPointer", "TileMem"],
-        "services.gpu._buffer": ["Buffer"],
-        "services.gpu._devices": ["DeviceInfo", "devices"],
-        "services.gpu._geometry": ["LaunchConfig"],
-        "services.gpu._gpu": ["Gpu", "GpuStats", "open"],
-        "services.gpu._kernel": ["Kernel", "LaunchBuilder"],
-        "services.gpu._module": ["Module"],
-        "services.gpu._operation": ["Operation"],
-        "services.gpu._plan": ["Binding", "DispatchPlan", "PlanResult"],
-        "services.gpu._server": ["GpuServer"],
-        "services.gpu._service": ["GpuService"],
+        "services.gpu": [
+            "Binding",
+            "Buffer",
+            "DeviceInfo",
+            "DispatchPlan",
+            "Gpu",
+            "GpuServer",
+            "GpuService",
+            "GpuStats",
+            "Kernel",
+            "LaunchBuilder",
+            "LaunchConfig",
+            "Module",
+            "Operation",
+            "PlanResult",
+            "RawPointer",
+            "TileMem",
+            "devices",
+            "open",
+        ],
         "services.pool": ["DeviceReport", "JobFailure", "Pool", "PoolStats", "Results"],
     }
 
