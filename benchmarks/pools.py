@@ -1,0 +1,132 @@
+"""What a pool costs: finishing time on uneven jobs, overhead beside Dask, and growth with size.
+
+The jobs sleep or do nothing, on host devices, so this measures scheduling and no GPU.
+"""
+
+import importlib.util
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import gpuactors as ga
+
+EIGHT = [f"host:{i}" for i in range(8)]
+WORKERS = 2  # For the comparison with Dask, whose worker processes are slow to start.
+ROUNDS = 3
+
+
+def row(name, contender, value, unit):
+    return {"row": name, "contender": contender, "value": value, "unit": unit}
+
+
+def check(results, count):
+    """Raise unless the results are 1, 2, ... count. Holds none of them."""
+    for expected, result in zip(range(1, count + 1), results, strict=True):
+        if result != expected:
+            raise AssertionError(f"got {result!r}, not {expected}")
+
+
+def microseconds_per_job(run, count, rounds=ROUNDS):
+    check(run(50), 50)
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        check(run(count), count)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) / count * 1e6
+
+
+def by_map(pool):
+    return lambda count: pool.map(lambda _, n: n + 1, range(count))
+
+
+def by_spawn(pool):
+    def run(count):
+        job = lambda _, n: n + 1  # noqa: E731
+        calls = [pool.spawn(job, n) for n in range(count)]
+        return (call.result() for call in calls)
+
+    return run
+
+
+def uneven_jobs():
+    """The ideal is the total time shared out evenly, which no order of whole jobs can beat."""
+    chance = random.Random(0)
+    naps = [chance.choice([0.01, 0.02, 0.04, 0.12]) for _ in range(400)]
+    with ga.Pool(EIGHT) as pool:
+        start = time.perf_counter()
+        check(pool.map(lambda _, n: time.sleep(naps[n]) or n + 1, range(len(naps))), len(naps))
+        took = time.perf_counter() - start
+    name = "400 sleeping jobs of 10 to 120 ms on 8 devices"
+    return [row(name, "gpuactors", 100 * sum(naps) / len(EIGHT) / took, "% of ideal")]
+
+
+def dask_overhead(isolation):
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(
+            host="127.0.0.1",
+            dashboard_address=None,
+            # Without a dashboard the scheduler still serves HTTP, by default on port 8787.
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            protocol="tcp://",  # Dask's in-process transport probes a public address.
+            n_workers=WORKERS,
+            threads_per_worker=1,
+            processes=isolation == "process",
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        return microseconds_per_job(
+            lambda count: client.gather(client.map(lambda n: n + 1, range(count), pure=False)), 400
+        )
+
+
+def overhead(isolation, count):
+    name = f"empty job, {WORKERS} workers, {isolation} isolation"
+    with ga.Pool(EIGHT[:WORKERS], isolation=isolation) as pool:
+        found = [row(name, "gpuactors", microseconds_per_job(by_map(pool), count), "µs")]
+    if importlib.util.find_spec("distributed"):
+        # In a process of its own: Dask leaves threads behind, which would slow the later rows.
+        command = [sys.executable, __file__, "--dask", isolation]
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+        found.append(row(name, "Dask", json.loads(done.stdout), "µs"))
+    return found
+
+
+def peak_bytes(run, count):
+    tracemalloc.start()
+    try:
+        check(run(count), count)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def growth():
+    found = []
+    with ga.Pool(EIGHT) as pool:
+        for count in 10_000, 100_000:
+            for way, run in ("map", by_map(pool)), ("spawn", by_spawn(pool)):
+                took = microseconds_per_job(run, count, rounds=1)
+                found.append(row(f"time per job, {way} of {count:,}", "gpuactors", took, "µs"))
+            peak = peak_bytes(by_map(pool), count) / 1024
+            found.append(row(f"peak Python memory, map of {count:,}", "gpuactors", peak, "KiB"))
+    return found
+
+
+def rows(device: str) -> list[dict]:
+    """The same rows whatever the device: no kernel runs."""
+    return [*uneven_jobs(), *overhead("thread", 5000), *overhead("process", 1500), *growth()]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--dask"]:
+        print(dask_overhead(sys.argv[2]))
+    else:
+        for one in rows("host:0"):
+            print(f"{one['row']:50} {one['contender']:10} {one['value']:9.1f} {one['unit']}")

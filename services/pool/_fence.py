@@ -1,0 +1,70 @@
+"""Running a job to the end of its device work, wherever the device is open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gpuactors.actors import DeviceId, Error
+from gpuactors.actors._internal import Slot, check_result, tasks, this_party
+
+from ..gpu import open as open_gpu
+from ..gpu._link import Link
+
+
+def run_fenced(
+    slot: Slot, fn: Callable[..., Any], held: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there."""
+    before = slot.device.idle_marks()
+    try:
+        value = fn(held, *args, **kwargs)
+        check_result(value)
+    except BaseException as error:
+        # Its memory is counted as free from now on, and its failures must not pass to the next job.
+        if (failure := _fence(slot, before)) is not None and type(failure) is not type(error):
+            error.add_note(f"Its device work failed too: {type(failure).__name__}: {failure}")
+        raise
+    if (failure := _fence(slot, before)) is not None:
+        raise failure
+    return value
+
+
+def _fence(slot: Slot, before: list[int]) -> BaseException | None:
+    device = slot.device
+    if not isinstance(link := device.hardware, Link):
+        return None
+    # A fence costs several times what the rest of a job does, so a job that sent nothing has none.
+    if -1 not in before and device.idle_marks() == before:
+        return None
+    try:
+        return link.fence().exception()
+    except Error as refusal:
+        return refusal
+
+
+class PoolWorker:
+    """The service of a child whose pool has none."""
+
+    def __init__(self, device_id: DeviceId) -> None:
+        self.gpu = open_gpu(device_id)
+
+
+class _Wrapped:
+    """A job's function, under its own name so that messages about it make sense."""
+
+    def __init__(self, task: tasks.Task) -> None:
+        self.fn = task.fn
+        self.__qualname__ = task.name
+
+
+class WorkerJob(_Wrapped):
+    def __call__(self, worker: PoolWorker, /, *args: Any, **kwargs: Any) -> Any:
+        return run_fenced(worker.gpu._link.slot, self.fn, worker.gpu, args, kwargs)
+
+
+class ServiceJob(_Wrapped):
+    def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
+        task = this_party().task
+        assert task is not None
+        return run_fenced(task.slot, self.fn, service, args, kwargs)

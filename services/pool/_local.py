@@ -1,0 +1,321 @@
+"""A pool on this machine: a worker thread for each job that can run at once.
+
+A worker that ends a job schedules the next ones itself, and is first in line for its own device,
+so a backlog runs with no thread switch between jobs.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gpuactors._native import Outcome
+from gpuactors.actors import (
+    CancelledError,
+    DeviceNotFoundError,
+    OutOfMemoryError,
+)
+from gpuactors.actors._internal import Party, detach, notifier, this_party
+
+from . import _deadlock
+from ._blame import Blame
+from ._engine import Engine, no_device_left
+from ._job import Job, Options
+from ._schedule import Place, Schedule
+from ._sites import Fate, Site, name_of
+from ._stats import Account, DeviceHealth, DeviceReport
+
+
+class Worker:
+    def __init__(self, station: Station) -> None:
+        self.station = station
+        self.mail: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self.party: Party | None = None
+        self.job: Job | None = None
+        self.crashes_seen = 0  # The station's, as its job started.
+
+
+class Station(Place):
+    """A device, with its site and its workers."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site.name, site.slots, 0)
+        self.site = site
+        self.account = Account()
+        self.workers = [Worker(self) for _ in range(site.slots)]
+        self.idle = list(self.workers)
+        self.crashes = 0  # Attempts that were in its process when that died.
+        self.recovering = 0  # Workers that wait for its next process.
+        self.last_error: BaseException | None = None
+
+
+class LocalEngine(Engine):
+    def __init__(self, sites: Sequence[Site], retries: int) -> None:
+        super().__init__(retries)
+        self.stations = {site.name: Station(site) for site in sites}
+        self.workers = [worker for s in self.stations.values() for worker in s.workers]
+        self.accounts = {name: station.account for name, station in self.stations.items()}
+        self.schedule: Schedule[Job] = Schedule(list(self.stations.values()))
+        self.summary = f"{', '.join(self.stations)}, {sites[0].summary}"
+        self._blame = Blame(self.schedule.places)
+        self._threads: dict[Worker, threading.Thread] = {}
+        self._gone: set[Worker] = set()
+        self._unopened = len(sites)
+        self._setback: BaseException | None = None  # The first failure to open or close.
+        self._dismissed = False
+
+    def __str__(self) -> str:
+        return f"the pool of {', '.join(self.stations)}"
+
+    # On any thread.
+
+    def device_name(self, device: Any) -> str:
+        if (name := name_of(device)) not in self.stations:
+            raise DeviceNotFoundError(f"{name} is not in {self}. Name one of those.")
+        return name
+
+    def check(self, options: Options) -> None:
+        if options.run_limit is not None and not self.workers[0].station.site.kills:
+            raise ValueError(
+                'run_limit needs isolation="process", because a thread cannot be killed. '
+                "To only stop waiting, use result(timeout) and cancel()."
+            )
+        if options.memory and (error := self._too_big(options)) is not None:
+            raise error
+
+    def admit(self) -> None:
+        super().admit()
+        if not self.schedule.places:
+            raise no_device_left("another job", self.accounts)
+
+    def report(self) -> dict[str, DeviceReport]:
+        closed = self.closed._done()
+        return {
+            name: station.account.report(
+                station.site.restarts(), closed, None if self.stopped else station.site.broken()
+            )
+            for name, station in self.stations.items()
+        }
+
+    def running(self) -> list[Job]:
+        return [job for worker in self.workers if (job := worker.job) is not None]
+
+    def width(self) -> int:
+        return len(self.workers)
+
+    def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
+        if isinstance(call, Job):
+            return _deadlock.holders(self, call)
+        return [worker.party for worker in self.workers if worker.job is not None]
+
+    def _too_big(self, options: Options) -> BaseException | None:
+        stations = [s for s in self.stations.values() if options.device in (None, s.name)]
+        largest = max(stations, key=lambda station: station.memory)
+        if largest.memory >= options.memory:
+            return None
+        return OutOfMemoryError(
+            f"a job that needs {options.memory:,} bytes could never start: the largest device it "
+            f"may use, {largest}, has {largest.memory:,}. Ask for less, or split the job."
+        )
+
+    # With the lock.
+
+    def _enqueue(self, job: Job) -> None:
+        if job.options.device is not None:
+            job.pin = self.stations[job.options.device]
+        if not self.schedule.add(job):
+            self.end(job, None, no_device_left(job, self.accounts))
+
+    def _recall(self, job: Job) -> None:
+        if self.schedule.withdraw(job):
+            self.end_cancelled(job)
+        elif isinstance(job.place, Station):
+            job.place.site.recall(job.task)
+
+    def _advance(self) -> float | None:
+        now = time.monotonic()
+        for place in self.schedule.places:
+            if place.rests_until <= now:
+                place.rests_until = 0.0
+        self._dispatch(now)
+        rests = [place.rests_until for place in self.schedule.places if place.rests_until]
+        return min(rests) - now if rests else None
+
+    def _dispatch(self, now: float) -> None:
+        again = True
+        while again:
+            again = False
+            for job in self.schedule.take(now):
+                station = job.place
+                assert isinstance(station, Station)
+                if not job.call._start() or job.call._cancel_requested:
+                    self.schedule.finish(job)
+                    self.end_cancelled(job)
+                    again = True
+                    continue
+                self.wait_time += now - job.since
+                job.since = now
+                station.account.occupy(1, now)
+                worker = station.idle.pop()
+                worker.job, worker.crashes_seen = job, station.crashes
+                worker.mail.put(job)
+
+    def _attempted(
+        self, worker: Worker, job: Job, value: object, error: BaseException | None, fate: Fate
+    ) -> None:
+        station, now = worker.station, time.monotonic()
+        self.schedule.finish(job)
+        self.run_time += now - job.since
+        station.account.occupy(-1, now)
+        worker.job = None
+        job.since = now
+        if error is None:
+            station.account.jobs += 1
+            job.attempts, job.device = job.attempts + 1, station.name
+            if condemned := self._blame.succeeded(job, station):
+                self._quarantine(condemned)
+            self.end(job, value, None)
+            return
+        if fate in (Fate.CRASHED, Fate.OVERRAN):
+            # If it had company, any of them may be the cause. Each runs again, alone, to find out.
+            others = any(other.job is not None for other in station.workers)
+            shared = others or station.crashes > worker.crashes_seen
+            station.crashes += 1
+            if fate is Fate.CRASHED and shared and not job.alone:
+                job.alone, fate = True, Fate.WRONGED
+        if (reason := station.site.broken()) is not None:
+            self._retire(station, "faulted", reason)
+        if self.aborted or (job.call._cancel_requested and fate is Fate.WRONGED):
+            self.end_cancelled(job)
+        elif fate is Fate.WRONGED:
+            self._enqueue(job)
+        else:
+            self._failed(station, job, error)
+
+    def _failed(self, station: Station, job: Job, error: BaseException) -> None:
+        station.account.jobs += 1
+        job.attempts, job.device = job.attempts + 1, station.name
+        if isinstance(error, CancelledError) and job.call._cancel_requested:
+            self.end(job, None, error)
+            return
+        station.account.failures += 1
+        station.last_error = error
+        job.tried += (station,)
+        self._quarantine(self._blame.failed(job, station, job.since))
+        if station.rests_until > job.since:
+            self.ring()  # The dispatcher keeps the time.
+        job.devices_lost += station.account.health == "faulted"
+        if not (self.may_retry(job) and self.schedule.add(job)):
+            self.end(job, None, error)
+
+    def _quarantine(self, places: list[Place]) -> None:
+        for place in places:
+            station = self.stations[place.name]
+            assert station.last_error is not None
+            self._retire(station, "quarantined", station.last_error)
+
+    def _retire(self, station: Station, health: DeviceHealth, reason: BaseException) -> None:
+        if station.account.reason is not None:
+            return
+        station.account.health, station.account.reason = health, reason
+        self._blame.forget(station)
+        if not self.aborted:
+            words = "%s is %s, and gets no more jobs: %r", station.name, health, reason
+            notifier.defer(lambda: notifier.log.warning(*words))
+        for job in self.schedule.retire(station):
+            self.end(job, None, no_device_left(job, self.accounts))
+
+    def _recovering(self, station: Station, change: int) -> None:
+        station.recovering += change
+        station.ready = not station.recovering
+        if station.account.reason is None:
+            station.account.health = "healthy" if station.ready else "restarting"
+
+    def _opened(self, station: Station, error: BaseException | None) -> None:
+        station.memory = station.free_memory = station.site.memory
+        self._unopened -= 1
+        if error is not None:
+            self.ready._fail(error)
+        elif not self._unopened:
+            self.ready._resolve(None)
+
+    def _kill(self) -> None:
+        for station in self.stations.values():
+            station.site.kill()
+
+    def _stop(self) -> bool:
+        if not self._dismissed:
+            self._dismissed = True
+            for worker in self._threads:
+                worker.mail.put(None)
+        if len(self._gone) < len(self._threads):
+            return False
+        for thread in self._threads.values():
+            thread.join()
+        if self._setback is not None and not self.aborted:
+            self.closed._fail(self._setback, f"closing {self}")
+        return True
+
+    # The workers.
+
+    def _open(self) -> None:
+        for worker in self.workers:
+            self._threads[worker] = notifier.start_thread(
+                lambda worker=worker: self._work(worker),  # type: ignore[misc]
+                f"pool {worker.station.name}",
+            )
+
+    def _work(self, worker: Worker) -> None:
+        me = worker.party = this_party()
+        me.insider = True
+        station = worker.station
+        keeper = worker is station.workers[0]
+        try:
+            if keeper:
+                self.post(self._opened, station, _attempt(station.site.open))
+            while (job := worker.mail.get()) is not None:
+                self._run(worker, job)
+                del job
+            if keeper and (error := _attempt(station.site.close)) is not None:
+                self._setback = self._setback or error
+        finally:
+            self.post(self._gone.add, worker)
+
+    def _run(self, worker: Worker, job: Job) -> None:
+        station = worker.station
+        value, error, fate = station.site.attempt(job.task, job.options.run_limit)
+        if error is None:
+            job.task.forget()  # The arguments' finalisers must not run under the lock.
+        else:
+            detach(error)
+        restarts = error is not None and fate is not Fate.OWN and station.site.kills
+        with self.lock:
+            self._attempted(worker, job, value, error, fate)
+            if restarts:
+                self._recovering(station, 1)
+            else:
+                station.idle.append(worker)
+            self.read_inbox()
+            self._dispatch(time.monotonic())
+        if restarts:
+            # No job is given to the device meanwhile: another may be free sooner.
+            _attempt(station.site.recover)
+            self.post(self._recovered, worker)
+
+    def _recovered(self, worker: Worker) -> None:
+        station = worker.station
+        if not self.stopped and (reason := station.site.broken()) is not None:
+            self._retire(station, "faulted", reason)
+        self._recovering(station, -1)
+        station.idle.append(worker)
+
+
+def _attempt(action: Callable[[], object]) -> BaseException | None:
+    try:
+        action()
+    except BaseException as error:
+        return error
+    return None

@@ -1,0 +1,406 @@
+"""The pool, as its users see it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
+
+import attrs
+
+from gpuactors.actors import Call, DeadlockError, DeviceId
+from gpuactors.actors._internal import check_function, check_timeout, derive, wait, wait_async
+
+from ._engine import GRACE, Engine
+from ._job import Broadcast, Job, Options, PoolCall, wait_in_loop
+from ._local import LocalEngine
+from ._results import JobFailure, Results
+from ._sites import ProcessSite, ThreadSite, choose
+from ._stats import DeviceReport, PoolStats
+
+if TYPE_CHECKING:
+    from ..gpu import Gpu
+
+S = TypeVar("S")
+T = TypeVar("T")
+V = TypeVar("V")
+Device = DeviceId | str | int
+
+# Results that `map` may hold for each job that can run at once. In order, a job can take about
+# this many times as long as the rest before a device has to wait for it.
+_AHEAD = 32
+
+
+class DaskClient(Protocol):
+    """A `distributed.Client`, named so that type checking does not need Dask."""
+
+    def scheduler_info(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Pool(Generic[S]):
+    """Runs `job(gpu, *args)` on whichever device is free. Any threads and tasks may share it.
+
+    Making one waits until every device is ready, and raises if one cannot be.
+
+    Args:
+        devices: "all" for every GPU, or one device, or several, each as `open` takes it.
+        service: A class to build once per device, as `service(device_id, *args)`. Jobs then get
+            that instance instead of a `Gpu`, one job at a time. It is closed with the pool.
+        isolation: "thread", "process" for a child process per device, or a `distributed.Client`.
+        retries: How often to run a failed job again, on another device if there is one.
+        jobs_per_device: How many jobs a device is given at once.
+    """
+
+    _engine: Engine
+    _options: Options
+    _root: Pool[S] | None = None  # The pool that this is a view of, kept from being dropped.
+
+    @overload
+    def __init__(
+        self: Pool[Gpu],
+        devices: Device | Iterable[Device] = "all",
+        *,
+        service: None = None,
+        isolation: Literal["thread", "process"] | DaskClient = "thread",
+        retries: int = 0,
+        jobs_per_device: int = 1,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        devices: Device | Iterable[Device] = "all",
+        *,
+        service: type[S],
+        args: tuple[Any, ...] = (),
+        isolation: Literal["thread", "process"] | DaskClient = "thread",
+        retries: int = 0,
+        jobs_per_device: int = 1,
+    ) -> None: ...
+
+    def __init__(
+        self,
+        devices: Device | Iterable[Device] = "all",
+        *,
+        service: type[Any] | None = None,
+        args: tuple[Any, ...] = (),
+        isolation: Literal["thread", "process"] | DaskClient = "thread",
+        retries: int = 0,
+        jobs_per_device: int = 1,
+    ) -> None:
+        retries = _whole("retries", retries, 0)
+        slots = _whole("jobs_per_device", jobs_per_device, 1)
+        if not isinstance(service, type | None):
+            raise TypeError(f"service is a class, which is built on each device, not {service!r}")
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
+        if args and service is None:
+            raise TypeError("args go to a service's constructor. Name the service too.")
+        several = isinstance(devices, Iterable) and not isinstance(devices, str)
+        named: list[Any] = list(devices) if several else [devices]  # type: ignore[arg-type]
+        if not named:
+            raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
+        engine: Engine
+        if isolation in ("thread", "process"):
+            site = ThreadSite if isolation == "thread" else ProcessSite
+            sites = [site(device, slots, service, tuple(args)) for device in choose(named)]
+            engine = LocalEngine(sites, retries)
+        elif hasattr(isolation, "scheduler_info"):
+            from ._dask import DaskEngine
+
+            engine = DaskEngine(isolation, named, slots, service, tuple(args), retries)
+        else:
+            raise ValueError(
+                f'isolation is "thread", "process" or a distributed.Client, not {isolation!r}'
+            )
+        self._engine, self._options = engine, Options()
+        engine.start()
+
+    # Jobs.
+
+    def spawn(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> Call[T]:
+        """Queue `fn(gpu, *a, **k)`. Its Call ends when the job's device work has. Never blocks.
+
+        An argument that is a Call is waited for and replaced with its result; if it fails, so
+        does the job, with the same exception.
+        """
+        check_function(fn, "a job")
+        job = Job(self._engine, self._options, fn, a, k)
+        self._engine.submit(job)
+        return job.call
+
+    async def run(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> T:
+        """`await spawn(...)`, except that cancelling the wait cancels the job."""
+        call = self.spawn(fn, *a, **k)
+        del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
+        try:
+            await wait_in_loop(call)
+        except BaseException:
+            call.cancel()
+            raise
+        return call.result()
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[S, V], T],
+        items: Iterable[V] | AsyncIterable[V],
+        /,
+        *,
+        ordered: bool = True,
+        ahead: int | None = None,
+        progress: bool | str = False,
+        return_failures: Literal[False] = False,
+    ) -> Results[T]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[S, V], T],
+        items: Iterable[V] | AsyncIterable[V],
+        /,
+        *,
+        ordered: bool = True,
+        ahead: int | None = None,
+        progress: bool | str = False,
+        return_failures: bool,
+    ) -> Results[T | JobFailure]: ...
+
+    def map(
+        self,
+        fn: Callable[[S, V], T],
+        items: Iterable[V] | AsyncIterable[V],
+        /,
+        *,
+        ordered: bool = True,
+        ahead: int | None = None,
+        progress: bool | str = False,
+        return_failures: bool = False,
+    ) -> Results[T | JobFailure]:
+        """Stream `fn(gpu, item)` for each item, to `for` or `async for`. Nothing runs until then.
+
+        Args:
+            ordered: False yields results as they finish.
+            ahead: The most items to have read and not yet yielded. By default, 32 for each job
+                that can run at once.
+            progress: True, or a label, shows a progress bar.
+            return_failures: Yield a `JobFailure` for a job that fails, instead of raising.
+        """
+        check_function(fn, "a job")
+        engine = self._engine
+        engine.admit()
+        return Results(
+            engine,
+            lambda item: Job(engine, self._options, fn, (item,), {}),
+            items,
+            ordered=ordered,
+            ahead=_AHEAD * engine.width() if ahead is None else _whole("ahead", ahead, 1),
+            progress=progress,
+            return_failures=return_failures,
+        )
+
+    def broadcast(
+        self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any
+    ) -> Call[dict[str, T]]:
+        """Queue `fn(gpu, *a, **k)` once on each device in use, for a result by device name.
+
+        The Call ends when all have. If any failed, it fails with an `ExceptionGroup`.
+        """
+        check_function(fn, "a job")
+        if self._options.device is not None:
+            raise ValueError("broadcast runs on every device. Leave the device option out.")
+        self._engine.admit()
+        jobs = {
+            name: Job(self._engine, attrs.evolve(self._options, device=name), fn, a, k)
+            for name in self.devices
+        }
+        for job in jobs.values():
+            self._engine.check(job.options)
+        for job in jobs.values():
+            self._engine.submit(job)
+        parts = {name: job.call for name, job in jobs.items()}
+        whole: Call[dict[str, T]] = PoolCall(Broadcast(parts.values()))
+        whole._start()
+        derive(list(parts.values()), lambda: _gather(parts, whole), "broadcast")
+        return whole
+
+    def options(
+        self,
+        *,
+        priority: float | None = None,
+        device: Device | None = None,
+        run_limit: float | None = None,
+        memory: int | None = None,
+    ) -> Pool[S]:
+        """The same pool, whose jobs have these options. Those left out stay as they are.
+
+        Args:
+            priority: Higher starts first. The default is 0.
+            device: The only device that may run them.
+            run_limit: Seconds after which a job is killed, and fails with TimeoutError. Only
+                process isolation can do that.
+            memory: Bytes of its device's memory to set aside for each job while it runs.
+                OutOfMemoryError is raised here if no device has that many.
+        """
+        self._engine.check_process()
+        changes: dict[str, Any] = {}
+        if priority is not None:
+            changes["priority"] = _finite("priority", priority)
+        if device is not None:
+            changes["device"] = self._engine.device_name(device)
+        if run_limit is not None:
+            if _finite("run_limit", run_limit) <= 0:
+                raise ValueError(f"run_limit is a number of seconds above 0, not {run_limit!r}")
+            changes["run_limit"] = float(run_limit)
+        if memory is not None:
+            changes["memory"] = _whole("memory", memory, 0)
+        options = attrs.evolve(self._options, **changes)
+        self._engine.check(options)
+        view = object.__new__(type(self))
+        view._root = self._root or self
+        view._engine, view._options = self._engine, options
+        return view
+
+    # Read without queueing.
+
+    @property
+    def devices(self) -> list[str]:
+        """The names of the devices that are still in use."""
+        return [name for name, device in self.report().items() if device.reason is None]
+
+    def report(self) -> dict[str, DeviceReport]:
+        """Each device's health, jobs, failures, restarts and busy time. It works after a close."""
+        self._engine.check_process()
+        return self._engine.report()
+
+    def stats(self) -> PoolStats:
+        """The pool's health, queue depth, running jobs, and wait and run times."""
+        return self._engine.stats()
+
+    # Closing.
+
+    def close(self, timeout: float | None = None, *, cancel: bool = False) -> None:
+        """Refuse new jobs, wait for the accepted ones, then close the services and workers.
+
+        `cancel=True` first cancels them all. Ctrl-C does that too, and kills worker processes.
+        From inside one of the pool's jobs it returns at once, and the pool closes afterwards.
+        """
+        check_timeout(timeout)
+        engine = self._engine
+        engine.check_process()
+        try:
+            self._begin_close(cancel)
+            closed = wait(engine.closed, timeout)
+        except DeadlockError:
+            return
+        except BaseException:
+            engine.abort()
+            engine.join(GRACE)
+            raise
+        if not closed:
+            raise TimeoutError(f"{engine} has not closed yet; it will when its jobs have ended")
+        engine.join(0)
+        engine.closed.result()
+
+    async def aclose(self, *, cancel: bool = False) -> None:
+        """The async `close`. Cancelling it acts as Ctrl-C does."""
+        engine = self._engine
+        engine.check_process()
+        try:
+            self._begin_close(cancel)
+            await wait_async(engine.closed)
+        except BaseException:
+            engine.abort()
+            raise
+        engine.closed.result()
+
+    def _begin_close(self, cancel: bool) -> None:
+        if cancel:
+            self._engine.cancel_all()
+        self._engine.begin_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._engine.closed._inherited:
+            return
+        if _interrupts(error):
+            self._engine.abort()
+            self._engine.join(GRACE)
+        else:
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if _interrupts(error):
+            self._engine.abort()
+        else:
+            await self.aclose()
+
+    def __del__(self) -> None:
+        if self._root is None and hasattr(self, "_engine"):
+            self._engine.begin_close()
+
+    def __repr__(self) -> str:
+        if self._engine.closed._inherited:
+            return f"<Pool {self._engine.summary}, of the parent process>"
+        stats, plain = self.stats(), attrs.asdict(Options())
+        options = "".join(
+            f", {name}={value!r}"
+            for name, value in attrs.asdict(self._options).items()
+            if value != plain[name]
+        )
+        return (
+            f"<Pool {self._engine.summary}{options}: {stats.health}, "
+            f"{len(stats.running)} running, {stats.pending} pending, {stats.jobs} ended>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"{self._engine} belongs to this process, and cannot be sent to another")
+
+
+def _gather(parts: dict[str, Call[T]], whole: Call[dict[str, T]]) -> None:
+    errors = {name: e for name, part in parts.items() if (e := part.exception()) is not None}
+    if errors:
+        group = BaseExceptionGroup(
+            f"the broadcast failed on {', '.join(errors)}", [*errors.values()]
+        )
+        whole._fail(group, None if whole._cancel_requested else "a broadcast")
+    else:
+        whole._resolve({name: part.result() for name, part in parts.items()})
+    whole._owner = None
+
+
+def _interrupts(error: BaseException | None) -> bool:
+    """Whether it is Ctrl-C or a cancellation, which do not want the accepted jobs finished."""
+    return error is not None and not isinstance(error, Exception | SystemExit | GeneratorExit)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} is a whole number from {least} up, not {value!r}")
+    return int(value)
+
+
+def _finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} is a finite number, not {value!r}")
+    return value if isinstance(value, int) else float(value)

@@ -1,0 +1,264 @@
+"""The iterator that `Pool.map` returns."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar, cast
+
+import attrs
+
+from gpuactors._native import Outcome
+from gpuactors.actors import Call
+from gpuactors.actors._internal import Party, blockers, wait, wait_async
+
+from ._engine import Engine
+from ._job import Job, wait_in_loop
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@attrs.frozen(kw_only=True)
+class JobFailure:
+    """What `map` yields for an item whose job failed, given `return_failures=True`.
+
+    Attributes:
+        error: The exception of the last attempt.
+        device: Where that ran; None if the job never started.
+        attempts: How often it ran, not counting runs that another job cut short.
+    """
+
+    item: Any
+    error: BaseException
+    device: str | None
+    attempts: int
+
+
+class _Arrivals:
+    """Jobs in the order they end. It has no path to the iterator, so dropping that closes it."""
+
+    def __init__(self, held: dict[Job, Any]) -> None:
+        self.jobs: collections.deque[Job] = collections.deque()
+        self._held = held
+        self._alarm: Outcome | None = None
+
+    def add(self, job: Job) -> None:
+        self.jobs.append(job)
+        if (alarm := self._alarm) is not None:
+            alarm._settle(None, None)
+
+    def next(self) -> Outcome:
+        """Ends once there is a job to take."""
+        alarm = self._alarm = Outcome(self)
+        if self.jobs:
+            alarm._settle(None, None)
+        return alarm
+
+    def clear(self) -> None:
+        self.jobs.clear()
+        self._alarm = None
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        # Any job would do, but the map as a whole needs them all.
+        return [party for job in list(self._held)[:1] for party in blockers(job.call)]
+
+
+class Results(Generic[T_co]):
+    """The results of a `map`, for `for` or `async for`, by one consumer at a time.
+
+    Items are read, and their jobs sent, as it is iterated. An exception, `close` or dropping it
+    cancels the jobs that are left. Cancelling an async wait loses nothing: iterate again.
+    """
+
+    _closed = True
+
+    def __init__(
+        self,
+        engine: Engine,
+        make: Callable[[Any], Job],
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool,
+        ahead: int,
+        progress: bool | str,
+        return_failures: bool,
+    ) -> None:
+        if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
+            raise TypeError(f"map takes the function, then an iterable of items, not {items!r}")
+        self._engine = engine
+        self._make: Callable[[Any], Job] | None = make  # It keeps the pool open.
+        self._items: Iterator[Any] | AsyncIterator[Any] | None
+        asynchronous = isinstance(items, AsyncIterable) and not isinstance(items, Iterable)
+        self._items = aiter(items) if asynchronous else iter(items)  # type: ignore[arg-type]
+        self._ahead = ahead
+        self._return_failures = return_failures
+        # Each job that has been sent and not yielded, with its item, oldest first.
+        self._held: collections.OrderedDict[Job, Any] = collections.OrderedDict()
+        self._arrivals = None if ordered else _Arrivals(self._held)
+        self._setback: Exception | None = None  # Raised once the earlier results are out.
+        self._yielded = 0
+        self._new_bar = functools.partial(_bar, progress, items) if progress else None
+        self._bar: Any = None
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        if isinstance(self._items, AsyncIterator):
+            raise TypeError("this map reads an async iterable; use `async for`")
+        try:
+            self._begin()
+            while not self._closed:
+                self._read()
+                if (job := self._ended()) is not None:
+                    return self._deliver(job)
+                if not self._has_room() and (news := self._news()) is not None:
+                    wait(news, None)
+        except BaseException:
+            self.close()
+            raise
+        raise StopIteration
+
+    async def __anext__(self) -> T_co:
+        await wait_async(_ended_call())  # Other tasks run even if every result is ready.
+        try:
+            self._begin()
+            while not self._closed:
+                if not isinstance(self._items, AsyncIterator):
+                    self._read()
+                elif self._has_room():
+                    await self._read_async(self._items)
+                if (job := self._ended()) is not None:
+                    return self._deliver(job)
+                if not self._has_room() and (news := self._news()) is not None:
+                    await wait_in_loop(news)
+        except (Exception, KeyboardInterrupt):
+            self.close()
+            raise
+        raise StopAsyncIteration
+
+    def finished(self) -> list[tuple[Any, T_co]]:
+        """The item and result of each job that has succeeded and has not been yielded.
+
+        It works after Ctrl-C or another job's failure, and after the pool has closed.
+        """
+        return [
+            (item, job.call.result())
+            for job, item in list(self._held.items())
+            if job.call._done() and job.call._error is None and job.call._failure is None
+        ]
+
+    def close(self) -> None:
+        """Read no more items, and cancel the jobs that have not ended. It does not wait."""
+        if self._closed:
+            return
+        self._closed, self._items, self._make = True, None, None
+        for job in reversed(list(self._held)):  # Or one that stops would make way for the next.
+            if not job.call.done():
+                job.call.cancel()
+        if self._arrivals is not None:
+            self._arrivals.clear()
+        if self._bar is not None:
+            self._bar.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "ended" if self._closed else f"{len(self._held)} in hand"
+        return f"<Results of {self._engine}: {self._yielded} yielded, {state}>"
+
+    def _begin(self) -> None:
+        if not self._closed:
+            self._engine.check_process()
+            if self._new_bar is not None:
+                self._bar, self._new_bar = self._new_bar(), None
+
+    def _has_room(self) -> bool:
+        return self._items is not None and len(self._held) < self._ahead
+
+    def _read(self) -> None:
+        if isinstance(self._items, Iterator) and self._has_room():
+            try:
+                self._send(next(self._items))
+            except Exception as error:
+                self._stop_reading(error)
+
+    async def _read_async(self, items: AsyncIterator[Any]) -> None:
+        try:
+            self._send(await anext(items))
+        except Exception as error:
+            self._stop_reading(error)
+        except BaseException:
+            # Cancelling ends an async generator, which would then pass for a complete one.
+            if getattr(items, "ag_frame", True) is None:
+                self._stop_reading(RuntimeError("the items' generator was ended by a cancellation"))
+            raise
+
+    def _stop_reading(self, error: Exception) -> None:
+        self._items = None
+        if not isinstance(error, StopIteration | StopAsyncIteration):
+            self._setback = error
+
+    def _send(self, item: Any) -> None:
+        assert self._make is not None
+        job = self._make(item)
+        if self._arrivals is not None:
+            job.on_end = self._arrivals.add
+        self._engine.submit(job)
+        self._held[job] = item
+
+    def _ended(self) -> Job | None:
+        if self._arrivals is not None:
+            return self._arrivals.jobs.popleft() if self._arrivals.jobs else None
+        job = next(iter(self._held), None)
+        return job if job is not None and job.call._done() else None
+
+    def _news(self) -> Outcome | None:
+        """What to wait for. If there is nothing, the map is over."""
+        if self._held:
+            return next(iter(self._held)).call if self._arrivals is None else self._arrivals.next()
+        self.close()
+        if self._setback is not None:
+            try:
+                raise self._setback
+            finally:
+                self._setback = None
+        return None
+
+    def _deliver(self, job: Job) -> T_co:
+        value: Any = job.call._value
+        if (error := job.call.exception()) is not None:
+            if isinstance(error, StopIteration | StopAsyncIteration) and not self._return_failures:
+                raise RuntimeError(f"{job} raised {type(error).__name__}") from error
+            if not self._return_failures:
+                raise error
+            item = self._held[job]
+            value = JobFailure(item=item, error=error, device=job.device, attempts=job.attempts)
+        if self._bar is not None:
+            self._bar.update()
+        self._yielded += 1
+        del self._held[job]
+        return cast(T_co, value)
+
+
+def _bar(progress: bool | str, items: object) -> Any:
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # Otherwise tqdm leaves a thread behind.
+
+    label = progress if isinstance(progress, str) else None
+    return Bar(total=operator.length_hint(items) or None, desc=label, unit="job", miniters=1)
+
+
+def _ended_call() -> Call[None]:
+    call: Call[None] = Call()
+    call._resolve(None)
+    return call

@@ -1,0 +1,243 @@
+"""Where a device's jobs run: on the pool's threads, or in a supervised child."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from gpuactors.actors import (
+    Call,
+    ClosedError,
+    DeviceFaultError,
+    DeviceHandle,
+    DeviceId,
+    DeviceNotFoundError,
+)
+from gpuactors.actors._internal import batching_of, start_supervisor, tasks, this_party
+
+from ..gpu import Gpu
+from ..gpu import open as open_gpu
+from ..gpu._devices import device_info, devices, find_device
+from ._fence import PoolWorker, ServiceJob, WorkerJob, run_fenced
+
+if TYPE_CHECKING:
+    from gpuactors.actors._internal import Supervisor
+
+
+class Fate(enum.Enum):
+    """Whose doing the end of an attempt was."""
+
+    OWN = enum.auto()  # It returned or raised.
+    WRONGED = enum.auto()  # Not its own: it is to run again, free.
+    CRASHED = enum.auto()  # Its process died. It, or any job beside it, may be the cause.
+    OVERRAN = enum.auto()  # Its process was killed, because it passed its run limit.
+
+
+Attempt = tuple[Any, BaseException | None, Fate]
+
+
+def choose(named: list[Any]) -> list[DeviceId]:
+    """The devices that were named, each once."""
+    chosen: list[DeviceId] = []
+    for device in named:
+        if not (isinstance(device, str) and device == "all"):
+            chosen.append(find_device(device))
+        elif gpus := devices():
+            chosen += [gpu.id for gpu in gpus]
+        else:
+            raise DeviceNotFoundError(
+                '"all" means every GPU, and none was found. Check the driver with nvidia-smi, '
+                'or run on the CPU by naming host devices: Pool(["host:0", "host:1"]).'
+            )
+    return list(dict.fromkeys(chosen))
+
+
+def name_of(device: Any) -> str:
+    return str(find_device(device))
+
+
+class Site(abc.ABC):
+    """One device. Any number of workers may use it at once; one opens and closes it."""
+
+    summary: str
+    kills: bool
+
+    def __init__(
+        self, device_id: DeviceId, slots: int, service: type | None, args: tuple[Any, ...]
+    ) -> None:
+        self.device_id = device_id
+        self.name = str(device_id)
+        self.slots = slots
+        self.memory = 0  # Known once it is open.
+        self._service = service
+        self._args = args
+        self._sent: dict[tasks.Task, Call[Any]] = {}
+        if service is not None:
+            self.summary += f", {service.__name__}"
+
+    @abc.abstractmethod
+    def open(self) -> None: ...
+
+    @abc.abstractmethod
+    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+        """Run a job to the end of its device work. It does not raise."""
+
+    @abc.abstractmethod
+    def broken(self) -> BaseException | None:
+        """Why it can never run another job, if it cannot. Any thread may ask."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def restarts(self) -> int:
+        return 0
+
+    def recover(self) -> None:  # noqa: B027
+        """Wait until the next process serves, or there is to be none."""
+
+    def kill(self) -> None:  # noqa: B027
+        """End its jobs by force, without blocking."""
+
+    def recall(self, task: tasks.Task) -> None:
+        """Pass a cancellation on."""
+        if (call := self._sent.get(task)) is not None:
+            call.cancel()
+
+    def _follow(self, task: tasks.Task, call: Call[Any]) -> BaseException | None:
+        self._sent[task] = call
+        try:
+            if task.call._cancel_requested:  # Read after the entry, so `recall` misses none.
+                call.cancel()
+            return call.exception()
+        finally:
+            del self._sent[task]
+
+    def _for_service(self, task: tasks.Task) -> Any:
+        # Calls gather into a batch by their function, so that must go as it is.
+        return task.fn if batching_of(task.fn) is not None else ServiceJob(task)
+
+
+class ThreadSite(Site):
+    summary = "threads"
+    kills = False
+    device = None  # It stands in for the slot of its tasks, which are on no device's runner.
+    _gpu: Gpu | None = None
+    _handle: DeviceHandle[Any] | None = None
+
+    def __str__(self) -> str:
+        return f"a job on {self.name}"
+
+    def open(self) -> None:
+        self._gpu = open_gpu(self.device_id)
+        self.memory = self._gpu.memory
+        if self._service is not None:
+            name = f"pool {uuid.uuid4().hex[:12]}"
+            self._handle = DeviceHandle(self._service, self.device_id, args=self._args, name=name)
+
+    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+        if (reason := self.broken()) is not None:
+            return None, reason, Fate.WRONGED
+        me = this_party()
+        task.slot = self  # type: ignore[assignment]
+        try:
+            me.task = task
+            if self._handle is not None:
+                return task.context.run(self._on_service, self._handle, task)
+            assert self._gpu is not None
+            gpu, slot = self._gpu, self._gpu._link.slot
+            value = task.context.run(run_fenced, slot, task.fn, gpu, task.args, task.kwargs)
+            return value, None, Fate.OWN
+        except BaseException as error:
+            return None, error, Fate.OWN
+        finally:
+            me.task = None
+
+    def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
+        call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
+        error = self._follow(task, call)
+        return call.result() if error is None else None, error, Fate.OWN
+
+    def broken(self) -> BaseException | None:
+        if self._gpu is None:
+            return None
+        slot = self._gpu._link.slot
+        if not (slot.device.alarm._done() or slot.closed._done()):
+            return None
+        return slot.device.fault or ClosedError(f"{self.name} was closed while a pool had it")
+
+    def close(self) -> None:
+        if self._handle is not None:
+            with contextlib.suppress(DeviceFaultError):  # It was logged, and failed its jobs.
+                self._handle.close()
+
+
+class ProcessSite(Site):
+    summary = "processes"
+    kills = True
+    _child: Supervisor | None = None
+    _killed = False
+    _reason: BaseException | None = None
+
+    def open(self) -> None:
+        # A service is promised one call at a time. A bare job gets a thread, off the runner.
+        child = self._child = start_supervisor(
+            self._service or PoolWorker,
+            self.device_id,
+            self._args,
+            restarts=None,
+            threads=None if self._service else self.slots,
+            owned=True,
+        )
+        if self._killed:
+            child.kill()
+        self.memory = device_info(self.device_id).memory
+        child.ready.result()
+
+    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+        child = self._child
+        assert child is not None
+        fn = self._for_service(task) if self._service else WorkerJob(task)
+        try:
+            call = child.spawn(fn, task.args, task.kwargs, run_limit=run_limit)
+        except BaseException as refusal:
+            return None, refusal, self._judge(refusal)
+        if (error := self._follow(task, call)) is None:
+            return call.result(), None, Fate.OWN
+        if child.lost(call):
+            return None, error, Fate.OVERRAN if isinstance(error, TimeoutError) else Fate.CRASHED
+        return None, error, self._judge(error)
+
+    def _judge(self, error: BaseException) -> Fate:
+        assert self._child is not None
+        gone = isinstance(error, ClosedError) and self._child.stats().health in (
+            "closing",
+            "closed",
+        )
+        if gone and not self._killed:
+            self._reason = error
+        return Fate.WRONGED if gone else Fate.OWN
+
+    def recover(self) -> None:
+        assert self._child is not None
+        try:
+            self._child.spawn(id).result()
+        except Exception as error:
+            self._judge(error)
+
+    def broken(self) -> BaseException | None:
+        return self._reason
+
+    def restarts(self) -> int:
+        return 0 if self._child is None else self._child.restarts
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._child is not None:
+            self._child.kill()
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.begin_close().result()

@@ -1,0 +1,182 @@
+"""The pool on a real cluster of worker processes, on loopback."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from support import PATIENCE, gpu_count, until
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.foreign_threads
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+@contextlib.contextmanager
+def cluster(workers, **options):
+    import dask
+
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        distributed.LocalCluster(
+            host="127.0.0.1",
+            dashboard_address=None,
+            # Without a dashboard the scheduler still serves HTTP, by default on port 8787.
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            n_workers=workers,
+            threads_per_worker=1,
+            **options,
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with cluster(2) as client:
+        yield client
+
+
+@pytest.fixture
+def client(shared):
+    shared.wait_for_workers(2, PATIENCE)
+    return shared
+
+
+def pid(gpu, *_):
+    return os.getpid()
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.005)
+
+
+def test_cluster_listens_only_on_loopback(client):
+    import psutil
+
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [s for process in family for s in process.net_connections() if s.status == "LISTEN"]
+    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+def test_same_jobs_run_on_the_workers(make, client):
+    pool = make("host:0", isolation=client)
+    sums = pool.map(lambda gpu, n: gpu.upload(np.arange(n)).download().result().sum(), range(1, 30))
+    assert list(sums) == [sum(range(n)) for n in range(1, 30)]
+    assert pool.broadcast(pid).result() == client.run(os.getpid)
+    looks_like_a_task = pool.spawn(lambda _, pair: pair, (len, "abc"))
+    assert pool.spawn(lambda _, pair: pair[1], looks_like_a_task).result() == "abc"
+    assert sum(device.jobs for device in pool.report().values()) == pool.stats().jobs == 33
+
+
+def test_failures_keep_their_type_and_are_retried_on_another_worker(make, client):
+    pool = make("host:0", isolation=client, retries=1)
+    [failure] = pool.map(lambda _, n: 1 / n, [0], return_failures=True)
+    assert (type(failure.error), failure.attempts) == (ZeroDivisionError, 2)
+    assert "in <lambda>" in failure.error.__notes__[0]
+    assert [device.failures for device in pool.report().values()] == [1, 1]
+    for call in pool.spawn(pid, threading.Lock()), pool.spawn(lambda _: threading.Lock()):
+        with pytest.raises(TypeError, match="cannot be sent"):
+            call.result()
+
+
+def test_service_lives_on_each_worker_until_the_pool_closes(client, tmp_path):
+    class Counter:
+        def __init__(self, device_id, count):
+            self.count = count
+
+        def add(self, k):
+            self.count += k
+
+        def close(self):
+            (tmp_path / str(os.getpid())).write_text(str(self.count))
+
+    with ga.Pool("host:0", isolation=client, service=Counter, args=(100,)) as pool:
+        list(pool.map(Counter.add, [1] * 10))
+    assert sum(int(path.read_text()) for path in tmp_path.iterdir()) == 210
+
+
+def test_priority_carries_over(make, client, tmp_path):
+    pool = make("host:0", isolation=client)
+    pool.spawn(lambda _, __: None, pool.broadcast(lambda _: wait_for(tmp_path / "go")))
+    until(lambda: all(client.run(lambda dask_worker: dask_worker.state.executing_count).values()))
+    low = pool.broadcast(lambda _: time.monotonic())
+    high = pool.options(priority=5).broadcast(lambda _: time.monotonic())
+    until(lambda: set(client.run(lambda dask_worker: len(dask_worker.state.ready)).values()) == {2})
+    (tmp_path / "go").touch()
+    assert all(high.result()[worker] < low.result()[worker] for worker in pool.devices)
+
+
+def test_cancelling_ends_the_call(make, client, tmp_path):
+    pool = make("host:0", isolation=client)
+    call = pool.spawn(lambda _: ((tmp_path / "started").touch(), wait_for(tmp_path / "go")))
+    until((tmp_path / "started").exists)
+    assert not call.cancel()
+    assert isinstance(call.exception(PATIENCE), ga.CancelledError)
+    (tmp_path / "go").touch()
+
+
+def test_what_does_not_carry_over_is_refused(make, client):
+    pool = make("host:0", isolation=client)
+    for option in {"memory": 1}, {"run_limit": 1}, {"device": "host:0"}:
+        with pytest.raises(ValueError, match="does not carry over"):
+            pool.options(**option)
+    with pytest.raises(ValueError, match="threads_per_worker"):
+        make("host:0", isolation=client, jobs_per_device=2)
+    with pytest.raises(ValueError, match="the one device"):
+        make(2, isolation=client)
+    if not gpu_count():
+        with pytest.raises(ga.DeviceNotFoundError):
+            make("all", isolation=client)
+
+
+def test_closing_the_client_fails_the_jobs_and_not_the_close(client, tmp_path):
+    with distributed.Client(client.scheduler.address, set_as_default=False) as own:
+        pool = ga.Pool("host:0", isolation=own)
+        call = pool.spawn(lambda _: ((tmp_path / "started").touch(), wait_for(tmp_path / "go")))
+        until((tmp_path / "started").exists)
+    assert isinstance(call.exception(PATIENCE), ga.ClosedError)
+    (tmp_path / "go").touch()
+    pool.close(PATIENCE)
+
+
+def test_killing_a_worker_mid_run_loses_no_result(make, client, tmp_path):
+    def job(gpu, n):
+        if n == 10 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return n * n
+
+    pool = make("host:0", isolation=client)
+    assert list(pool.map(job, range(40))) == [n * n for n in range(40)]
+    assert (tmp_path / "killed").exists()
+    until(lambda: sorted(d.health for d in pool.report().values()) == ["closed", *["healthy"] * 2])
+    assert len(pool.broadcast(pid).result()) == 2
+
+
+def test_broadcast_does_not_wait_for_a_dead_worker(make, client):
+    pool, victim = make("host:0", isolation=client), min(client.run(os.getpid).values())
+    call = pool.broadcast(lambda _: os.getpid() == victim and os.kill(victim, signal.SIGKILL))
+    assert [type(error) for error in call.exception(PATIENCE).exceptions] == [ga.WorkerLostError]
+
+
+def test_worker_whose_device_has_faulted_gets_no_more_jobs(make, client):
+    def trap(gpu):
+        module = gpu.compile('extern "C" __global__ void trap() { __trap(); }')
+        module.kernel("trap").launch(grid=1, block=1)
+
+    pool = make("host:7", isolation=client)  # No other test uses that one.
+    assert isinstance(pool.spawn(trap).exception(), ga.DeviceFaultError)
+    assert len(set(pool.map(pid, range(10)))) == len(pool.devices) == 1
+    assert isinstance(pool.spawn(trap).exception(), ga.DeviceFaultError)
+    with pytest.raises(ga.DeviceFaultError, match="no device is left"):
+        pool.spawn(pid).result(PATIENCE)

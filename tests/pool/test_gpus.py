@@ -1,0 +1,101 @@
+"""Pools of real GPUs."""
+
+import os
+import sys
+import threading
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from gpuactors import testing
+from support import PATIENCE, gpu_count, run_python
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+SOURCE = """
+extern "C" __global__ void scale(int n, float a, float* x) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (a < 0) __trap();
+  if (i < n) x[i] *= a;
+}
+"""
+
+
+def scale(gpu, a):
+    x = gpu.upload(np.ones(4096, "float32"))
+    gpu.compile(SOURCE).kernel("scale").launch(4096, float(a), x, grid=16, block=256)
+    return x.download().result().sum()
+
+
+def uuid(gpu):
+    return next(info.uuid for info in ga.devices() if info.id == gpu.device_id)
+
+
+@pytest.fixture
+def two_gpus():
+    if gpu_count() < 2:
+        pytest.skip("needs two physical GPUs")
+
+
+@pytest.mark.gpu
+def test_one_gpu_presented_as_four_runs_four_jobs_at_once():
+    together = threading.Barrier(4)
+
+    def job(gpu, a):
+        together.wait(PATIENCE)
+        return scale(gpu, a)
+
+    with testing.split_gpu(4) as names, ga.Pool(names) as pool:
+        assert list(pool.map(job, range(40))) == [4096 * a for a in range(40)]
+        assert [device.jobs for device in pool.report().values()] == [10] * 4
+        assert list(pool.broadcast(scale, 2).result().values()) == [8192] * 4
+
+
+@pytest.mark.gpu
+def test_names_of_one_gpu_are_one_device(make):
+    assert make([0, "cuda:0", ga.devices()[0].uuid]).devices == ["cuda:0"]
+    assert make("all").devices == [str(info.id) for info in ga.devices()]
+
+
+def test_fault_in_a_child_costs_one_restart_and_leaves_the_parent_whole(make, device):
+    pool = make(device, isolation="process")
+    before, failure, after = pool.map(scale, [1, -1, 3], return_failures=True)
+    assert (before, type(failure.error), after) == (4096, ga.DeviceFaultError, 3 * 4096)
+    assert pool.report()[device].restarts == 1
+    assert scale(ga.open(device), 2) == 8192
+
+
+@pytest.mark.gpu
+def test_parent_of_a_process_pool_never_loads_the_driver():
+    run_python(
+        """
+        import gpuactors as ga
+
+        with ga.Pool(isolation="process") as pool:
+            call = pool.options(memory=1 << 20).spawn(lambda gpu: gpu.zeros(4, "int32").shape)
+            assert call.result() == (4,)
+            assert "libcuda.so" not in open("/proc/self/maps").read()
+        """
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_each_worker_has_its_own_physical_gpu(make, isolation):
+    pool = make("all", isolation=isolation)
+    assert pool.broadcast(uuid).result() == {str(info.id): info.uuid for info in ga.devices()}
+    assert list(pool.map(scale, range(40))) == [4096 * a for a in range(40)]
+    assert all(device.jobs > 1 for device in pool.report().values())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("two_gpus")
+def test_fault_on_one_physical_gpu_leaves_the_other_worker_alone(make):
+    pool = make([0, 1], isolation="process")
+    before = pool.broadcast(lambda _: os.getpid()).result()
+    assert isinstance(pool.options(device=1).spawn(scale, -1).exception(), ga.DeviceFaultError)
+    after = pool.broadcast(lambda _: os.getpid()).result()
+    assert [before[name] == after[name] for name in ("cuda:0", "cuda:1")] == [True, False]

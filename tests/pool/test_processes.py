@@ -1,0 +1,161 @@
+"""Process isolation. Jobs here are sent by value, since a child cannot import this file."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from support import PATIENCE, until
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def pid(gpu, *_):
+    return os.getpid()
+
+
+def trap(gpu):
+    gpu.compile('extern "C" __global__ void trap() { __trap(); }').kernel("trap").launch(
+        grid=1, block=1
+    )
+
+
+def crash(gpu):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(gpu):
+    time.sleep(10 * PATIENCE)
+
+
+def innocent(gpu, mark):
+    """Stays until its process dies, the first time it runs."""
+    if not mark.exists():
+        mark.touch()
+        hang(gpu)
+    return "survived"
+
+
+def is_alive(process):
+    return Path(f"/proc/{process}").exists()
+
+
+def test_eight_children_run_the_jobs_and_end_with_the_pool(make):
+    pool = make(8, isolation="process")
+    children = set(pool.broadcast(pid).result().values())
+    assert len(children - {os.getpid()}) == 8
+    arrays = pool.map(lambda gpu, n: gpu.upload(np.full(99_999, n)).download().result(), range(24))
+    assert [array[-1] for array in arrays] == list(range(24))
+    assert pool.spawn(lambda _, n: n + 1, pool.spawn(lambda _: 1)).result() == 2
+    pool.close()
+    assert not any(map(is_alive, children))
+
+
+def test_ordinary_failures_cost_no_restart(make):
+    def lie(gpu):
+        raise ga.DeviceFaultError("not really")
+
+    def late(gpu):
+        raise TimeoutError("my own")
+
+    pool = make(1, isolation="process")
+    child = pool.spawn(pid).result()
+    assert isinstance(pool.spawn(lambda _: 1 / 0).exception(), ZeroDivisionError)
+    assert str(pool.options(run_limit=PATIENCE).spawn(late).exception()) == "my own"
+    assert isinstance(pool.spawn(lie).exception(), ga.DeviceFaultError)
+    assert pool.spawn(pid, threading.Lock()).exception() is not None
+    assert pool.spawn(lambda gpu: gpu.zeros(1, "int32")).exception() is not None
+    assert (pool.spawn(pid).result(), pool.report()["host:0"].restarts) == (child, 0)
+
+
+def test_fault_crash_and_hang_each_cost_one_restart_and_only_their_own_job(make):
+    pool = make(1, isolation="process")
+    limited = pool.options(run_limit=0.2)
+    cases = [(pool, trap, ga.DeviceFaultError), (pool, crash, ga.WorkerLostError)] * 2
+    for count, (view, job, error) in enumerate([*cases, (limited, hang, TimeoutError)], 1):
+        bad, good = view.spawn(job), pool.spawn(pid)
+        assert isinstance(bad.exception(), error)
+        good.result()
+        report = pool.report()["host:0"]
+        assert (report.restarts, report.failures, report.jobs) == (count, count, 2 * count)
+    assert pool.stats().health == "healthy"
+
+
+@pytest.mark.parametrize(
+    ("job", "error", "restarts"),
+    [(hang, TimeoutError, 1), (trap, ga.DeviceFaultError, 2), (crash, ga.WorkerLostError, 2)],
+)
+def test_innocent_jobs_that_shared_the_worker_run_again_free(make, tmp_path, job, error, restarts):
+    pool = make(1, isolation="process", jobs_per_device=3)
+    marks = [tmp_path / "a", tmp_path / "b"]
+    others = [pool.spawn(innocent, mark) for mark in marks]
+    until(lambda: all(mark.exists() for mark in marks))
+    view = pool.options(run_limit=0.2 if job is hang else None)
+    [failure] = view.map(lambda gpu, _: job(gpu), [0], return_failures=True)
+    assert isinstance(failure, ga.JobFailure)
+    assert (type(failure.error), failure.attempts) == (error, 1)
+    assert ga.join_all(others).result() == ["survived"] * 2
+    pool.spawn(pid).result()
+    assert (pool.report()["host:0"].restarts, pool.report()["host:0"].failures) == (restarts, 1)
+
+
+def test_crashed_job_is_retried_on_another_device(make):
+    pool = make(2, isolation="process", retries=1)
+    call = pool.spawn(lambda gpu: gpu.device_id.index or crash(gpu))
+    assert call.result() == 1
+
+
+def test_running_job_sees_its_cancellation(make, tmp_path):
+    def job(gpu):
+        (tmp_path / "started").touch()
+        while True:
+            ga.check_cancelled()
+            time.sleep(0.001)
+
+    call = make(1, isolation="process").spawn(job)
+    until((tmp_path / "started").exists)
+    assert not call.cancel()
+    assert isinstance(call.exception(PATIENCE), ga.CancelledError)
+
+
+class Logged(ga.GpuService):
+    def __init__(self, device_id, log):
+        if log.with_suffix(".broken").exists():
+            raise OSError("no weights")
+        self.log = log
+        self.say("built")
+
+    def say(self, word):
+        with self.log.open("a") as file:
+            print(word, file=file)
+
+    def close(self):
+        self.say("closed")
+
+
+def test_service_is_rebuilt_after_a_fault_and_closed_with_the_pool(tmp_path):
+    log = tmp_path / "log"
+    with ga.Pool("host:0", service=Logged, args=(log,), isolation="process") as pool:
+        with pytest.raises(ga.DeviceFaultError):
+            pool.spawn(lambda service: trap(service.gpu)).result()
+        pool.spawn(Logged.say, "ran")
+    assert log.read_text().split() == ["built", "built", "ran", "closed"]
+
+
+def test_worker_that_cannot_come_back_fails_pending_jobs_with_the_reason(make, tmp_path):
+    log = tmp_path / "log"
+    pool = make(1, service=Logged, args=(log,), isolation="process")
+    log.with_suffix(".broken").touch()
+    bad, pending = pool.spawn(crash), pool.spawn(pid)
+    assert isinstance(bad.exception(), ga.WorkerLostError)
+    with pytest.raises(ga.ClosedError, match=r"no device is left.*no weights"):
+        pending.result(PATIENCE)
+    with pytest.raises(OSError, match="no weights"):
+        make(1, service=Logged, args=(log,), isolation="process")
