@@ -1,0 +1,179 @@
+"""Serving a PyTorch model to 64 clients, and what a supervised call costs.
+
+Each client is an asyncio task that sends one request, waits for the answer and sends the next.
+"""
+
+import asyncio
+import concurrent.futures
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+
+import numpy as np
+
+import gpuactors as ga
+
+CLIENTS = 64
+MAX_SIZE, MAX_WAIT = 64, 0.002
+TOKENS, VOCABULARY, WIDTH, LAYERS = 16, 1000, 128, 4
+WARM_UP_SECONDS, SECONDS = 0.5, 1.5
+ROUNDS, CALLS = 7, 500
+
+
+def row(name, contender, value, unit):
+    return {"row": name, "contender": contender, "value": value, "unit": unit}
+
+
+class Encoder:
+    """A small transformer with random weights, the same each time: tokens in, vectors out."""
+
+    def __init__(self, device_id):
+        import torch
+
+        self.where = "cpu" if device_id.backend == "host" else str(device_id)
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
+        layers = torch.nn.TransformerEncoder(layer, LAYERS, enable_nested_tensor=False)
+        self.model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, WIDTH), layers)
+        self.model.eval().to(self.where)
+
+    def __call__(self, requests):
+        import torch
+
+        with torch.inference_mode():
+            tokens = torch.from_numpy(np.stack(requests)).to(self.where)
+            return list(self.model(tokens).mean(1).cpu().numpy())
+
+
+class Served(ga.GpuService):
+    def __init__(self, device_id):
+        self.encoder = Encoder(device_id)
+
+    @ga.batched(MAX_SIZE, MAX_WAIT)
+    def encode(self, requests):
+        return self.encoder(requests)
+
+
+class Batcher:
+    """Batching as one writes it by hand: gather on the loop, and run each batch on an executor."""
+
+    def __init__(self, encoder, executor):
+        self.encoder, self.executor = encoder, executor
+        self.gathered, self.timer = [], None
+
+    async def ask(self, request):
+        loop = asyncio.get_running_loop()
+        answer = loop.create_future()
+        self.gathered.append((request, answer))
+        if len(self.gathered) == MAX_SIZE:
+            self.send()
+        elif self.timer is None:
+            self.timer = loop.call_later(MAX_WAIT, self.send)
+        return await answer
+
+    def send(self):
+        self.timer.cancel()
+        requests, answers = zip(*self.gathered, strict=True)
+        self.gathered, self.timer = [], None
+
+        def deliver(batch):
+            for index, answer in enumerate(answers):
+                if batch.exception():
+                    answer.set_exception(batch.exception())
+                else:
+                    answer.set_result(batch.result()[index])
+
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor(self.executor, self.encoder, requests).add_done_callback(deliver)
+
+
+async def under_load(ask, requests, expected, seconds):
+    """Requests a second, and the 99th percentile of their times in milliseconds."""
+    times, answers = [], [[] for _ in requests]
+
+    async def client(request, mine):
+        while (sent := time.perf_counter()) < start + seconds or not mine:
+            mine.append(await ask(request))
+            times.append(time.perf_counter() - sent)
+
+    start = time.perf_counter()
+    await asyncio.gather(*map(client, requests, answers))
+    took = time.perf_counter() - start
+    for mine, wanted in zip(answers, expected, strict=True):
+        np.testing.assert_allclose(mine, [wanted] * len(mine), atol=1e-2)
+    return len(times) / took, float(np.percentile(times, 99)) * 1e3
+
+
+def serving(device):
+    import torch  # noqa: F401 - before the service is built, so that its stream is PyTorch's.
+
+    requests = list(np.random.default_rng(0).integers(VOCABULARY, size=(CLIENTS, TOKENS)))
+    found = []
+    with (
+        ga.DeviceHandle(Served, device) as handle,
+        concurrent.futures.ThreadPoolExecutor(1) as executor,
+    ):
+        encoder = Encoder(handle.device_id)
+        expected = [encoder([request])[0] for request in requests]
+
+        async def singly(request):
+            loop = asyncio.get_running_loop()
+            return (await loop.run_in_executor(executor, encoder, [request]))[0]
+
+        contenders = {
+            "gpuactors": lambda request: handle.run(Served.encode, request),
+            "ThreadPoolExecutor(1)": singly,
+            "hand-written batching": Batcher(encoder, executor).ask,
+        }
+        for name, ask in contenders.items():
+            asyncio.run(under_load(ask, requests, expected, WARM_UP_SECONDS))
+            rate, p99 = asyncio.run(under_load(ask, requests, expected, SECONDS))
+            found.append(row(f"a model under {CLIENTS} clients", name, rate, "requests/s"))
+            found.append(row(f"a model under {CLIENTS} clients, p99", name, p99, "ms"))
+    return sorted(found, key=lambda one: one["row"])
+
+
+class Idle(ga.DeviceService):
+    def nothing(self):
+        pass
+
+
+def empty_calls(device):
+    """The median over rounds in which the two take turns."""
+    # Not a fork, since this process may be using CUDA. The worker needs nothing from this file.
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        concurrent.futures.ProcessPoolExecutor(1, spawn) as executor,
+        ga.supervise(Idle, device) as handle,
+    ):
+        assert handle.submit_blocking(lambda _: os.getppid()) == os.getpid()
+        contenders = {
+            "gpuactors": lambda: handle.submit_blocking(Idle.nothing),
+            "ProcessPoolExecutor(1)": lambda: executor.submit(int).result(),
+        }
+        times = {name: [] for name in contenders}
+        for _ in range(ROUNDS):
+            for name, call in contenders.items():
+                assert not call()
+                start = time.perf_counter()
+                for _ in range(CALLS):
+                    call()
+                times[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return [
+        row("an empty call in another process", name, statistics.median(taken), "µs")
+        for name, taken in times.items()
+    ]
+
+
+def rows(device: str) -> list[dict]:
+    """The model's rows are left out without PyTorch."""
+    found = empty_calls(device)
+    return serving(device) + found if importlib.util.find_spec("torch") else found
+
+
+if __name__ == "__main__":
+    for one in rows(sys.argv[1] if sys.argv[1:] else "cuda:0" if ga.devices() else "host:0"):
+        print(f"{one['row']:35} {one['contender']:23} {one['value']:9.1f} {one['unit']}")
