@@ -11,7 +11,6 @@ import io
 import os
 import pickle
 import queue
-import select
 import socket
 import sys
 import time
@@ -29,12 +28,13 @@ from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
 from ._codec import Codec, unpack
+from ._express import Listener
 from ._ledger import LOADING, WAITING, Ledger
 from ._remote import pack_error, unsendable
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.
-_LINGER_MILLISECONDS = 1
+_LINGER = 0.001
 
 
 def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
@@ -58,8 +58,7 @@ class Server:
         self.express = express
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._link = link
-        self._poller = select.poll()
-        self._poller.register(link, select.POLLIN)
+        self._listener = Listener(link)
         self._pid = os.getpid()
         self._lanes: list[Slot] = []
         self._latest: dict[int, int] = {}  # The last request seen on each line.
@@ -114,7 +113,7 @@ class Server:
         packet = None
         try:
             idle = not self.slot.runner.pending()
-            packet = self._receive() if idle and self._poller.poll(_LINGER_MILLISECONDS) else None
+            packet = self._receive() if idle and self._listener.wait(_LINGER) else None
             if packet is not None and packet.op == Op.EXPRESS:
                 express, packet = packet, None
                 if self._accept(express):

@@ -1,7 +1,7 @@
 """A second socket, on which a lone blocking caller reads its own answer.
 
-Waking a thread costs more than the rest of a small call. This saves waking the keeper, as
-lingering does for the child's main thread, which leaves one wake-up in each direction.
+Waking a thread costs more than the rest of a small call. This saves waking the keeper, and in the
+child the runner saves waking the main thread by listening for the next such call itself.
 
 Invariant: an answer that its caller does not finish with is still there for the keeper.
 """
@@ -19,6 +19,35 @@ PATIENCE = 0.01
 """How long a caller waits here before it leaves its answer to the keeper."""
 # After this long the keeper takes over unasked: Ctrl-C can stop a caller from asking.
 _LONGEST_ATTENDANCE = 1.0
+# Covers an empty call and the other side's wake-up, so that both can get back to spinning.
+_SPIN = 0.0002
+_MOST_MISSES = 10
+
+
+class Listener:
+    """Waits for a socket to be readable, by spinning at first for as long as that pays.
+
+    On busy cores a spinner only keeps the other process from running, so after each miss in a
+    row it skips twice as many spins. One thread uses it at a time.
+    """
+
+    def __init__(self, link: socket.socket) -> None:
+        self._poller = select.poll()
+        self._poller.register(link, select.POLLIN)
+        self._misses = self._skips = 0
+
+    def wait(self, seconds: float) -> bool:
+        if self._skips:
+            self._skips -= 1
+        else:
+            end = time.monotonic() + _SPIN
+            while time.monotonic() < end:
+                if self._poller.poll(0):
+                    self._misses = 0
+                    return True
+            self._misses = min(self._misses + 1, _MOST_MISSES)
+            self._skips = (1 << self._misses) // 8
+        return bool(self._poller.poll(seconds * 1000))
 
 
 class Express:
@@ -29,8 +58,7 @@ class Express:
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in self.socket, self.far_end:
             end.setblocking(True)
-        self._poller = select.poll()
-        self._poller.register(self.socket, select.POLLIN)
+        self._listener = Listener(self.socket)
 
     def __del__(self) -> None:
         if hasattr(self, "socket"):
@@ -48,7 +76,7 @@ class Express:
 
     def peek(self) -> Packet | None:
         """Wait a little for a packet. It stays unread until `discard`."""
-        self._poller.poll(PATIENCE * 1000)
+        self._listener.wait(PATIENCE)
         try:
             # All in C, so that Ctrl-C cannot fall between receiving it and keeping it.
             self._unread.extend(map(self.socket.recv, (PACKET_BYTES,), (DONT_WAIT,)))

@@ -13,6 +13,7 @@ import itertools
 import mmap
 import os
 import time
+import weakref
 
 from gpuactors._native import Outcome
 
@@ -35,16 +36,16 @@ class Ledger:
 
     def __init__(self, file: Descriptor) -> None:
         self.file = file
-        self.origin = Outcome()
         memory = memoryview(mmap.mmap(file.fd, 0))
         lines = len(memory) // _LINE_BYTES
         self.started = memory[: 8 * lines].cast("d")
         self.ended = memory[8 * lines : 16 * lines].cast("d")
         self.state = memory[16 * lines : 17 * lines]
         self.cancelled = memory[17 * lines :]
-        self.free: list[int] = []
+        self._free: list[int] = []
+        self._leases: dict[int, _Lease] = {}
+        self._expired: list[_Lease] = []
         self._fresh = itertools.count()
-        self._used = [0]
 
     @classmethod
     def create(cls, lines: int) -> Ledger:
@@ -54,19 +55,33 @@ class Ledger:
         return cls(file)
 
     def lease(self) -> Line:
+        self._reclaim()
         try:
-            index = self.free.pop()
+            index = self._free.pop()
         except IndexError:
             if (index := next(self._fresh)) >= len(self.state):
                 raise OverloadedError(
                     f"{len(self.state)} calls are waiting for one child process. Send less."
                 ) from None
-            self._used.append(0)
-        self.cancelled[index] = 0
-        return Line(self, index)
+        line = Line(self, index)
+        # The callback is C. A finaliser in Python would swallow any Ctrl-C that fell in it.
+        lease = _Lease(line, self._expired.append)
+        lease.index = index
+        self._leases[index] = lease
+        return line
+
+    def _reclaim(self) -> None:
+        while self._expired:
+            try:
+                index = self._expired.pop().index
+            except (IndexError, AttributeError):
+                continue  # Another thread took it, or Ctrl-C cut its making short.
+            self.state[index] = self.cancelled[index] = 0
+            self._free.append(index)
 
     def count_started(self) -> int:
-        states = self.state[: len(self._used)].tobytes()
+        self._reclaim()
+        states = self.state[: len(self._leases)].tobytes()
         return states.count(RUNNING) + states.count(FINISHED)
 
     def start(self, index: int) -> bool:
@@ -88,7 +103,7 @@ class Ledger:
 class Line:
     """The parent's hold on a line. It is reused only when no thread can still write to it."""
 
-    __slots__ = ("index", "ledger")
+    __slots__ = ("__weakref__", "index", "ledger")
 
     def __init__(self, ledger: Ledger, index: int) -> None:
         self.ledger = ledger
@@ -108,7 +123,7 @@ class Line:
         _fence()
         return self.state < RUNNING
 
-    def __del__(self) -> None:
-        if not self.ledger.origin._inherited:  # A fork shares the memory, and must not touch it.
-            self.ledger.state[self.index] = 0
-            self.ledger.free.append(self.index)
+
+class _Lease(weakref.ref[Line]):
+    __slots__ = ("index",)
+    index: int

@@ -145,7 +145,7 @@ def test_ctrl_c_at_any_point_of_a_send_leaves_the_handle_whole(verb):
             def trace(frame, event, arg):
                 if "supervision" not in frame.f_code.co_filename:
                     return None
-                if event == "line" and frame.f_code.co_name != "__del__" and next(steps) == step:
+                if event == "line" and next(steps) == step:
                     raise KeyboardInterrupt
                 return trace
 
