@@ -1,16 +1,16 @@
 """What a pool costs: finishing time on uneven jobs, overhead beside Dask, and growth with size.
 
-The jobs sleep or do nothing, on host devices, so this measures scheduling and no GPU.
+The jobs sleep or do next to nothing, on host devices, so this measures scheduling and no GPU.
 """
 
+import gc
 import importlib.util
 import json
 import random
-import statistics
 import subprocess
 import sys
+import threading
 import time
-import tracemalloc
 
 import gpuactors as ga
 
@@ -30,24 +30,43 @@ def check(results, count):
             raise AssertionError(f"got {result!r}, not {expected}")
 
 
-def microseconds_per_job(run, count, rounds=ROUNDS):
+def microseconds_per_job(run, count):
+    """The best of a few rounds, for every contender."""
     check(run(50), 50)
     times = []
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         start = time.perf_counter()
         check(run(count), count)
         times.append(time.perf_counter() - start)
-    return statistics.median(times) / count * 1e6
+    return min(times) / count * 1e6
 
 
 def by_map(pool):
     return lambda count: pool.map(lambda _, n: n + 1, range(count))
 
 
+def fenced(pool):
+    """An empty job needs no fence. This one does."""
+    cells = pool.broadcast(lambda gpu: gpu.empty(1, "int64")).result()
+
+    def job(gpu, n):
+        cells[str(gpu.device_id)].fill(n)
+        return n + 1
+
+    return lambda count: pool.map(job, range(count))
+
+
 def by_spawn(pool):
+    """Every job is queued before the first starts."""
+
     def run(count):
         job = lambda _, n: n + 1  # noqa: E731
-        calls = [pool.spawn(job, n) for n in range(count)]
+        queued = threading.Event()
+        pool.broadcast(lambda _: queued.wait())
+        try:
+            calls = [pool.spawn(job, n) for n in range(count)]
+        finally:
+            queued.set()
         return (call.result() for call in calls)
 
     return run
@@ -56,12 +75,12 @@ def by_spawn(pool):
 def uneven_jobs():
     """The ideal is the total time shared out evenly, which no order of whole jobs can beat."""
     chance = random.Random(0)
-    naps = [chance.choice([0.01, 0.02, 0.04, 0.12]) for _ in range(400)]
+    naps = [chance.choice([0.01, 0.02, 0.04, 0.12]) for _ in range(600)]
     with ga.Pool(EIGHT) as pool:
         start = time.perf_counter()
         check(pool.map(lambda _, n: time.sleep(naps[n]) or n + 1, range(len(naps))), len(naps))
         took = time.perf_counter() - start
-    name = "400 sleeping jobs of 10 to 120 ms on 8 devices"
+    name = "600 sleeping jobs of 10 to 120 ms on 8 devices"
     return [row(name, "gpuactors", 100 * sum(naps) / len(EIGHT) / took, "% of ideal")]
 
 
@@ -82,7 +101,7 @@ def dask_overhead(isolation):
         Client(cluster) as client,
     ):
         return microseconds_per_job(
-            lambda count: client.gather(client.map(lambda n: n + 1, range(count), pure=False)), 400
+            lambda count: client.gather(client.map(lambda n: n + 1, range(count), pure=False)), 200
         )
 
 
@@ -90,6 +109,9 @@ def overhead(isolation, count):
     name = f"empty job, {WORKERS} workers, {isolation} isolation"
     with ga.Pool(EIGHT[:WORKERS], isolation=isolation) as pool:
         found = [row(name, "gpuactors", microseconds_per_job(by_map(pool), count), "µs")]
+        if isolation == "thread":
+            took = microseconds_per_job(fenced(pool), count // 5)
+            found.append(row(f"{name}, plus a fill and a fence", "gpuactors", took, "µs"))
     if importlib.util.find_spec("distributed"):
         # In a process of its own: Dask leaves threads behind, which would slow the later rows.
         command = [sys.executable, __file__, "--dask", isolation]
@@ -98,30 +120,41 @@ def overhead(isolation, count):
     return found
 
 
-def peak_bytes(run, count):
-    tracemalloc.start()
-    try:
-        check(run(count), count)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+def measure_growth(run, count):
+    """Microseconds per job, and the most that Python's count of allocations rose meanwhile."""
+    gc.collect()
+    before, samples = sys.getallocatedblocks(), []
+
+    def sampled():
+        for n, result in enumerate(run(count)):
+            if n % (count // 10) == 0:
+                samples.append(sys.getallocatedblocks() - before)
+            yield result
+
+    start = time.perf_counter()
+    check(sampled(), count)
+    return (time.perf_counter() - start) / count * 1e6, max(samples)
 
 
 def growth():
+    """A map's memory should not grow at all. Spawning everything first holds a Call for each."""
     found = []
     with ga.Pool(EIGHT) as pool:
-        for count in 10_000, 100_000:
-            for way, run in ("map", by_map(pool)), ("spawn", by_spawn(pool)):
-                took = microseconds_per_job(run, count, rounds=1)
-                found.append(row(f"time per job, {way} of {count:,}", "gpuactors", took, "µs"))
-            peak = peak_bytes(by_map(pool), count) / 1024
-            found.append(row(f"peak Python memory, map of {count:,}", "gpuactors", peak, "KiB"))
+        for way, run in ("map", by_map(pool)), ("spawn", by_spawn(pool)):
+            for count in 10_000, 100_000:
+                took, blocks = measure_growth(run, count)
+                size = f"{way} of {count:,}"
+                held = (
+                    (blocks, "allocations") if way == "map" else (blocks / count, "allocations/job")
+                )
+                found.append(row(f"time per job, {size}", "gpuactors", took, "µs"))
+                found.append(row(f"peak memory, {size}", "gpuactors", *held))
     return found
 
 
 def rows(device: str) -> list[dict]:
     """The same rows whatever the device: no kernel runs."""
-    return [*uneven_jobs(), *overhead("thread", 5000), *overhead("process", 1500), *growth()]
+    return [*uneven_jobs(), *overhead("thread", 5000), *overhead("process", 600), *growth()]
 
 
 if __name__ == "__main__":
@@ -129,4 +162,4 @@ if __name__ == "__main__":
         print(dask_overhead(sys.argv[2]))
     else:
         for one in rows("host:0"):
-            print(f"{one['row']:50} {one['contender']:10} {one['value']:9.1f} {one['unit']}")
+            print(f"{one['row']:66} {one['contender']:10} {one['value']:9.1f} {one['unit']}")

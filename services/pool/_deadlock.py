@@ -47,7 +47,7 @@ def holders(engine: LocalEngine, job: Job) -> list[Party | None]:
         _search.stuck.pop(engine, None)
     if not engine.is_settled() or _picture(engine) != before:
         return []
-    if mine:
+    if mine and not _search.stuck:  # Or it rests on what another pool's search has only assumed.
         me.waiting = None  # So that the others see that it is about to move.
         raise DeadlockError(
             f"a job of {engine} waits for {job}, which cannot start because the jobs in its way "

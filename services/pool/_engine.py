@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -48,8 +49,7 @@ class Engine(abc.ABC):
         self.stopped = False  # Whether it is too late for any job.
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
-        self._inbox: collections.deque[tuple[Callable[..., None], tuple[Any, ...]]]
-        self._inbox = collections.deque()
+        self._inbox: collections.deque[Job | Callable[[], None]] = collections.deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -123,7 +123,7 @@ class Engine(abc.ABC):
 
     def post(self, action: Callable[..., None], *args: Any) -> None:
         """Have one of the pool's threads do something, under the lock."""
-        self._inbox.append((action, args))
+        self._inbox.append(functools.partial(action, *args))
         self.ring()
 
     def ring(self) -> None:
@@ -144,7 +144,8 @@ class Engine(abc.ABC):
 
     def submit(self, job: Job) -> None:
         self.admit()
-        self.post(self._accept, job)
+        self._inbox.append(job)
+        self.ring()
         # Read after the append, so the dispatcher's last look at the inbox sees it or is seen here.
         if self.stopped and job.call._cancel():
             raise ClosedError(f"{self} is closed. Make a new pool.")
@@ -172,8 +173,7 @@ class Engine(abc.ABC):
     def stats(self) -> PoolStats:
         self.check_process()
         running = self.running()
-        # Bound methods are made anew each time, but compare equal.
-        arriving = sum(action == self._accept for action, _ in self._inbox.copy())
+        arriving = sum(isinstance(news, Job) for news in self._inbox.copy())
         return PoolStats(
             health=self.health(),
             pending=max(len(self.jobs) + arriving - len(running), 0),
@@ -217,8 +217,10 @@ class Engine(abc.ABC):
     def read_inbox(self) -> None:
         inbox = self._inbox
         while inbox:
-            action, args = inbox.popleft()
-            action(*args)
+            if isinstance(news := inbox.popleft(), Job):
+                self._accept(news)
+            else:
+                news()
 
     def end(self, job: Job, value: object, error: BaseException | None) -> None:
         if job not in self.jobs:

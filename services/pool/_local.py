@@ -188,7 +188,7 @@ class LocalEngine(Engine):
                 job.alone, fate = True, Fate.WRONGED
         if (reason := station.site.broken()) is not None:
             self._retire(station, "faulted", reason)
-        if self.aborted or (job.call._cancel_requested and fate is Fate.WRONGED):
+        if fate is Fate.WRONGED and job.call._cancel_requested:
             self.end_cancelled(job)
         elif fate is Fate.WRONGED:
             self._enqueue(job)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -252,7 +253,9 @@ def _bar(progress: bool | str, items: object) -> Any:
     from tqdm.auto import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # Otherwise tqdm leaves a thread behind.
+        # Otherwise tqdm leaves a thread behind, and its lock a multiprocessing resource tracker.
+        monitor_interval = 0
+        _lock = getattr(tqdm, "_lock", None) or threading.RLock()
 
     label = progress if isinstance(progress, str) else None
     return Bar(total=operator.length_hint(items) or None, desc=label, unit="job", miniters=1)

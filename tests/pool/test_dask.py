@@ -163,6 +163,13 @@ def test_killing_a_worker_mid_run_loses_no_result(make, client, tmp_path):
     assert len(pool.broadcast(pid).result()) == 2
 
 
+def test_job_that_kills_every_worker_fails_alone(make, client):
+    pool = make("host:0", isolation=client)
+    killer = pool.spawn(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    assert isinstance(killer.exception(PATIENCE), ga.WorkerLostError)
+    assert pool.spawn(lambda _: 1).result(PATIENCE) == 1
+
+
 def test_broadcast_does_not_wait_for_a_dead_worker(make, client):
     pool, victim = make("host:0", isolation=client), min(client.run(os.getpid).values())
     call = pool.broadcast(lambda _: os.getpid() == victim and os.kill(victim, signal.SIGKILL))

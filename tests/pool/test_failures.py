@@ -76,6 +76,14 @@ def test_failed_device_work_fails_its_job_and_no_later_one(make, host, service, 
         assert good.result() == 6
 
 
+def test_pool_joins_a_device_of_any_kind(make, kind, service):
+    ga.open("host:0", kind=kind)
+    pool = make(1, service=service, jobs_per_device=2)
+    job = with_gpu(lambda gpu, n: gpu.upload(np.arange(n)).download().result().sum())
+    assert list(pool.map(job, [3, 4, 5])) == [3, 6, 10]
+    assert isinstance(pool.spawn(with_gpu(trap)).exception(), ga.DeviceFaultError)
+
+
 def test_fault_fails_its_job_and_the_rest_go_elsewhere(make, service):
     pool = make(2, service=service)
     bad = pool.options(device="host:1").spawn(with_gpu(trap))

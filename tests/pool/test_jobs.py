@@ -170,7 +170,7 @@ def test_kept_exception_holds_no_buffer(make, host):
 def test_broadcast_reaches_every_device_once(make):
     pool = make(8)
     assert pool.broadcast(where).result() == {name: name for name in pool.devices}
-    with pytest.raises(ExceptionGroup, match="failed on host:3$") as caught:
+    with pytest.raises(ExceptionGroup, match=r"failed on host:3$") as caught:
         pool.broadcast(lambda gpu: 1 / (gpu.device_id.index - 3)).result()
     assert [type(error) for error in caught.value.exceptions] == [ZeroDivisionError]
 
@@ -425,6 +425,19 @@ def test_close_racing_with_senders_leaves_no_call_unended(make):
             pool.close()
         assert [sender.result() for sender in senders] == [None] * 3
         assert all(call.done() for call in calls)
+
+
+async def test_cancelled_block_cancels_the_jobs_without_waiting(gate):
+    with trio.CancelScope() as scope:
+        async with ga.Pool("host:0") as pool:
+            running, queued = pool.spawn(gate, 1), pool.spawn(boom)
+            gate.reached()
+            scope.cancel()
+            await running
+    assert isinstance(queued.exception(PATIENCE), ga.CancelledError)
+    gate.open()
+    assert running.result(PATIENCE) == 1
+    pool.close()
 
 
 def test_dropped_pool_finishes_its_jobs_and_closes(gate):
