@@ -1,0 +1,75 @@
+"""Write a run's tables into docs/performance.md, and draw docs/performance.svg from them."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import table
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+BEGIN, END = "<!-- results: written by benchmarks/report.py -->", "<!-- end of results -->"
+CHARTED = table.CALLER, table.ONE_KERNEL, table.THREADS, table.WAIT
+COLOURS = {table.OURS: "#0b6fb8", table.UNBATCHED: "#8bbfe3", "C": "#444", table.C_CHAINED: "#444"}
+
+
+def markdown_table(heading, *rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def markdown(results, chart):
+    others = [(row, unit, table.listed(values)) for row, unit, values in table.other_rows(results)]
+    lost = [f"Not measured in full: {loss['part']}." for loss in results["losses"]]
+    return "\n\n".join(
+        [
+            f"![Microseconds per launch, by contender]({chart})",
+            markdown_table(*table.verdict_cells(results)),
+            "Every contender's figure, and the rows that have no target:",
+            markdown_table(("Row", "Unit", "Figures"), *others),
+            "\n".join(f"- {line}" for line in [*table.machine_lines(results), *lost]),
+        ]
+    )
+
+
+def draw(results, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure, rows = Figure(figsize=(9, 5.6), layout="constrained"), table.by_row(results["rows"])
+    for axes, row in zip(figure.subplots(2, 2).flat, CHARTED, strict=True):
+        values = rows.get((row, "µs"), {})
+        names = sorted(values, key=values.get, reverse=True)
+        colours = [COLOURS.get(name, "#b4b4b4") for name in names]
+        bars = axes.barh(names, [values[name] for name in names], color=colours)
+        axes.bar_label(bars, [table.number(values[name]) for name in names], padding=3)
+        axes.set_title(row, loc="left", fontweight="bold", fontsize=10)
+        axes.set_xticks([])
+        axes.tick_params(length=0)
+        axes.margins(x=0.12, y=0.03)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    where = results["machine"]["gpu"] or "the host backend"
+    figure.suptitle(f"Microseconds per launch on {where}. Shorter is better.")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="what run.py --json wrote")
+    parser.add_argument("--page", type=Path, default=PAGE, help="the chart goes beside it")
+    options = parser.parse_args()
+    try:
+        results, text = json.loads(options.results.read_text()), options.page.read_text()
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    before, _, rest = text.partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        sys.exit(f"error: {options.page} needs the lines {BEGIN} and {END}")
+    chart = options.page.with_suffix(".svg")
+    draw(results, chart)
+    options.page.write_text(f"{before}{BEGIN}\n\n{markdown(results, chart.name)}\n\n{END}{after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""Measure gpuactors beside its peers, check every result, and print a table.
+
+Each group runs in a process of its own. The exit status is 1 if a group failed or gave a wrong
+result; a missed target or a peer that is not installed is only reported.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import table
+from measure import Bench
+
+import gpuactors as ga
+
+# A group is a module, a function of it, and that function's further arguments.
+GROUPS = {
+    "launches": ("launches", "ours"),
+    "c": ("launches", "c"),
+    "bindings": ("launches", "python_peer", "cuda.bindings", "bindings"),
+    "core": ("launches", "python_peer", "cuda.core", "core"),
+    "cupy": ("launches", "python_peer", "CuPy", "cupy"),
+    "torch": ("launches", "python_peer", "PyTorch", "torch"),
+    "triton": ("launches", "python_peer", "Triton", "triton"),
+    "executor": ("launches", "python_peer", "executor", "executor"),
+    "await": ("launches", "awaiting"),
+    "blocking": ("handles", "blocking"),
+    "busy-cores": ("handles", "busy_cores"),
+    "kinds": ("handles", "kinds"),
+    "scaling": ("handles", "scaling"),
+    "copies": ("copies", "copies"),
+    "graph": ("graph", "searches"),
+    "idle": ("idle", "cpu_use"),
+    "import": ("idle", "import_time"),
+    "serving": ("serving", "rows"),
+    "pools": ("pools", "rows"),
+}
+NEED_A_GPU = {"c", "bindings", "core", "cupy", "torch", "triton", "executor"}
+FULL_SIZE_ONLY = {"serving", "pools"}
+PACKAGES = "gpuactors numpy trio cuda-bindings cuda-core cupy-cuda12x cupy-cuda13x torch triton"
+
+
+def work(options):
+    """Be one group's process."""
+    module, function, *arguments = GROUPS[options.only[0]]
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    with options.records.open("w") as records:
+        bench = Bench(options.device, options.quick, options.graph, records)
+        with bench.part(None):
+            measure = getattr(importlib.import_module(module), function)
+            if function == "rows":
+                for row in measure(bench.device):
+                    bench.add(**row)
+            else:
+                measure(bench, *arguments)
+
+
+def run_group(group, options, folder):
+    """The records of a group's process, and one more if it crashed or ran out of time."""
+    records, log = Path(folder, f"{group}.jsonl"), Path(folder, f"{group}.log")
+    records.touch()
+    command = [sys.executable, __file__, "--records", records, "--only", group]
+    command += ["--device", options.device, *["--quick"] * options.quick]
+    command += ["--graph", options.graph] if options.graph else []
+    with log.open("w") as output:
+        child = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
+    try:
+        ending = (status := child.wait(options.time_limit)) and f"exit status {status}"
+    except subprocess.TimeoutExpired:
+        ending = f"stopped after {options.time_limit:g} s"
+        child.send_signal(signal.SIGUSR1)  # Asks where its threads are.
+        time.sleep(0.2)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+    found = [json.loads(line) for line in records.read_text().splitlines()]
+    if ending:
+        detail = f"{log.read_text(errors='replace')}\n{ending}"
+        found.append({"part": None, "absent": False, "detail": detail})
+    return found
+
+
+def describe_machine(gpu):
+    versions = {"Python": platform.python_version()}
+    for package in PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        versions["driver"] = subprocess.check_output(query, text=True, timeout=10).split()[0]
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "gpu": gpu,
+        "cpu": next(names, platform.machine()),
+        "cores": len(os.sched_getaffinity(0)),
+        "system": f"{platform.system()} {platform.release()}",
+        "versions": versions,
+    }
+
+
+def run_all(options):
+    rows, notes, losses, seconds = [], [], [], {}
+    groups = options.only or [g for g in GROUPS if not (options.quick and g in FULL_SIZE_ONLY)]
+    if not options.device.startswith("cuda") and (left := [g for g in groups if g in NEED_A_GPU]):
+        notes.append(f"Left out, for want of a GPU: {', '.join(left)}.")
+        groups = [group for group in groups if group not in left]
+    with tempfile.TemporaryDirectory() as folder:
+        for group in groups:
+            if sys.stderr.isatty():
+                print(f"measuring {group}", file=sys.stderr)
+            start = time.perf_counter()
+            for record in run_group(group, options, folder):
+                if "row" in record:
+                    rows.append(record)
+                elif "note" in record:
+                    notes.append(record["note"])
+                else:
+                    losses.append(
+                        record | {"part": "/".join(filter(None, [group, record["part"]]))}
+                    )
+            seconds[group] = time.perf_counter() - start
+    return {
+        "device": options.device,
+        "quick": options.quick,
+        "verdicts": table.verdicts(rows),
+        "rows": rows,
+        "notes": list(dict.fromkeys(notes)),
+        "losses": losses,
+        "seconds": seconds,
+    }
+
+
+def group_names(text):
+    names = text.split(",")
+    if unknown := [name for name in names if name not in GROUPS]:
+        raise argparse.ArgumentTypeError(
+            f"no group {unknown[0]!r}. Choose from {', '.join(GROUPS)}."
+        )
+    return names
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", default="auto", help="by default the first GPU, or else the host")
+    add("--only", type=group_names, metavar="GROUP,...", help=", ".join(GROUPS))
+    add("--json", type=Path, metavar="FILE", help="write every figure and traceback here")
+    add("--graph", type=Path, metavar="FILE", help="an edge list; by default a generated grid")
+    add("--quick", action="store_true", help="tiny sizes, to see that the benchmarks work")
+    add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each group")
+    add("--records", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.records:
+        return work(options)
+    if options.graph and not options.graph.is_file():
+        parser.error(f"there is no file {options.graph}")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"there is no folder {options.json.parent}")
+
+    gpus = {str(gpu.id): gpu.name for gpu in ga.devices()}
+    if options.device == "auto":
+        options.device = next(iter(gpus), "host:0")
+    if options.device not in gpus and not re.fullmatch("host:[0-9]+", options.device):
+        parser.error(f"there is no {options.device}. Choose from {', '.join([*gpus, 'host:0'])}.")
+    results = run_all(options) | {"machine": describe_machine(gpus.get(options.device))}
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+    print(table.printed(results))
+    return int(any(not loss["absent"] for loss in results["losses"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

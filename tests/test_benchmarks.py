@@ -1,0 +1,77 @@
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+table = SimpleNamespace(**runpy.run_path(str(BENCHMARKS / "table.py")))
+
+
+def run(tmp_path, *options):
+    path = tmp_path / "results.json"
+    command = [sys.executable, BENCHMARKS / "run.py", "--device", "host:0", "--quick", *options]
+    done = subprocess.run([*command, "--json", path], capture_output=True, text=True)
+    assert path.exists(), done.stderr
+    return done, json.loads(path.read_text())
+
+
+def test_a_host_run_reports_every_target_and_says_what_it_left_out(tmp_path):
+    done, results = run(tmp_path, "--only", "launches,c,blocking,copies,graph")
+    assert done.returncode == 0, done.stdout
+    assert all(row.keys() == {"row", "contender", "value", "unit"} for row in results["rows"])
+    verdicts = {verdict["row"]: verdict for verdict in results["verdicts"]}
+    assert list(verdicts) == [target.row for target in table.TARGETS]
+    assert all(row in done.stdout for row in verdicts)
+    assert "host backend" in done.stdout
+    assert "for want of a GPU: c." in done.stdout
+    for row in table.ONE_KERNEL, table.UPLOAD, table.GRAPH:
+        assert verdicts[row]["ours"] > 0
+        assert verdicts[row]["met"] is None
+    blocking = verdicts[table.BLOCKING]
+    assert blocking["ratio"] == blocking["theirs"] / blocking["ours"]
+    assert blocking["met"] == (blocking["ratio"] >= 3)
+
+
+def test_a_failed_group_costs_only_its_own_rows(tmp_path):
+    (edges := tmp_path / "edges.txt").write_text("1 2\nnot an edge\n")
+    done, results = run(tmp_path, "--only", "graph,blocking", "--graph", edges)
+    assert done.returncode == 1
+    assert [loss["part"] for loss in results["losses"]] == ["graph"]
+    assert "line 2" in done.stdout
+    assert {row["row"] for row in results["rows"]} == {table.BLOCKING}
+
+    results["losses"] = [results["losses"][0] | {"detail": "x" * 20_000 + " the cause"}] * 10
+    text = table.printed(results)
+    assert len(text) < 9000
+    assert text.count("the cause") == 10
+
+
+@pytest.mark.parametrize(
+    ("row", "unit", "figures", "peer", "ratio", "met"),
+    [
+        (table.CALLER, "µs", {"gpuactors": 1, "C": 2, "CuPy": 6, "Triton": 9}, "CuPy", 6, True),
+        (table.ONE_KERNEL, "µs", {"gpuactors": 2, "C": 4, "C chained": 1}, "C", 2, False),
+        (table.WAIT, "µs", {"gpuactors": 12, "C": 10}, "C", 1.2, True),
+        (table.WAIT, "µs", {"gpuactors": 14, "C": 10}, "C", 1.4, False),
+        (
+            table.UPLOAD,
+            "GB/s",
+            {"gpuactors": 15, "CuPy": 5, "CuPy set": 10},
+            "CuPy set",
+            1.5,
+            False,
+        ),
+        (table.GRAPH, "ms", {"gpuactors": 3, "CuPy": 3}, "CuPy", 1, False),
+        (table.GRAPH, "ms", {"CuPy": 3}, "CuPy", None, None),
+        (table.IDLE, "%", {"gpuactors": 0}, None, None, True),
+        (table.IMPORT, "ms", {"gpuactors": 100}, None, None, False),
+    ],
+)
+def test_a_verdict_compares_with_the_best_named_peer(row, unit, figures, peer, ratio, met):
+    rows = [{"row": row, "contender": k, "value": v, "unit": unit} for k, v in figures.items()]
+    (verdict,) = (verdict for verdict in table.verdicts(rows) if verdict["row"] == row)
+    assert (verdict["peer"], verdict["ratio"], verdict["met"]) == (peer, pytest.approx(ratio), met)
