@@ -58,6 +58,7 @@ if typing.TYPE_CHECKING:
         open,
     )
     from gpuactors.services.pool import DeviceReport, JobFailure, Pool, PoolStats, Results
+    from gpuactors.services.trace import trace
 else:
     # Imported on first use: NumPy alone takes longer to import than all the rest.
     _LATER = {
@@ -82,6 +83,7 @@ else:
             "open",
         ],
         "services.pool": ["DeviceReport", "JobFailure", "Pool", "PoolStats", "Results"],
+        "services.trace": ["trace"],
     }
 
     def __getattr__(name):
@@ -150,4 +152,5 @@ __all__ = [
     "ops",
     "shutdown",
     "supervise",
+    "trace",
 ]

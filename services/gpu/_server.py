@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing
 import weakref
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import attrs
 
@@ -18,7 +18,16 @@ Policy = Literal["per_thread", "round_robin", "single"]
 _DEFAULT_STREAMS = 4
 _MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.
 
+
+class Watcher(Protocol):
+    """A trace. Each device's owner tells it, before the first command and after the last."""
+
+    def opened(self, link: Link) -> None: ...
+    def closed(self, link: Link) -> None: ...
+
+
 open_links: weakref.WeakSet[Link] = weakref.WeakSet()
+watcher: Watcher | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -67,6 +76,8 @@ class GpuServer(DeviceService):
         )
         slot.device.hardware = self._link
         open_links.add(self._link)
+        if (trace := watcher) is not None:
+            trace.opened(self._link)
 
     def utilities(self) -> tuple[Link, Settings]:
         return self._link, self._settings
@@ -74,6 +85,8 @@ class GpuServer(DeviceService):
     def close(self) -> None:
         open_links.discard(self._link)
         self._link.close()
+        if (trace := watcher) is not None:
+            trace.closed(self._link)
         self._link.slot.device.hardware = None
 
     @classmethod
