@@ -1,0 +1,8 @@
+"""`python -m gpuactors`."""
+
+import sys
+
+from gpuactors._command import main
+
+if __name__ == "__main__":
+    sys.exit(main())
