@@ -18,7 +18,7 @@ import weakref
 from gpuactors._native import Outcome
 
 from .._errors import OverloadedError
-from ._wire import Descriptor
+from ._wire import Descriptor, shared_file
 
 WAITING, LOADING, RUNNING, FINISHED = range(4)
 _LINE_BYTES = 18
@@ -50,7 +50,7 @@ class Ledger:
     @classmethod
     def create(cls, lines: int) -> Ledger:
         """Only the lines that get used take memory."""
-        file = Descriptor(os.memfd_create("gpuactors ledger"))
+        file = shared_file("ledger")
         os.ftruncate(file.fd, lines * _LINE_BYTES)
         return cls(file)
 

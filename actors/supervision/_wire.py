@@ -20,6 +20,7 @@ INLINE_BYTES = 32 << 10
 _MOST_OPEN_FILES = 64
 _SMALLEST_MAPPING = 1 << 20
 _ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 
 _HEADER = struct.Struct("=Bqq")
 PACKET_BYTES = _HEADER.size + INLINE_BYTES
@@ -63,6 +64,18 @@ class Descriptor:
 
     def __del__(self, close: object = os.close) -> None:
         close(self.fd)  # type: ignore[operator]
+
+
+def shared_file(purpose: str) -> Descriptor:
+    """An empty file in memory, which lasts only while some process has it open."""
+    name = f"gpuactors {purpose}"
+    if hasattr(os, "memfd_create"):
+        return Descriptor(os.memfd_create(name))
+    import ctypes  # A Python built for an old C library, as conda's is, has no wrapper.
+
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return Descriptor(fd)
 
 
 _open_files: weakref.WeakSet[Descriptor] = weakref.WeakSet()
@@ -138,7 +151,7 @@ def parse(data: bytes, file: Descriptor | None = None) -> Packet:
 
 def _write_file(parts: Sequence[Part]) -> Descriptor:
     """A table of sizes, then each part."""
-    file = Descriptor(os.memfd_create("gpuactors parcel"))
+    file = shared_file("parcel")
     offset = 0
     for part in struct.pack(f"={len(parts) + 1}q", len(parts), *map(len, parts)), *parts:
         rest = memoryview(part)

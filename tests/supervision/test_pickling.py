@@ -63,6 +63,11 @@ def test_large_values_cross_as_copies_made_at_the_call(supervised, gate):
     assert call.result()[0].flags.writeable
 
 
+def test_a_python_without_memfd_create_can_supervise(supervised, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert supervised(Echo).submit_blocking(lambda _, a: a.sum(), np.ones(1 << 20)) == 1 << 20
+
+
 def test_a_long_queue_of_large_arrays_survives_a_crash_on_few_descriptors():
     run_python("""
         import os, resource, numpy as np, gpuactors as ga
