@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import gpuactors as ga
+from common_kernels import Kernels
 from support import KINDS, PATIENCE, gpu_count, until
 
 
@@ -72,3 +73,8 @@ def gpu(device):
 def host():
     with opened("host:0") as gpu:
         yield gpu
+
+
+@pytest.fixture
+def kernels(gpu):
+    return Kernels(gpu)

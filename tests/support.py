@@ -1,12 +1,19 @@
 """Helpers that several test files share."""
 
+import contextlib
 import functools
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
+
+import gpuactors as ga
 
 ROOT = Path(__file__).resolve().parent.parent
 KINDS = ["channel", "mutex", "reentrant"]
@@ -16,8 +23,6 @@ PATIENCE = 60
 
 @functools.cache
 def gpu_count():
-    import gpuactors as ga
-
     return len(ga.devices())
 
 
@@ -45,3 +50,33 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.001)
     return value
+
+
+@contextlib.contextmanager
+def held(handle):
+    """Keep a channel handle's runner busy, so that what is sent meanwhile stays queued."""
+    entered, release = threading.Event(), threading.Event()
+    call = handle.spawn(lambda _: (entered.set(), release.wait(PATIENCE)))
+    assert entered.wait(PATIENCE)
+    try:
+        yield
+    finally:
+        release.set()
+        call.exception(PATIENCE)
+
+
+def in_threads(count, fn):
+    """Run `fn(index)` on that many threads at once, and return the results."""
+    with ThreadPoolExecutor(count) as pool:
+        start = threading.Barrier(count)
+        return list(pool.map(lambda index: (start.wait(PATIENCE), fn(index))[1], range(count)))
+
+
+@contextlib.contextmanager
+def refused(code, *words):
+    """Expect a LaunchError with this code, whose message has all of these words."""
+    with pytest.raises(ga.LaunchError) as caught:
+        yield
+    assert caught.value.code == code, caught.value
+    for word in (f"[{code}]", *words):
+        assert word in str(caught.value)

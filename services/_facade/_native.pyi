@@ -206,6 +206,7 @@ class Step:
         kernel: Launcher | None = None,
         geometry: Sequence[int] = ...,
         untracked: bool = False,
+        failure: Failure | None = None,
     ) -> None: ...
     @property
     def staged(self) -> bool:

@@ -128,10 +128,10 @@ class Packer:
         self.params[at : at + len(data)] = data
 
     def _pack(self, ctype: CType, value: object, at: int) -> None:
-        if ctype.category == "pointer":
-            self._pack_pointer(ctype, value, at)
-        elif ctype.category == "tile" or isinstance(value, TileMem):
+        if ctype.category == "tile" or isinstance(value, TileMem):
             self._pack_tile(ctype, value, at)
+        elif ctype.category == "pointer":
+            self._pack_pointer(ctype, value, at)
         elif ctype.category in NUMBERS:
             self._put(at, pack_number(ctype, value))
         elif ctype.name.startswith(UNDECLARED):

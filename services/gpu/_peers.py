@@ -12,21 +12,24 @@ from gpuactors.actors import Call
 
 from . import _copies
 from ._buffer import Buffer
-from ._work import FOREIGN, Work
+from ._work import FOREIGN, OVERWRITE, TOUCH, Work
 
 
 def copy_across(source: Buffer, target: Buffer) -> Call[None]:
     target._link.check_open()
-    if not _are_peers(source, target):
-        return target.write(source.download().result().reshape(target.shape), borrow=True)
-    snapshot = source._like()
-    source.copy_to(snapshot).result()
-    # On loan, the snapshot outlasts a shutdown of its own device.
-    loan = Loan(snapshot, [], snapshot)
-    remote = Buffer._of(target._link, target.shape, target.dtype, FOREIGN, snapshot.address, loan)
     work = Work(target._link)
-    _copies.add_copy(work, remote, target)
-    return target._link.send(work)
+    snapshot = source._like() if _are_peers(source, target) else None
+    taken = source.download() if snapshot is None else source.copy_to(snapshot)
+    if taken.exception() is not None:
+        # As on one device: what should have been written fails its readers with the same cause.
+        work.add(TOUCH, (target, OVERWRITE), failure=taken._failure)
+    elif snapshot is None:
+        _copies.add_upload(work, target, taken._value)
+    else:
+        loan = Loan(snapshot, [], snapshot)  # On loan, it outlasts a shutdown of its own device.
+        remote = Buffer._of(work.link, target.shape, target.dtype, FOREIGN, snapshot.address, loan)
+        _copies.add_copy(work, remote, target)
+    return work.link.send(work)
 
 
 def _are_peers(source: Buffer, target: Buffer) -> bool:

@@ -95,12 +95,13 @@ void bind_step(nb::module_& m) {
           "__init__",
           [](StepHandle* self, Client& client, int kind, Uses uses, std::size_t count,
              nb::bytes params, std::uintptr_t host, nb::handle kernel,
-             std::array<std::uint32_t, 11> geometry, bool untracked) {
+             std::array<std::uint32_t, 11> geometry, bool untracked, FailureHandle* failure) {
             auto step = std::make_shared<Step>();
             step->kind = Step::Kind(kind);
             step->count = count;
             step->host = reinterpret_cast<std::byte*>(host);
             step->untracked = untracked;
+            if (failure) step->failure = failure->failure;
             if (untracked) client.engine->heap->has_untracked_work.store(true);
             if (!kernel.is_none()) step->code = code_of(kernel);
             step->geometry = std::bit_cast<Geometry>(geometry);
@@ -119,7 +120,7 @@ void bind_step(nb::module_& m) {
           },
           "client"_a, "kind"_a, "uses"_a, "count"_a = 0, "params"_a = nb::bytes("", 0),
           "host"_a = 0, "kernel"_a = nb::none(), "geometry"_a = std::array<std::uint32_t, 11>{},
-          "untracked"_a = false)
+          "untracked"_a = false, "failure"_a = nb::none())
       .def_prop_ro("staged", [](StepHandle& self) { return bool(self.step->staged); })
       .def_prop_ro("freed", [](StepHandle& self) {
         return std::ranges::any_of(self.step->uses,

@@ -39,9 +39,9 @@ Status Engine::start() {
 }
 
 void Engine::close() {
-  std::lock_guard lock(issuing_);
-  if (std::exchange(closed_, true)) return;
   flight_.stop();
+  std::lock_guard lock(flight_.issuing);
+  if (std::exchange(closed_, true)) return;
   if (abandoned_.load()) return;
   Entered entered(*backend);
   streams_.destroy();
@@ -107,7 +107,7 @@ void Engine::await_progress(Nanos longest, std::size_t commands_seen) {
 
 // Returns how many it issued before one had to wait.
 std::size_t Engine::issue_some(std::span<Ref<Message>> batch, bool lazily) {
-  std::lock_guard lock(issuing_);
+  std::lock_guard lock(flight_.issuing);
   std::size_t done = 0;
   if (closed_ || flight_.lost()) {
     FailurePtr failure = flight_.loss();
@@ -258,6 +258,7 @@ bool Engine::admit(Command& command, const Step& step) {
     command.outcome = block.poison;
   };
   if (step.kind == Step::kFree) return true;
+  if (step.failure) command.outcome = make_failure(step.failure->type, step.failure->arguments);
   if (step.code) check(*step.code->module, true);
   for (const Use& use : step.uses) check(*use.block, use.access != Use::kOverwrite);
   return !command.outcome;
@@ -289,7 +290,7 @@ std::vector<Engine::Unobserved> Engine::unobserved() {
 }
 
 Status Engine::service_stream(Stream* out) {
-  std::lock_guard lock(issuing_);
+  std::lock_guard lock(flight_.issuing);
   Entered entered(*backend);
   Status status = streams_.open(Streams::kService);
   *out = streams_[Streams::kService];
@@ -297,7 +298,7 @@ Status Engine::service_stream(Stream* out) {
 }
 
 void Engine::skip_waits() {
-  std::lock_guard lock(issuing_);
+  std::lock_guard lock(flight_.issuing);
   streams_.skips_waits = true;
 }
 

@@ -28,7 +28,7 @@ class Engine final : public Executor {
   Engine(std::shared_ptr<Backend>, Ref<Ticket> alarm, Options);
   ~Engine() override { flight_.stop(); }
   Status start();
-  // Once idle or lost. Later commands are refused.
+  // By the server's owner, once idle or lost. Later commands are refused.
   void close();
   // Ends all calls now. The device may still be running, so nothing is ever freed.
   void abandon(FailurePtr);
@@ -87,8 +87,8 @@ class Engine final : public Executor {
   Follower follower_;
   std::atomic<bool> tracing_{false}, abandoned_{false};
 
-  alignas(kCacheLine) std::mutex issuing_;
-  Streams streams_;
+  // Under the issue lock.
+  alignas(kCacheLine) Streams streams_;
   bool closed_ = false;
   unsigned turn_ = 0;
   std::vector<std::byte> params_;

@@ -184,8 +184,13 @@ bool Flight::reap() {
     progress_.ring();
   }
   reaping.unlock();
-  if (status != kOk) fault(status);
+  if (status != kOk) notice(status);
   return markers > 0;
+}
+
+void Flight::notice(Status status) {
+  std::lock_guard lock(issuing);
+  fault(status);
 }
 
 void Flight::finish(Command& command) {
@@ -327,7 +332,7 @@ void Flight::watch() {
     if (heap_->has_litter()) heap_->sweep(idle());
     if (told_) {
       // A fault may come with no work in flight.
-      if (Status status = backend_->query(probe_); is_sticky(status) && !lost()) fault(status);
+      if (Status status = backend_->query(probe_); is_sticky(status) && !lost()) notice(status);
       signals.bell.sleep(kForever, called);
       continue;
     }

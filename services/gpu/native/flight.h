@@ -44,7 +44,7 @@ class Flight {
     progress_.sleep(longest, ready);
   }
 
-  // Ends all work, now and to come, with a device fault.
+  // Ends all work, now and to come, with a device fault. Under the issue lock.
   void fault(Status);
   // The same with any failure.
   void lose(FailurePtr);
@@ -56,6 +56,9 @@ class Flight {
   bool idle() const { return markers_.load() == 0 && commands_.load() == 0; }
   bool is_told() const { return told_; }
   std::function<void()> waker() const;
+
+  // The engine's issue lock. Work that is being issued is not here yet, and may be what faulted.
+  alignas(kCacheLine) std::mutex issuing;
 
   void trace(std::size_t limit);
   // The records so far, and how many more did not fit.
@@ -79,6 +82,7 @@ class Flight {
   };
 
   void watch();
+  void notice(Status fault);
   Status collect(std::uint64_t* reached, std::size_t* markers);
   void finish(Command&);
   void finish_fences();
@@ -98,7 +102,7 @@ class Flight {
   std::atomic<bool> stopping_{false}, dormant_{false}, lost_{false};
   std::atomic<std::size_t> markers_{0}, commands_{0};
 
-  // Lock order: reaping_, then mutex_.
+  // Lock order: issuing, reaping_, mutex_.
   std::mutex reaping_;
   std::vector<Ref<Command>> ended_;
   std::vector<Ref<Command>> wrecked_;  // The device may still be reading their chunks.

@@ -1,0 +1,179 @@
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from common_kernels import MILLISECOND, ONE, SOURCE, Kernels
+from support import refused, run_python
+
+pytestmark = pytest.mark.frameworks
+HAND_OVERS = 1000
+SLOW = MILLISECOND // 10
+
+
+def load(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pytest.importorskip(name)
+
+
+@pytest.fixture
+def torch():
+    return load("torch")
+
+
+@pytest.fixture
+def place(device):
+    return "cpu" if device == "host:0" else device
+
+
+def test_tensors_are_arguments_and_buffers_are_tensors(gpu, kernels, torch, place):
+    x, y = torch.ones(4, device=place, requires_grad=True), torch.zeros(2, 4, device=place)
+    kernels.saxpy.launch(4, 2.0, x, y[1], **ONE)
+    assert y.tolist() == [[0] * 4, [2] * 4]
+    buffer = gpu.zeros((2, 2), "float32")
+    shared = torch.from_dlpack(buffer)
+    shared += 3
+    assert (buffer.download().result() == 3).all()
+    assert shared.data_ptr() == buffer.address
+    assert torch.from_dlpack(gpu.zeros(1, "bfloat16")).dtype == torch.bfloat16
+
+
+def test_wrong_tensors_are_refused(kernels, torch, place):
+    good = torch.zeros(4, 4, device=place)
+    for code, wrong in (
+        ("E1017", good.T),
+        ("E1004", good.double()),
+        ("E1004", good.bfloat16()),
+        ("E1005", good.to_sparse()),
+    ):
+        with refused(code, "argument 4, y"):
+            kernels.saxpy.launch(4, 1.0, good, wrong, **ONE)
+    if place != "cpu":
+        with refused("E1009"):
+            kernels.saxpy.launch(4, 1.0, good, good.cpu(), **ONE)
+        with refused("E1009"):
+            Kernels(ga.open("host:0")).saxpy.launch(4, 1.0, good, good, **ONE)
+
+
+def test_jax_arrays_may_be_read_and_not_written(device):
+    load("jax")
+    program = """
+        import sys
+        import jax, numpy as np
+        import gpuactors as ga
+
+        source, device = sys.argv[1:]
+        gpu = ga.open(device)
+        saxpy, y = gpu.compile(source).kernel("saxpy"), gpu.zeros(4, "float32")
+        x = jax.device_put(np.ones(4, "float32"), jax.devices("cpu" if "host" in device else "gpu")[0]) + 1
+        saxpy.launch(4, 2.0, x, y, grid=1, block=4)
+        assert jax.dlpack.from_dlpack(y).tolist() == [4] * 4
+        try:
+            saxpy.launch(4, 2.0, y, x, grid=1, block=4)
+        except ga.LaunchError as error:
+            print(error)
+    """
+    done = run_python(program, SOURCE, device, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    assert "read-only jax" in done.stdout
+
+
+@pytest.fixture(params=["torch", "torch stream", "cupy", "cupy stream"])
+def library(request):
+    """A library's arrays, on its default stream or its own, and a way to make that stream late."""
+    name, _, own_stream = request.param.partition(" ")
+    xp = load(name)
+    if name == "torch":
+        stream = xp.cuda.stream(xp.cuda.Stream() if own_stream else None)
+        ways = SimpleNamespace(
+            zeros=lambda n: xp.zeros(n, device="cuda"), dawdle=lambda: xp.cuda._sleep(SLOW)
+        )
+    else:
+        stream = xp.cuda.Stream(non_blocking=True) if own_stream else xp.cuda.Stream.null
+        spin = xp.RawKernel(SOURCE, "slow_copy")
+        nothing = np.int64(SLOW), np.int32(0), np.uint64(0), np.uint64(0)
+        ways = SimpleNamespace(
+            zeros=lambda n: xp.zeros(n, "float32"), dawdle=lambda: spin((1,), (1,), nothing)
+        )
+    ways.from_dlpack = xp.from_dlpack
+    with stream:
+        yield ways
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("owner", ["theirs", "ours"])
+def test_hand_overs_both_ways_show_no_stale_read(library, owner):
+    gpu = ga.open("cuda:0")
+    slow_copy = Kernels(gpu).slow_copy
+    if owner == "theirs":
+        x, y = their_x, their_y = library.zeros(1), library.zeros(1)
+    else:
+        x, y = gpu.zeros(1, "float32"), gpu.zeros(1, "float32")
+        their_x, their_y = library.from_dlpack(x), library.from_dlpack(y)
+    seen = library.zeros(HAND_OVERS)
+    for turn in range(HAND_OVERS):
+        library.dawdle()
+        their_x += 1
+        slow_copy.launch(SLOW, 1, x, y, **ONE)
+        seen[turn : turn + 1] = their_y
+    assert seen.tolist() == list(range(1, HAND_OVERS + 1))
+
+
+@pytest.mark.gpu
+def test_memory_is_not_reused_under_either_side(library):
+    gpu = ga.open("cuda:0")
+    slow_copy, out, seen = Kernels(gpu).slow_copy, gpu.zeros(100, "float32"), library.zeros(100)
+    for turn in range(100):
+        slow_copy.launch(SLOW, 1, library.zeros(1) + 1, out[turn:], **ONE)
+        lent = library.from_dlpack(gpu.upload(np.float32([1])))
+        library.dawdle()
+        seen[turn : turn + 1] = lent
+        del lent
+        gpu.zeros(1, "float32")
+    assert (out.download().result().sum(), float(seen.sum())) == (100, 100)
+
+
+@pytest.mark.gpu
+def test_the_cuda_array_interface_works_both_ways(torch):
+    cupy, gpu = load("cupy"), ga.open("cuda:0")
+    slow_copy, buffer = Kernels(gpu).slow_copy, gpu.zeros(4, "float32")
+    ones, out = cupy.ones(8, "float32"), cupy.zeros(4, "float32")
+
+    def bare(array):
+        return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+
+    slow_copy.launch(20 * MILLISECOND, 4, bare(ones), buffer, **ONE)
+    assert (
+        cupy.asarray(buffer).tolist()
+        == torch.as_tensor(bare(buffer), device="cuda").tolist()
+        == [1] * 4
+    )
+    slow_copy.launch(20 * MILLISECOND, 4, buffer, bare(out), **ONE)
+    assert out.tolist() == [1] * 4
+    with refused("E1017"):
+        slow_copy.launch(0, 4, bare(ones[::2]), buffer, **ONE)
+
+
+@pytest.mark.gpu
+def test_a_service_call_runs_on_its_stream_and_ends_with_its_work(kind, torch):
+    cupy = load("cupy")
+
+    class Model(ga.GpuService):
+        def around_call(self):
+            return torch.inference_mode()
+
+        def step(self):
+            ours = int(self.stream)
+            assert (
+                torch.cuda.current_stream().cuda_stream
+                == cupy.cuda.get_current_stream().ptr
+                == ours
+            )
+            assert torch.is_inference_mode_enabled()
+            torch.cuda._sleep(50 * MILLISECOND)
+            return torch.cuda.current_stream().record_event()
+
+    assert ga.DeviceHandle(Model, "cuda:0", kind=kind).submit_blocking(Model.step).query()
+    assert torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr == 0

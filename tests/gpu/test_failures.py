@@ -1,0 +1,215 @@
+import threading
+
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from common_kernels import ONE, SOURCE, Kernels
+from gpuactors.testing import fail_next_launch, inject_fault, memory_cap, paused
+from support import PATIENCE, held, in_threads, refused, run_python, until
+
+MIB = 2**20
+
+
+def test_out_of_memory_fails_only_what_needed_it(device, kind):
+    gpu = ga.open(device, kind=kind)
+    saxpy = Kernels(gpu).saxpy
+    huge = gpu.zeros(gpu.memory, "float32")
+    spoiled, spared = gpu.zeros(4, "float32"), gpu.upload(np.ones(4, "float32"))
+    saxpy.launch(4, 1.0, huge, spoiled, **ONE)
+    saxpy.launch(4, 1.0, spared, spared, **ONE)
+    with pytest.raises(ga.OutOfMemoryError, match=str(huge.nbytes)):
+        spoiled.download().result()
+    with pytest.raises(ga.OutOfMemoryError):
+        huge[:1].fill(0).result()
+    assert spared.download().result().tolist() == [2] * 4
+    gpu.fence().result()
+    with pytest.raises(ga.OutOfMemoryError):
+        gpu.empty(2**70, "int8")
+
+
+def test_poison_spreads_to_readers_until_a_whole_write(kind):
+    gpu = ga.open("host:0", kind=kind)
+    kernels, (a, b) = Kernels(gpu), (gpu.zeros(4, "int32") for _ in range(2))
+    fail_next_launch(gpu)
+    kernels.put.launch(4, 1, a, **ONE)
+    a.copy_to(b)
+    b[:2].fill(0)
+    for late in b.download(), kernels.add.launch(4, 1, b, **ONE):
+        with refused("E1020", "put"):
+            late.result()
+    a.fill(2)
+    b.write([3] * 4)
+    assert (a.download().result().sum(), b.download().result().sum()) == (8, 12)
+
+
+def test_a_failure_inside_a_backlog_is_pinned_on_its_own_launch(host):
+    add, (a, b) = Kernels(host).add, (host.zeros(1, "int32") for _ in range(2))
+    fail_next_launch(host)
+    with held(host.handle):
+        calls = [add.launch(1, 1, b if index % 2 else a, **ONE) for index in range(40)]
+    assert [call.exception() is None for call in calls] == [False, True] * 20
+    assert b.download().result().item() == 20
+
+
+def test_a_fence_raises_its_own_threads_failure_once(host):
+    put, out = Kernels(host).put, host.zeros(1, "int32")
+    early = host.fence()
+    fail_next_launch(host)
+    put.launch(1, 1, out, **ONE)
+    assert in_threads(1, lambda _: host.fence().result()) == [None]
+    assert early.result() is None
+    fence = host.fence()
+    assert in_threads(3, lambda _: fence.exception().code) == ["E1020"] * 3
+    host.fence().result()
+    # The cause has been seen, but this launch's failure has not.
+    put.launch(1, 1, out, **ONE)
+    with refused("E1020"):
+        host.handle.flush_queue()
+
+
+def test_a_failure_that_nobody_looked_at_is_logged_at_close(caplog):
+    ga.open("host:0").empty(2**50, "int8")
+    ga.shutdown()
+    assert "OutOfMemoryError" in caplog.text
+
+
+def test_an_allocation_waits_for_memory_that_earlier_work_is_about_to_release(kind):
+    gpu = ga.open("host:0", kind=kind)
+    with memory_cap(gpu, 5 * MIB):
+        calls = [gpu.zeros(3 * MIB, "int8")[:1].download() for _ in range(20)]
+        assert [call.result().item() for call in calls] == [0] * 20
+        kept = gpu.zeros(3 * MIB, "int8")
+        with pytest.raises(ga.OutOfMemoryError):
+            gpu.zeros(3 * MIB, "int8").download().result()
+    assert kept[0].download().result() == gpu.zeros(3 * MIB, "int8")[0].download().result()
+
+
+def test_memory_stays_bounded_when_a_producer_outruns_the_device(host):
+    put = Kernels(host).put
+    with paused(host):
+        for _ in range(100):
+            put.launch(1, 1, host.empty(8 * MIB, "int32"), **ONE)
+        until(lambda: host.stats().live_bytes > 256 * MIB)
+        with pytest.raises(TimeoutError):
+            host.handle.flush_queue(0.2)
+        assert host.stats().live_bytes <= (256 + 64) * MIB
+    host.fence().result()
+
+
+def test_launches_in_flight_and_queued_are_bounded():
+    gpu = ga.open("host:0", max_pending=100, on_full="raise")
+    put, out, sent = Kernels(gpu).add, gpu.zeros(1, "int32"), 0
+    with paused(gpu):
+        while True:
+            try:
+                put.launch(1, 1, out, **ONE)
+                sent += 1
+            except ga.OverloadedError:
+                try:
+                    gpu.handle.flush_queue(0.5)
+                except TimeoutError:
+                    break
+        assert gpu.stats().in_flight < 4200
+    assert until(lambda: gpu.stats().pending == 0)
+    assert out.download().result().item() == sent
+
+
+def test_a_kept_exception_keeps_no_device_memory(kind):
+    gpu = ga.open("host:0", kind=kind)
+    put, kept = Kernels(gpu).put, []
+
+    def closure_over(buffer):
+        return lambda _: buffer.nonsense()
+
+    for attempt in (
+        lambda: put.launch(1, 1, gpu.zeros(9, "float32"), **ONE),
+        lambda: gpu.zeros(9, "float32").fill("x"),
+        lambda: gpu.handle.submit_blocking(lambda _, b: 1 // 0, gpu.zeros(9, "float32")),
+        lambda: gpu.handle.submit_blocking(closure_over(gpu.zeros(9, "float32"))),
+        lambda: (fail_next_launch(gpu), put.launch(1, 1, gpu.zeros(9, "int32"), **ONE).result()),
+    ):
+        try:
+            attempt()
+        except Exception as error:
+            kept.append(error)
+    gpu.fence().result()
+    assert (len(kept), gpu.stats().live_bytes) == (5, 0)
+
+
+def test_a_slow_python_call_delays_no_completion(gpu, kernels):
+    x = gpu.zeros(1, "float32")
+    launch = kernels.slow_copy.launch(40_000_000, 1, x, x, **ONE)
+    with held(gpu.handle):
+        assert launch.result(PATIENCE) is None
+
+
+def test_a_fault_reaches_every_waiter_even_behind_a_slow_call():
+    gpu = ga.open("host:0")
+    put, out, told = Kernels(gpu).put, gpu.zeros(1, "int32"), threading.Event()
+    gpu.on_fault(lambda error: told.set())
+    with paused(gpu):
+        calls = [put.launch(1, 1, out, **ONE), out.download(), gpu.fence()]
+        with held(gpu.handle):
+            calls += [out.download(), gpu.handle.spawn(id)]
+            inject_fault(gpu, "cosmic ray")
+            errors = [call.exception(PATIENCE) for call in calls]
+            assert gpu.stats().health == "faulted"
+    assert {(type(e), "cosmic ray" in e.cause, e.suspects) for e in errors} == {
+        (ga.DeviceFaultError, True, ("put",))
+    }
+    assert told.wait(PATIENCE)
+    ga.shutdown("host:0")
+    assert ga.open("host:0").upload([1]).download().result().tolist() == [1]
+
+
+FAULTING = """
+    import sys, threading
+    import numpy as np
+    import gpuactors as ga
+
+    source, device, kind, how = sys.argv[1:]
+    gpu = ga.open(device, kind=kind)
+    module, told = gpu.compile(source), threading.Event()
+    gpu.on_fault(lambda error: told.set())
+    out, put, trap_if = gpu.zeros(1_000_000, "int32"), module.kernel("put"), module.kernel("trap_if")
+    out.download().result()
+    culprit = "trap_if" if how == "trap" else "put"
+    if how == "trap":
+        first = trap_if.launch(1, grid=1, block=1)
+    else:
+        first = put.launch(1, 1, ga.RawPointer(16), grid=1, block=1)
+    for attempt in out.download, gpu.fence, lambda: first, lambda: gpu.handle.spawn(id), out.download:
+        try:
+            attempt().result(30)
+            assert attempt == out.download  # It may have won the race.
+        except ga.DeviceFaultError as error:
+            assert culprit in error.suspects and error.cause in str(error), error
+    assert told.wait(30) and gpu.stats().health == "faulted"
+    try:
+        gpu.compile(source)
+    except ga.DeviceFaultError:
+        print(gpu.stats().fault.cause)
+"""
+
+
+def test_a_trap_fails_everything_and_the_process_still_exits(device, kind):
+    assert "launch fail" in run_python(FAULTING, SOURCE, device, kind, "trap").stdout
+
+
+@pytest.mark.gpu
+def test_an_illegal_address_fails_everything_and_the_process_still_exits(kind):
+    assert "ILLEGAL_ADDRESS" in run_python(FAULTING, SOURCE, "cuda:0", kind, "address").stdout
+
+
+def test_a_fault_hook_can_end_the_process_for_its_supervisor(device):
+    program = """
+        import sys, time
+        import gpuactors as ga
+
+        gpu = ga.open(sys.argv[2])
+        gpu.on_fault(lambda error: sys.exit(70))
+        gpu.compile(sys.argv[1]).kernel("trap_if").launch(1, grid=1, block=1)
+        time.sleep(100)
+    """
+    assert "faulted" in run_python(program, SOURCE, device, status=70).stderr

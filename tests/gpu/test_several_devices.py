@@ -1,0 +1,82 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from common_kernels import MILLISECOND, ONE, Kernels
+from gpuactors.testing import fail_next_launch, split_gpu
+from support import gpu_count, in_threads, refused, run_python
+
+
+@pytest.fixture(
+    params=[
+        "two hosts",
+        pytest.param("gpu and host", marks=pytest.mark.gpu),
+        pytest.param("one gpu as two", marks=pytest.mark.gpu),
+        pytest.param("two gpus", marks=pytest.mark.gpu),
+    ]
+)
+def pair(request):
+    if request.param == "two gpus" and gpu_count() < 2:
+        pytest.skip("needs two physical GPUs")
+    names = {"two hosts": ["host:0", "host:1"], "gpu and host": [0, "host:0"], "two gpus": [0, 1]}
+    given = names.get(request.param)
+    with contextlib.nullcontext(given) if given else split_gpu(2) as devices:
+        yield [ga.open(device) for device in devices]
+
+
+def test_a_copy_between_devices_is_ordered_on_both_sides(pair):
+    for here, there in pair, pair[::-1]:
+        slow_here, slow_there = Kernels(here).slow_copy, Kernels(there).slow_copy
+        ones, source = here.upload(np.ones(8, "float32")), here.zeros(8, "float32")
+        target, before, after = (there.zeros(8, "float32") for _ in range(3))
+        slow_here.launch(5 * MILLISECOND, 8, ones, source, **ONE)
+        slow_there.launch(20 * MILLISECOND, 8, target, before, **ONE)
+        source.copy_to(target)
+        source.fill(2)
+        slow_there.launch(0, 8, target, after, **ONE)
+        assert (before.download().result().sum(), after.download().result().sum()) == (0, 8)
+
+
+def test_two_devices_copying_to_each_other_do_not_deadlock(pair):
+    own = [gpu.upload(np.full(400_000, index)) for index, gpu in enumerate(pair)]
+    inbox = [gpu.zeros(400_000, own[0].dtype) for gpu in pair]
+    in_threads(2, lambda i: ga.join_all([own[i].copy_to(inbox[1 - i]) for _ in range(30)]).result())
+    assert [set(np.unique(box.download().result())) for box in inbox] == [{1}, {0}]
+
+
+def test_a_backlog_runs_on_each_device(pair):
+    def work(index):
+        add, out = Kernels(pair[index]).add, pair[index].zeros(64, "int32")
+        for _ in range(2000):
+            add.launch(64, index + 1, out, **ONE)
+        return set(out.download().result())
+
+    assert in_threads(2, work) == [{2000}, {4000}]
+
+
+def test_junk_is_not_copied_to_another_device():
+    here, there = ga.open("host:0"), ga.open("host:1")
+    source, target = here.zeros(1, "int32"), there.upload([5], "int32")
+    fail_next_launch(here)
+    Kernels(here).put.launch(1, 1, source, **ONE)
+    with refused("E1020"):
+        source.copy_to(target).result()
+    with refused("E1020"):
+        target.download().result()
+
+
+@pytest.mark.gpu
+def test_using_only_the_second_gpu_leaves_no_context_on_the_first():
+    if gpu_count() < 2:
+        pytest.skip("needs two physical GPUs")
+    run_python("""
+        import torch
+        from cuda.bindings import driver
+        import gpuactors as ga
+
+        handle = ga.DeviceHandle(ga.GpuService, "cuda:1")
+        assert handle.submit_blocking(lambda _: torch.ones(1, device="cuda").device.index) == 1
+        assert not driver.cuDevicePrimaryCtxGetState(0)[2]
+    """)
