@@ -111,6 +111,8 @@ class Site(abc.ABC):
         try:
             if task.call._cancel_requested:  # Read after the entry, so `recall` misses none.
                 call.cancel()
+            if self.kills:
+                call._wait(None)  # No thread here can hold a child up: skip the search for cycles.
             return call.exception()
         finally:
             del self._sent[task]
