@@ -29,7 +29,7 @@ def both_ways(bench, rows, contender, source, upload, download):
             raise AssertionError(f"{contender}'s copy differs from its source")
         return middle - start
 
-    times = bench.median(one_round, 0.5), np.median(downloads[1:])
+    times = bench.median(one_round), np.median(downloads[1:])
     for row, seconds in zip(rows, times, strict=True):
         bench.add(row, contender, source.nbytes / seconds / 1e9, "GB/s")
 

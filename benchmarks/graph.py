@@ -46,7 +46,7 @@ def milliseconds(bench, search, wanted):
         expect({key: found[key] for key in wanted}, wanted, "the answer")
         return took * 1000
 
-    return bench.median(one_round, 0.2)
+    return bench.median(one_round)
 
 
 def ours(bench, threads, starts, neighbours, wanted):

@@ -1,7 +1,9 @@
 """What doing nothing costs: the import, open devices, and a long wait."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import lanes
@@ -14,10 +16,14 @@ IMPORT = "from time import perf_counter as now; t = now(); import gpuactors; pri
 
 
 def import_time(bench):
-    def one_round():
-        return 1000 * float(subprocess.check_output([sys.executable, "-c", IMPORT]))
+    with tempfile.TemporaryDirectory() as folder:
+        # The warm-up writes the bytecode that an installed package has, and a checkout may lack.
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
 
-    bench.add(table.IMPORT, OURS, bench.median(one_round), "ms")
+        def one_round():
+            return 1000 * float(subprocess.check_output([sys.executable, "-c", IMPORT], env=env))
+
+        bench.add(table.IMPORT, OURS, bench.median(one_round), "ms")
 
 
 def percent_of_a_core(action):

@@ -121,7 +121,7 @@ def python_peer(bench, name, function):
     lane = common_rows(bench, name, getattr(peers, function)(bench.ordinal))
     count = bench.scaled(PEER_LAUNCHES_BESIDE_BUSY)
     bench.add(table.BUSY, name, beside_busy_thread(bench, lane, count))
-    bench.note(f"Beside a busy thread, peers do {count} launches and no final wait.")
+    bench.note(f"The busy-thread row is per launch; peers do {count}, and no final wait.")
 
 
 async def awaited(bench, lane, start):

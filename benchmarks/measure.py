@@ -51,7 +51,7 @@ class Bench:
             detail = str(error) if absent else traceback.format_exc()
             self._write(part=name, absent=absent, detail=detail)
 
-    def median(self, one_round, seconds=0.25):
+    def median(self, one_round, seconds=0.15):
         """The median of what `one_round` returns: after a warm-up, for a time, at least thrice."""
         one_round()
         found, end = [], time.perf_counter() + self.scaled(seconds)
