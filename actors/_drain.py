@@ -84,15 +84,16 @@ def drain(
 
     failure = Failure("ClosedError", [f"abandoned: its device had not closed after {allowed:g} s"])
     abandoned = [line for device in live for line in device.abandon(failure)]
-    for slot in closing:
-        if (failed := slot.closed._error) is not None and failed.record is not None:
-            failed.record.report()
 
     def left() -> float | None:
         return None if timeout is None else max(start + allowed - time.monotonic(), 0.2)
 
     for device in begun:
         device.end(0 if device in live or device.slots else left())
+    # Only now, because a service leaves its device just before it says how its close went.
+    for slot in closing:
+        if (failed := slot.closed._error) is not None and failed.record is not None:
+            failed.record.report()
     for device in begun:
         # In this order, so that the next drain can finish one that Ctrl-C cuts short.
         _notifier.release(device, 0)

@@ -141,7 +141,7 @@ def test_a_shutdown_that_times_out_fails_every_wait_and_names_the_stuck_call(
         waiting = background(handle.submit_blocking, add, 1)
         until(lambda: handle.stats().pending)
         with pytest.raises(TimeoutError, match=r"Ledger on test:0: running \S*occupier"):
-            ga.shutdown(timeout=0.6)
+            ga.shutdown(timeout=1.5)
         assert isinstance(waiting.exception(PATIENCE), ga.ClosedError)
         assert healthy.utilities.closes == [[]]
         ga.DeviceHandle(ledger, "test:0").submit_blocking(add, 1)

@@ -68,10 +68,10 @@ def test_a_stuck_service_is_named_and_holds_up_neither_the_others_nor_the_exit(s
         occupy(stuck, lambda _: threading.Event().wait())
         sys.exit(3)
     """
-    done = run_python(source(program), kind, env={"GPUACTORS_EXIT_TIMEOUT": "0.6"}, status=3)
+    done = run_python(source(program), kind, env={"GPUACTORS_EXIT_TIMEOUT": "1.5"}, status=3)
     assert done.stdout == "other 1\n"
     headline, line = done.stderr.splitlines()
-    assert headline == "gpuactors: gave up at exit after 0.6 s; abandoned:"
+    assert headline == "gpuactors: gave up at exit after 1.5 s; abandoned:"
     assert "Counter 'stuck' on test:0: running occupy.<locals>.occupier" in line
 
 
