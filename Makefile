@@ -1,0 +1,69 @@
+# Each target installs what it needs, and this checkout as it is now, into a virtual environment.
+#
+#   PYTHON=python3.13 VENV=.venv-3.13   another interpreter, in a folder of its own
+#   ARGS="-k fork"                      more arguments for pytest, the demo or the benchmarks
+#   CUDA=12                             the CUDA release, in place of the driver's
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+# 12 or 13, and empty where there is no NVIDIA driver.
+CUDA ?= $(shell $(PYTHON) .ci/driver_release.py 2>/dev/null)
+DRIVER_EXTRA = $(addprefix cu,$(CUDA))
+# The compiler's tests need NVRTC, which works without a driver.
+NVRTC_EXTRA = cu$(or $(CUDA),13)
+
+BIN = $(VENV)/bin
+INSTALL = PYTHON="$(PYTHON)" .ci/install
+NATIVE = $(shell find actors services benchmarks examples tests -type f \( -name '*.cpp' \
+	-o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -path 'services/*/include/*' \))
+
+.PHONY: help demo test test-frameworks lint format bench check-wheel sanitize \
+	sanitize-thread sanitize-address
+# The targets share an environment, and each reinstalls into it.
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+
+demo: ## Run examples/graph_distances.py, on the GPU if there is one
+	@$(INSTALL) $(VENV) $(DRIVER_EXTRA)
+	$(BIN)/python examples/graph_distances.py $(ARGS)
+
+test: ## Run the tests that need no framework
+	@$(INSTALL) $(VENV) test dask nvtx $(NVRTC_EXTRA)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not frameworks" \
+		--ignore tests/frameworks $(ARGS)
+
+test-frameworks: ## Run the tests with PyTorch and JAX, in an environment of their own
+	@$(INSTALL) $(VENV)-frameworks test frameworks $(DRIVER_EXTRA)
+	$(if $(CUDA),$(VENV)-frameworks/bin/python -m pip install --quiet cupy-cuda$(CUDA)x)
+	$(VENV)-frameworks/bin/python -m pytest -m frameworks $(ARGS)
+
+lint: ## Check style and types
+	@$(INSTALL) $(VENV) lint nvtx
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	@echo "$(BIN)/clang-format --dry-run --Werror ..."
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: ## Reformat the Python and the C++
+	@$(INSTALL) $(VENV) lint
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE)
+
+bench: ## Run benchmarks/run.py, beside the peers that are in the environment
+	@$(INSTALL) $(VENV) bench dask $(DRIVER_EXTRA)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+check-wheel: ## Build the sdist and the wheel, and use them from outside the checkout
+	@$(INSTALL) $(VENV) lint
+	$(BIN)/python tests/package/check_wheel.py
+
+sanitize: sanitize-thread sanitize-address ## Test under ThreadSanitizer and AddressSanitizer
+
+sanitize-thread sanitize-address: sanitize-%:
+	@$(INSTALL) $(VENV) test
+	tests/sanitizers/run $(VENV) $* $(ARGS)
