@@ -20,7 +20,7 @@ from ._device import DEFAULT_MAX_PENDING, Device, OnFull
 from ._drain import devices, drain
 from ._errors import ClosedError, ServiceExistsError
 from ._ids import DeviceId, ServiceId
-from ._slot import CLOSING, Slot
+from ._slot import CLOSED, CLOSING, Slot
 from ._target import Kind
 from ._waits import this_party, wait
 
@@ -96,6 +96,8 @@ def find_or_build(
 
 def check_args(slot: Slot, args: tuple[Any, ...]) -> None:
     first = slot.args
+    if slot.port.state == CLOSED:  # Since it was found; its args have gone with it.
+        return
     if first is None or len(first) != len(args) or not all(map(_same, first, args)):
         origin = "was inserted" if first is None else f"was built with args={first!r}"
         raise ServiceExistsError(

@@ -146,7 +146,7 @@ class Sender:
 
     def launch(self):
         """Send a round of launches, and return how many the device may have counted."""
-        scratch = self.soak.gpu.empty(self.random.randint(1, 4096), "int64")
+        scratch = self.soak.gpu.empty(1 << self.random.randint(0, 12), "int64")
         launch = self.soak.step.launch
         for n in range(self.launched, self.launched + self.random.randint(1, 200)):
             self.sent += 1

@@ -176,7 +176,7 @@ def test_racing_opens_closes_and_shutdowns_close_every_instance_once(kind, ledge
 
     def churn(worker):
         for n in range(40):
-            handle = ga.DeviceHandle(Tracked, "test:0", kind=kind)
+            handle = ga.DeviceHandle(Tracked, "test:0", args=(), kind=kind)
             try:
                 handle.submit(add, (worker, n))
                 accepted.append((worker, n))
