@@ -38,7 +38,7 @@ test: ## Run the tests that need no framework
 
 test-frameworks: ## Run the tests with PyTorch and JAX, in an environment of their own
 	@$(INSTALL) $(VENV)-frameworks test frameworks $(DRIVER_EXTRA)
-	$(if $(CUDA),$(VENV)-frameworks/bin/python -m pip install --quiet cupy-cuda$(CUDA)x)
+	$(if $(CUDA),$(VENV)-frameworks/bin/python -m pip install -qq cupy-cuda$(CUDA)x)
 	$(VENV)-frameworks/bin/python -m pytest -m frameworks $(ARGS)
 
 lint: ## Check style and types
