@@ -7,20 +7,36 @@ nothing that is stuck can hold it past its deadline. Any number may drain one de
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Collection
+from typing import Protocol
 
 from gpuactors._native import Failure, Outcome
 
 from . import _notifier
 from ._device import Device
 from ._errors import DeadlockError
-from ._ids import DeviceId
+from ._ids import DeviceId, ServiceId
 from ._locks import LockSlot
 from ._slot import CLOSING, Slot
-from ._waits import Party, check_timeout, this_party, wait
+from ._waits import Party, deadline_after, this_party, time_left, wait
+
+
+class Supervised(Protocol):
+    """A service in a child process. It is in no registry, but is shut down with its device."""
+
+    service_id: ServiceId
+
+    def begin_close(self) -> object: ...
+
+    def close_within(self, timeout: float | None, occasion: str) -> list[str]:
+        """Close it, or at the time-out kill it and say what that abandoned."""
+
 
 devices: dict[DeviceId, Device] = {}
+supervised: dict[Supervised, None] = {}
+os.register_at_fork(after_in_child=supervised.clear)
 
 # A call still running may yet need any other service, so closing waits for all to be quiet. Past
 # these shares of the time allowed, it stops waiting for other devices, then for other runners.
@@ -35,10 +51,10 @@ def shutdown(device: DeviceId | str | None = None, timeout: float | None = None)
     """Close one device, or all, and join their threads. A later handle starts afresh.
 
     Sends from outside are refused at once, and accepted calls finish. Services then close:
-    upstream ones first, then the newest first. After `timeout` seconds every pending call is
-    failed, and TimeoutError names what was abandoned.
+    upstream ones first, then the newest first, then supervised ones. After `timeout` seconds
+    every pending call is failed, and TimeoutError names what was abandoned.
     """
-    check_timeout(timeout)
+    deadline = deadline_after(timeout)
     wanted = None if device is None else DeviceId.parse(device)
     chosen = [d for d in devices.copy().values() if wanted in (None, d.id)]
     me = this_party()
@@ -48,7 +64,13 @@ def shutdown(device: DeviceId | str | None = None, timeout: float | None = None)
                 f"shutdown would wait for the call on {task.slot} that it is made from. "
                 "Call it from outside, or use close(), which does not wait there."
             )
-    if abandoned := drain(chosen, timeout):
+    abandoned = drain(chosen, timeout)  # First, since its accepted calls may use the children.
+    children = [s for s in supervised.copy() if wanted in (None, s.service_id.device_id)]
+    for child in children:
+        child.begin_close()
+    for child in children:
+        abandoned += child.close_within(time_left(deadline), "a shutdown ran out of time")
+    if abandoned:
         raise TimeoutError(f"shutdown gave up after {timeout:g} s on " + "; ".join(abandoned))
 
 

@@ -13,7 +13,7 @@ import attrs
 
 from gpuactors._native import Outcome
 
-from .. import _exit, _failures, _loops, _notifier
+from .. import _drain, _exit, _failures, _loops, _notifier
 from .._batching import batching_of
 from .._call import Call, forked
 from .._device import OnFull
@@ -84,21 +84,24 @@ class Supervisor(Target):
             _notifier.retain(self)
             if not settings.owned:
                 _exit.arm()
-                _exit.clients[self] = None
+                _exit.clients[self] = _drain.supervised[self] = None
                 _exit.check_open(service_id)  # Again: the exit either sees this or is seen here.
             _notifier.start_thread(self._keep, f"{service_id} keeper")
         except BaseException:
             self._keeper.killed = True
-            _exit.clients.pop(self, None)
-            _notifier.release(self, 0)
+            self._leave()
             raise
 
     def _keep(self) -> None:
         try:
             self._keeper.run()
         finally:
-            _exit.clients.pop(self, None)
-            _notifier.release(self, 0)
+            self._leave()
+
+    def _leave(self) -> None:
+        _exit.clients.pop(self, None)
+        _drain.supervised.pop(self, None)
+        _notifier.release(self, 0)
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -338,10 +341,13 @@ class Supervisor(Target):
         if not keeper.closing:
             keeper.runs_close = self._closes_at_exit
             self._await_quiet(deadline)
-        if self.begin_close()._wait(time_left(deadline)):
+        return self.close_within(time_left(deadline), "the process is exiting")
+
+    def close_within(self, timeout: float | None, occasion: str) -> list[str]:
+        if self.begin_close()._wait(timeout):
             return []
         stats = self.stats()
-        keeper.why_closed = "was abandoned: the process is exiting."
+        self._keeper.why_closed = f"was abandoned: {occasion}."
         self.kill()._wait(_KILL_PATIENCE)
         doing = f"running {stats.running} for {stats.running_for:.1f} s" if stats.running else ""
         return [f"{self}: {doing or 'not closed'}, with {stats.pending} messages waiting"]

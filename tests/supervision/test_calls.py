@@ -229,6 +229,18 @@ def test_close_runs_earlier_calls_then_the_services_close_once(tmp_path, gate):
     assert closer.stats().health == "closed"
 
 
+def test_shutdown_closes_the_supervised_services_of_its_device(tmp_path, gate):
+    closer = ga.supervise(Closer, "host:0", args=(tmp_path / "log",))
+    stuck = ga.supervise(Closer, "host:1", args=(tmp_path / "other",))
+    ga.shutdown("host:0")
+    assert (tmp_path / "log").read_text() == "closed"
+    assert (closer.stats().health, stuck.stats().health) == ("closed", "healthy")
+    held = stuck.spawn(gate.hold())
+    with pytest.raises(TimeoutError, match="Closer on host:1"):
+        ga.shutdown(timeout=0.05)
+    assert isinstance(held.exception(), ga.Error)
+
+
 def test_close_raises_what_the_services_close_did(tmp_path):
     closer = ga.supervise(Closer, "host:0", args=(tmp_path / "missing" / "log",))
     with pytest.raises(FileNotFoundError):
