@@ -163,6 +163,8 @@ def detach(error: BaseException) -> BaseException:
     its function's closure, and its callers.
     """
     for member in _family(error):
+        if isinstance(member, AttributeError):
+            member.obj = None
         places = []
         traceback = member.__traceback__
         while traceback is not None:

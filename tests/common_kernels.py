@@ -1,9 +1,12 @@
 """Kernels that several test files launch."""
 
 SOURCE = r"""
-#define EACH(i, n) for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += gridDim.x * blockDim.x)
+#define EACH(i, n) \
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += gridDim.x * blockDim.x)
 
-extern "C" __global__ void saxpy(int n, float a, const float* x, float* y) { EACH(i, n) y[i] += a * x[i]; }
+extern "C" __global__ void saxpy(int n, float a, const float* x, float* y) {
+  EACH(i, n) y[i] += a * x[i];
+}
 extern "C" __global__ void put(int n, int value, int* out) { EACH(i, n) out[i] = value; }
 extern "C" __global__ void add(int n, int value, int* out) { EACH(i, n) out[i] += value; }
 
@@ -11,7 +14,8 @@ __device__ void spin(long long cycles) {
   for (long long start = clock64(); clock64() - start < cycles;) {}
 }
 // Reads and writes late, so that work that fails to wait for it is caught.
-extern "C" __global__ void slow_mix(long long cycles, int n, unsigned k, const unsigned* x, unsigned* y) {
+extern "C" __global__ void slow_mix(long long cycles, int n, unsigned k, const unsigned* x,
+                                    unsigned* y) {
   if (threadIdx.x == 0) spin(cycles);
   __syncthreads();
   EACH(i, n) y[i] = y[i] * 31u + x[i] + k;

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include "ending.h"
 #include "gate.h"
 #include "outcome.h"
 #include "waker.h"
@@ -116,22 +117,19 @@ void bind_notifier(nb::module_& m) {
   });
 }
 
-int forced_exit_status = 0;
-
 void bind_process(nb::module_& m) {
   Notifier::current = new Notifier;
   pthread_atfork(nullptr, nullptr, [] {
     fork_count.fetch_add(1);
     Notifier::current = new Notifier;
+    ending::forget_parent();
   });
   m.def("thread_serial", &thread_serial);
-  m.def("force_exit_status", [](int status) {
-    if (std::exchange(forced_exit_status, status) != 0) return;
-    Py_AtExit([] {
-      std::fflush(nullptr);
-      _exit(forced_exit_status);
-    });
-  });
+  m.def("force_exit_status", &ending::force_status);
+  m.def("trap_signal", &ending::trap_signal);
+  m.def("note_signal", &ending::note_signal);
+  m.def("await_signal", &ending::await_signal);
+  m.def("expect_own_signal", [] { ending::own_signal_due.store(true); });
 }
 
 }  // namespace

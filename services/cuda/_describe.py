@@ -69,15 +69,14 @@ def describe(source: Source, real: Output, debug: DebugBuild) -> Image:
 def _read(source: Source, real: Output, debug: DebugBuild) -> Image:
     restrict = "volatile" if _SHOW_RESTRICT[0] in debug.options else "restrict"
     info = DebugInfo(_ptx.debug_info(debug.ptx), {}, restrict)
-    # The symbol of something static may differ from build to build.
-    twins = {readable(s): s for s in (*_ptx.entries(debug.ptx), *_ptx.variables(debug.ptx))}
+    twins = {_likeness(s): s for s in (*_ptx.entries(debug.ptx), *_ptx.variables(debug.ptx))}
     kernels = [
-        _fit(info.kernel(twins.get(readable(symbol), symbol)), symbol, layout)
+        _fit(info.kernel(twins.get(_likeness(symbol), symbol)), symbol, layout)
         for symbol, layout in _ptx.entries(real.ptx).items()
     ]
     variables, writes_globals = [], False
     for symbol, space in _ptx.variables(real.ptx).items():
-        twin = twins.get(readable(symbol), symbol)
+        twin = twins.get(_likeness(symbol), symbol)
         if variable := info.variable(twin):
             variables.append(attrs.evolve(variable, symbol=symbol))
         writes_globals |= space == "global" and not info.is_const(twin)
@@ -88,6 +87,14 @@ def _read(source: Source, real: Output, debug: DebugBuild) -> Image:
         tuple(zip(source.instantiate, real.lowered, strict=True)),
         writes_globals,
     )
+
+
+def _likeness(symbol: str) -> str:
+    """What a symbol shares with its twin in the other build, which may be named differently.
+
+    That is so for something static, and for a pointer to a restrict pointer.
+    """
+    return readable(symbol).replace(" restrict", " volatile")
 
 
 def _fit(kernel: Signature, symbol: str, layout: list[tuple[int, int]]) -> Signature:

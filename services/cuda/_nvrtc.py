@@ -12,7 +12,7 @@ import attrs
 
 from gpuactors.actors import CompileError
 
-from ..gpu._source import Source
+from ..gpu._source import Source, macro_line
 from ._toolkit import install_hint, load_nvrtc
 
 SHIMS = Path(__file__).resolve().parent / "include"
@@ -21,6 +21,8 @@ PRELUDE = SHIMS.parent.parent / "gpu" / "include" / "ga_tile.h"
 # NVRTC looks for quoted includes beside the program, so a bare name would search the working
 # directory, unseen by the cache.
 _PROGRAM = PRELUDE.with_name("kernel.cu")
+_FOR_BUILT_INS = re.compile(r"#\w+ (_|NDEBUG|CUDA|GA_)")
+_PRE_INCLUDE = re.compile(r"--pre-include|-include")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 _CUDA_HEADER = re.compile(
     r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h|(mma|cuComplex|math_constants)\.h"
@@ -38,11 +40,16 @@ class Output:
 
 
 def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
-    """Compile with exactly these options, and without the GIL. Raises CompileError."""
+    """Compile with these options alone, and without the GIL. Raises CompileError."""
     nvrtc = load_nvrtc()
     # The build that describes kernels must see the same declarations as the real one.
     head = "#undef __CUDACC_DEBUG__\n" if "-DGA_DESCRIBE" in options else ""
-    text = f'{head}#include "{PRELUDE.name}"\n#line 1 "{source.name}"\n{source.text}'
+    # A header included by an option comes before any text, and must see the macros too.
+    pre_includes = any(_PRE_INCLUDE.match(option) for option in options)
+    lines = [None if pre_includes else macro_line(option) for option in options]
+    late = [line if line and not _FOR_BUILT_INS.match(line) else "" for line in lines]
+    options = [option for option, line in zip(options, late, strict=True) if not line]
+    text = f'{head}#include "{PRELUDE.name}"\n{"".join(late)}#line 1 "{source.name}"\n{source.text}'
     program = _ok(nvrtc.nvrtcCreateProgram(text.encode(), os.fsencode(_PROGRAM), 0, [], []))
     try:
         expressions = [expression.encode() for expression in source.instantiate]

@@ -84,7 +84,8 @@ def pattern_of(dtype: DType, value: object) -> bytes:
 
 
 def _address(array: NDArray[Any]) -> int:
-    return array.ctypes.data
+    address: int = array.__array_interface__["data"][0]
+    return address
 
 
 def add_upload(work: Work, buffer: Buffer, source: NDArray[Any]) -> None:

@@ -165,4 +165,5 @@ class Link:
         return [(when, failure) for by, when, failure in self.client.failures()[0] if by == sender]
 
     def abandon(self, failure: _native.Failure) -> None:
+        self.libraries.clear()  # Kernels may still be running, so their code must stay loaded.
         self.client.abandon(failure)

@@ -91,6 +91,17 @@ class Source:
         return cls(text, name, flags, (*dict.fromkeys(folders),), (*dict.fromkeys(expressions),))
 
 
+def macro_line(option: str) -> str | None:
+    """The directive that a -D or -U option stands for.
+
+    Put after the compiler's own headers, it cannot break them, as `-DT=float` would.
+    """
+    if match := re.fullmatch(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?", option.strip()):
+        return f"#define {match[1]} {'1' if match[2] is None else match[2]}\n"
+    match = re.fullmatch(r"(?:-U ?|--undefine-macro[= ])(.+)", option.strip())
+    return f"#undef {match[1]}\n" if match else None
+
+
 def decode(data: bytes) -> str:
     """The normalised text of a file, in whichever encoding an editor saved it."""
     encoding = wide_encoding(data)

@@ -8,10 +8,8 @@ import attrs
 
 from gpuactors.actors import CompileError
 
-from ..gpu._source import Source
+from ..gpu._source import Source, macro_line
 
-_DEFINE = re.compile(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?")
-_UNDEFINE = re.compile(r"(?:-U ?|--undefine-macro[= ])(.+)")
 _INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
 _STANDARD = re.compile(r"--?std[= ]c\+\+(03|11|14|17|20|23)")
 # libcu++ offers these under C++17, and the system's library does not.
@@ -46,10 +44,8 @@ def translate(source: Source) -> Options:
     """Raises CompileError for an option that NVRTC does not have."""
     year, macros, includes = 17, [], []
     for option in map(str.strip, source.options):
-        if match := _DEFINE.fullmatch(option):
-            macros.append(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n")
-        elif match := _UNDEFINE.fullmatch(option):
-            macros.append(f"#undef {match[1]}\n")
+        if line := macro_line(option):
+            macros.append(line)
         elif match := _INCLUDE.fullmatch(option):
             includes.append(f'#include "{match[1]}"\n')
         elif match := _STANDARD.fullmatch(option):

@@ -68,7 +68,8 @@ def test_jax_arrays_may_be_read_and_not_written(device):
         source, device = sys.argv[1:]
         gpu = ga.open(device)
         saxpy, y = gpu.compile(source).kernel("saxpy"), gpu.zeros(4, "float32")
-        x = jax.device_put(np.ones(4, "float32"), jax.devices("cpu" if "host" in device else "gpu")[0]) + 1
+        place = jax.devices("cpu" if "host" in device else "gpu")[0]
+        x = jax.device_put(np.ones(4, "float32"), place) + 1
         saxpy.launch(4, 2.0, x, y, grid=1, block=4)
         assert jax.dlpack.from_dlpack(y).tolist() == [4] * 4
         try:

@@ -263,3 +263,10 @@ def test_a_kernel_outlives_its_module_and_dropped_code_is_unloaded(gpu):
         ga.join_all([kernel.launch(out, **SINGLE) for _ in range(100)]).result()
     assert out.download().result().tolist() == [1000]
     assert len(gpu._link.libraries) < 10
+
+
+def test_macros_may_have_any_name_and_pointers_may_point_to_restrict_ones(gpu):
+    source = "__global__ void k(T* __restrict__* rows, T* out) { *out = rows ? 0 : V; }"
+    out = gpu.zeros(1, "float32")
+    gpu.compile(source, options=["-DT=float", "-DV=3"]).kernel("k").launch(None, out, **SINGLE)
+    assert out.download().result().tolist() == [3]

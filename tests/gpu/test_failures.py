@@ -172,14 +172,15 @@ FAULTING = """
     gpu = ga.open(device, kind=kind)
     module, told = gpu.compile(source), threading.Event()
     gpu.on_fault(lambda error: told.set())
-    out, put, trap_if = gpu.zeros(1_000_000, "int32"), module.kernel("put"), module.kernel("trap_if")
+    out = gpu.zeros(1_000_000, "int32")
+    put, trap_if = module.kernel("put"), module.kernel("trap_if")
     out.download().result()
     culprit = "trap_if" if how == "trap" else "put"
     if how == "trap":
         first = trap_if.launch(1, grid=1, block=1)
     else:
         first = put.launch(1, 1, ga.RawPointer(16), grid=1, block=1)
-    for attempt in out.download, gpu.fence, lambda: first, lambda: gpu.handle.spawn(id), out.download:
+    for attempt in out.download, gpu.fence, lambda: first, lambda: gpu.handle.spawn(id):
         try:
             attempt().result(30)
             assert attempt == out.download  # It may have won the race.

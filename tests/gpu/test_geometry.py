@@ -41,10 +41,13 @@ __global__ void neighbour(int* out) {
   auto cluster = cg::this_cluster();
   mine = blockIdx.x;
   cluster.sync();
-  out[blockIdx.x] = *cluster.map_shared_rank(&mine, (cluster.block_rank() + 1) % cluster.num_blocks());
+  int next = (cluster.block_rank() + 1) % cluster.num_blocks();
+  out[blockIdx.x] = *cluster.map_shared_rank(&mine, next);
   cluster.sync();
 }
-__global__ void __cluster_dims__(2, 1, 1) paired(int* out) { *out = cg::this_cluster().num_blocks(); }
+__global__ void __cluster_dims__(2, 1, 1) paired(int* out) {
+  *out = cg::this_cluster().num_blocks();
+}
 #endif
 """
 

@@ -12,7 +12,8 @@ __global__ void four(int* a, int* b, int* c, int* d) { *a += 10, *b += 11, *c +=
 __global__ void climb(int top, int* value, int* changed) {
   if (*value < top) ++*value, *changed = 1;
 }
-__global__ void every_role(float k, const float* x, float* y, ga::Tile<float> tile, int* runs, int* seen) {
+__global__ void every_role(float k, const float* x, float* y, ga::Tile<float> tile, int* runs,
+                           int* seen) {
   tile[threadIdx.x] = x[threadIdx.x];
   __syncthreads();
   y[threadIdx.x] += k * tile[blockDim.x - 1 - threadIdx.x];

@@ -202,7 +202,12 @@ void bind_client(nb::module_& m) {
              self.mailbox->attach(nullptr);
              self.engine->close();
            })
-      .def("abandon", [](Client& self, FailureHandle& f) { self.engine->abandon(f.failure); })
+      .def("abandon",
+           [](Client& self, FailureHandle& f) {
+             // The device may still be running, so nothing of it may ever be destroyed.
+             new std::shared_ptr<Engine>(self.engine);
+             self.engine->abandon(f.failure);
+           })
       .def("idle_mark",
            [](Client& self) {
              std::int64_t issued = self.engine->issued();

@@ -4,55 +4,72 @@ namespace ga {
 namespace {
 
 // One thread makes commands and another frees them, which malloc answers with a contended lock.
-// Freed ones go on a shared stack, which a sender empties whole into a list of its own.
-struct Spare {
-  Spare* next;
-};
-
+// So freed ones travel back in bundles, and each thread holds at most one.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-constexpr int kMostSpares = 0;
+constexpr bool kRecycles = false;
 #else
-constexpr int kMostSpares = 8192;
+constexpr bool kRecycles = true;
 #endif
+constexpr int kBundleSize = 64;
+constexpr int kMostBundles = 96;  // A full mailbox, and what is in flight.
 
-struct alignas(kCacheLine) {
-  std::atomic<Spare*> top{nullptr};
-  std::atomic<int> count{0};
-} spares;
-
-struct OwnSpares {
-  ~OwnSpares() {
-    while (top) ::operator delete(std::exchange(top, top->next));
-  }
-  Spare* top = nullptr;
+struct Bundle {
+  void* spares[kBundleSize];
+  int count = 0;
 };
+
+// Only ever tried, never waited for: it may have been held at a fork.
+struct alignas(kCacheLine) {
+  std::atomic_flag busy;
+  int count = 0;
+  Bundle bundles[kMostBundles];
+} depot;
+
+struct OwnBundle : Bundle {
+  ~OwnBundle() {
+    discard();
+    retired = true;
+  }
+  void discard() {
+    while (count) ::operator delete(spares[--count]);
+  }
+  // Swaps an empty bundle for a full one, or hands a full one in.
+  void trade() {
+    if (depot.busy.test_and_set(std::memory_order_acquire)) return;
+    if (count == 0 && depot.count > 0) {
+      static_cast<Bundle&>(*this) = depot.bundles[--depot.count];
+    } else if (count > 0 && depot.count < kMostBundles) {
+      depot.bundles[depot.count++] = *this;
+      count = 0;
+    }
+    depot.busy.clear(std::memory_order_release);
+  }
+
+  static inline thread_local bool retired = !kRecycles;
+};
+
+thread_local OwnBundle own_bundle;
 
 }  // namespace
 
 void* Command::operator new(std::size_t size) {
-  thread_local OwnSpares own;
-  // Taking a few at a time would bring back the contention; and a thread that sends little should
-  // not sit on many.
-  thread_local unsigned made = 0;
-  if (!own.top && ++made > 256 && spares.count.load(std::memory_order_relaxed) >= 32) {
-    spares.count.store(0, std::memory_order_relaxed);
-    own.top = spares.top.exchange(nullptr, std::memory_order_acquire);
-  }
-  if (!own.top) return ::operator new(size);
-  Spare* spare = std::exchange(own.top, own.top->next);
-  for (std::size_t line = 0; own.top && line < sizeof(Command); line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<char*>(own.top) + line, 1);
+  if (OwnBundle::retired) return ::operator new(size);
+  OwnBundle& bundle = own_bundle;
+  if (bundle.count == 0) bundle.trade();
+  if (bundle.count == 0) return ::operator new(size);
+  void* spare = bundle.spares[--bundle.count];
+  for (std::size_t line = 0; bundle.count && line < sizeof(Command); line += kCacheLine) {
+    __builtin_prefetch(static_cast<char*>(bundle.spares[bundle.count - 1]) + line, 1);
   }
   return spare;
 }
 
 void Command::operator delete(void* memory) {
-  if (spares.count.load(std::memory_order_relaxed) >= kMostSpares) return ::operator delete(memory);
-  spares.count.fetch_add(1, std::memory_order_relaxed);
-  auto* spare = new (memory) Spare{spares.top.load(std::memory_order_relaxed)};
-  while (!spares.top.compare_exchange_weak(spare->next, spare, std::memory_order_release,
-                                           std::memory_order_relaxed)) {
-  }
+  if (OwnBundle::retired) return ::operator delete(memory);
+  OwnBundle& bundle = own_bundle;
+  if (bundle.count == kBundleSize) bundle.trade();
+  if (bundle.count == kBundleSize) bundle.discard();
+  bundle.spares[bundle.count++] = memory;
 }
 
 void Command::reject(FailurePtr failure) {

@@ -81,7 +81,7 @@ struct Step {
   Small<std::byte, 56> params;
   std::size_t count = 0;
   std::byte* host = nullptr;
-  FailurePtr failure;  // If set, the step fails with it: its input, on another device, did.
+  FailurePtr failure;   // If set, the step fails with it: its input, on another device, did.
   Arena::Piece staged;  // An upload's copy of `host`.
 };
 
