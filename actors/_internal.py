@@ -16,7 +16,16 @@ from ._join import chain, derive
 from ._loops import wait as wait_async
 from ._slot import Slot
 from ._target import Kind
-from ._waits import Party, blockers, check_timeout, this_party, wait
+from ._waits import (
+    Party,
+    blockers,
+    check_timeout,
+    deadline_after,
+    parties,
+    this_party,
+    time_left,
+    wait,
+)
 from .supervision import start_supervisor
 
 if TYPE_CHECKING:
@@ -35,6 +44,7 @@ __all__ = [
     "check_result",
     "check_timeout",
     "claim_first",
+    "deadline_after",
     "derive",
     "detach",
     "exit_hooks",
@@ -42,9 +52,11 @@ __all__ = [
     "handle_of",
     "holding",
     "notifier",
+    "parties",
     "start_supervisor",
     "tasks",
     "this_party",
+    "time_left",
     "wait",
     "wait_async",
 ]

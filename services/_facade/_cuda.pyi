@@ -3,6 +3,8 @@
 FUNCTIONS: dict[str, int]
 """The driver functions that it needs, and the ABI version of each."""
 
+def is_sticky(status: int, /) -> bool: ...
+
 class Table:
     def __init__(
         self,

@@ -45,6 +45,7 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
         buffer._link,
         lambda work: _copies.add_upload(work, buffer, _copies.source_for(buffer, array)),
         "write",
+        reads=array,
     )
 
 
@@ -55,7 +56,7 @@ def download(buffer: Buffer, out: NDArray[Any] | None = None) -> Operation[NDArr
     if out is not None:
         _copies.check_out(buffer, out)
     return device_operation(
-        buffer._link, lambda work: _copies.add_download(work, buffer, out), "download"
+        buffer._link, lambda work: _copies.add_download(work, buffer, out), "download", writes=out
     )
 
 

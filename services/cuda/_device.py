@@ -20,11 +20,12 @@ _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
 _POOL_RESERVE = 1 << 30
 _LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
-_OUT_OF_MEMORY, _FIRST_FAULT, _LAST_FAULT = 2, 700, 719
+_OUT_OF_MEMORY = 2
 
 # The primary context is retained once and for good, as the CUDA runtime does: other libraries
 # share it, and memory that was lent to them outlives the server.
 _contexts: dict[int, Any] = {}
+_loop_steps: dict[int, int] = {}
 _shared_streams: dict[tuple[int, int], int] = {}
 
 
@@ -50,7 +51,6 @@ class CudaDevice:
 
     def __init__(self, ordinal: int, partition: int = 0) -> None:
         self.ordinal = ordinal
-        self._loop_step: CudaLibrary | None = None
         try:
             self._context = primary_context(ordinal)
             with current(self._context) as cu:
@@ -61,7 +61,7 @@ class CudaDevice:
                 raise OutOfMemoryError(
                     f"cuda:{ordinal} has no room for a context. Another process may have filled it."
                 ) from error
-            if _FIRST_FAULT <= error.status <= _LAST_FAULT:
+            if _cuda.is_sticky(error.status):
                 raise DeviceFaultError(
                     f"cuda:{ordinal} faulted earlier in this process: {error}. Only a new process "
                     "can use it again; supervise() arranges that.",
@@ -137,7 +137,7 @@ class CudaDevice:
         return CudaLibrary(self._context, self._native, self.limits, code)
 
     def prepare_loops(self) -> None:
-        if self._loop_step is None:
+        if self.ordinal not in _loop_steps:
             library = self.load(self.compile(Source.of(Path(__file__).with_name("loop.cu"))).code)
-            self._native.set_loop_step(library.function("ga_loop_step").handle)
-            self._loop_step = library
+            _loop_steps[self.ordinal] = library.function("ga_loop_step").handle
+        self._native.set_loop_step(_loop_steps[self.ordinal])

@@ -15,7 +15,7 @@ from ..gpu._backend import Dim3, Function, Limits
 from ._driver import DriverError, current, ok
 
 _LOG_BYTES = 16384
-_OUT_OF_MEMORY, _NOT_FOUND, _FIRST_FAULT, _LAST_FAULT = 2, 500, 700, 719
+_OUT_OF_MEMORY, _NOT_FOUND = 2, 500
 
 
 class CudaLibrary:
@@ -40,7 +40,7 @@ class CudaLibrary:
                 raise KeyError(str(error)) from error
             if error.status == _OUT_OF_MEMORY:
                 raise OutOfMemoryError("the GPU has no room for this module") from error
-            if _FIRST_FAULT <= error.status <= _LAST_FAULT:
+            if _cuda.is_sticky(error.status):
                 raise DeviceFaultError(f"the GPU has faulted: {error}", str(error)) from error
             raise CompileError(
                 f"the driver cannot load this code: {error}. It must be PTX, a cubin or a fatbin "

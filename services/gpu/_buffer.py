@@ -18,7 +18,7 @@ from gpuactors.actors._internal import wait
 from . import _copies, _export
 from ._dtypes import DType, as_dtype, name_of, number_of
 from ._refusals import Code, about, releasing, shown
-from ._work import ALLOCATE, OVERWRITE, OWNED, READ, TOUCH, Work
+from ._work import ALLOCATE, MODULE, OVERWRITE, OWNED, READ, TOUCH, Work
 
 if TYPE_CHECKING:
     from ._foreign import Origin
@@ -129,6 +129,8 @@ class Buffer(View):
 
         Work already sent still has it. Later uses raise LaunchError. Repeating it is harmless.
         """
+        if self._kind == MODULE:
+            raise TypeError("a module's variable cannot be freed. It goes with its module.")
         self._free()
 
     # Views of the same memory.

@@ -9,7 +9,7 @@ from gpuactors._native import Loan, dlpack_offer
 from . import _frameworks
 from ._dtypes import name_of
 from ._frameworks import LEGACY_STREAM
-from ._work import TOUCH, UPDATE, freed, make_step
+from ._work import MODULE, TOUCH, UPDATE, freed, make_step
 
 if TYPE_CHECKING:
     from ._buffer import Buffer
@@ -60,6 +60,8 @@ def to_interface(buffer: Buffer) -> dict[str, Any]:
 
 def _lend(buffer: Buffer, asked: list[int]) -> Loan:
     """Return once the consumer's streams wait for all earlier work on the buffer."""
+    if buffer._kind == MODULE:
+        raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
     link = buffer._link
     # The consumer's own handle may be gone by the time it lets go; these are known to last.
     lasting = {} if link.ordinal is None else _frameworks.current_streams(link.ordinal)

@@ -131,7 +131,11 @@ class Gpu:
         return upload(self._link, host_array(array, dtype), borrow)
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        """An unset NumPy array in page-locked memory, which copies at the full speed of the bus."""
+        """An unset NumPy array in page-locked memory, which copies at the full speed of the bus.
+
+        Reuse it: unpinning waits for the device, so a dropped one is released only by the next
+        call of this, or by `close`.
+        """
         self._link.check_open()
         shape, dtype = as_shape(shape), as_dtype(dtype)
         nbytes = math.prod(shape) * dtype.itemsize

@@ -35,6 +35,7 @@ class Kernel(Launcher):
     def __init__(self, module: Module, signature: Signature, function: Function) -> None:
         link = self._link = module._link
         self._signature, self._function = signature, function
+        self._reaches_anywhere = module._reaches_anywhere
         self._offsets = offsets_of(signature.parameters)
         self._resident_blocks = functools.lru_cache(maxsize=64)(
             functools.partial(module._library.resident_blocks, function)
@@ -49,7 +50,7 @@ class Kernel(Launcher):
             list(map(_fast_parameter, signature.parameters, self._offsets)),
             limits.max_grid,
             limits.max_block,
-            0 if function.cluster else function.max_threads,
+            0 if function.cluster or self._reaches_anywhere else function.max_threads,
             max(limits.max_shared_bytes - function.static_shared_bytes, 0),
         )
 
@@ -148,7 +149,7 @@ class Kernel(Launcher):
             params=bytes(packer.params),
             kernel=self,
             geometry=geometry.packed(),
-            untracked=packer.untracked,
+            untracked=packer.untracked or self._reaches_anywhere,
         )
         return step, [buffer for buffer, _, _ in packer.uses]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from gpuactors import _native
 from gpuactors.actors import Call, DeviceId
-from gpuactors.actors._internal import Record, Slot, claim_first, notifier, this_party, wait
+from gpuactors.actors._internal import Record, Slot, claim_first, notifier, tasks, this_party, wait
 
 from . import _frameworks
 from ._backend import Backend, Library
@@ -117,12 +118,33 @@ class Link:
         fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
         return fence
 
+    def raise_refused(self, since: int) -> None:
+        """Raise the first unobserved failure among the commands that this thread has issued."""
+        if failures := self.failures(_native.thread_serial()):
+            records = [
+                Record.of_command(when, failure) for when, failure in failures if when >= since
+            ]
+            if records and (error := records[0].error) is not None:
+                claim_first(records)
+                raise error
+
     def _send_slowly(self, call: Call[Any]) -> None:
         me = this_party()
-        if type(call) is _Unhurried and self.queues and me.runner is not self.slot.runner:
+        if type(call) is not _Unhurried or me.task is not None:
+            self.slot.send_command(call, self._issue)
+        elif self.queues:
             self.slot.post(call, None, me)
         else:
-            self.slot.send_command(call, self._issue)
+            # Sending means taking the lock, so leave that to the device's helper.
+            errand = tasks.Task(functools.partial(self._issue, call), role=tasks.CHORE)
+            errand.slot = self.slot
+            self.slot.post(errand.call, errand, me)
+            errand.call.add_done_callback(functools.partial(self._end_if_unsent, call))
+
+    def _end_if_unsent(self, call: Call[Any], errand: Call[Any]) -> None:
+        if (error := errand.exception()) is not None:
+            lost = self.slot.device.alarm._failure
+            call._reject(lost or _native.Failure("ClosedError", [str(error)]))
 
     def _issue(self, call: Call[Any]) -> None:
         if not self.client.issue(call):

@@ -46,6 +46,12 @@ class Module:
         link.unload_unused()
         self._link, self._image, self._described = link, image, described
         self._writes_globals = image.writes_globals
+        # A kernel may follow a pointer that a variable holds. Of loaded code, we cannot tell.
+        self._reaches_anywhere = (
+            any(variable.type.holds_pointers for variable in image.variables)
+            if described
+            else image.writes_globals
+        )
         self._library = link.backend.load(image.code)
         link.libraries.add(self._library)
         retirement = _Retirement(self._library, link.unused)

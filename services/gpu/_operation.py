@@ -7,10 +7,12 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import attrs
+import numpy as np
+from numpy.typing import NDArray
 
 from gpuactors._native import Step, device_seconds
 from gpuactors.actors import Call
-from gpuactors.actors._internal import chain, derive, handle_of
+from gpuactors.actors._internal import chain, deadline_after, derive, this_party, time_left
 
 from ._refusals import Code, releasing
 from ._work import Work, freed
@@ -57,6 +59,8 @@ class _Command:
     pick: Pick = -1
     replayed: bool = False
     timed: bool = False
+    used: tuple[NDArray[Any], ...] = ()
+    written: tuple[NDArray[Any], ...] = ()
 
     def __call__(self, _: object, patient: bool) -> Call[Any]:
         work = Work(self.link)
@@ -68,12 +72,20 @@ class _Command:
             return derive([call], lambda: (call.result(), device_seconds(call)), _WHAT)
         return call
 
-    def fuses_with(self, other: object) -> bool:
-        fits = isinstance(other, _Command) and other.link is self.link and not other.timed
-        return fits and not self.timed
+    def fuses_with(self, other: _Command) -> bool:
+        # A download reaches its array only when its command ends.
+        clash = any(np.may_share_memory(a, b) for a in self.written for b in other.used)
+        return other.link is self.link and not (self.timed or other.timed or clash)
 
     def followed_by(self, other: _Command, pick: Pick) -> _Command:
-        return _Command(self.link, self.parts + other.parts, pick, self.replayed and other.replayed)
+        return _Command(
+            self.link,
+            self.parts + other.parts,
+            pick,
+            self.replayed and other.replayed,
+            used=self.used + other.used,
+            written=self.written + other.written,
+        )
 
 
 Stage = Callable[[Any, bool], Call[Any]]
@@ -87,9 +99,8 @@ class Operation(Generic[T_co]):
     `await`. Functions given to `map` and `then` run as done-callbacks, so keep them short.
     """
 
-    __slots__ = ("_links", "_name", "_stages")
+    __slots__ = ("_name", "_stages")
     _stages: tuple[Stage, ...]
-    _links: frozenset[Link]  # The devices that starting it sends to.
     _name: str
 
     def __init__(self) -> None:
@@ -101,17 +112,19 @@ class Operation(Generic[T_co]):
 
     def sync(self, timeout: float | None = None) -> T_co:
         """Send it, and wait for its result."""
-        return self._start(True).result(timeout)
+        if this_party().task is None:
+            return self._start(True).result(timeout)
+        # Inside a call, later stages must run inline too: queued, they would be behind it.
+        deadline, value = deadline_after(timeout), None
+        for stage in self._stages:
+            if isinstance(stage, functools.partial) and stage.func is _proceed:
+                value = _following(stage.args[0], value).sync(time_left(deadline))
+            else:
+                value = stage(value, True).result(time_left(deadline))
+        return value  # type: ignore[return-value]
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        # On the lock kinds, sending means taking the lock, which the loop must not wait for.
-        locked = next((link for link in self._links if not link.queues), None)
-        if locked is None:
-            call = self._start(False)
-        else:
-            started = handle_of(locked.slot).run(lambda _: self._start(False))
-            call = yield from started.__await__()
-        return (yield from call.__await__())
+        return self._start(False).__await__()
 
     @overload
     def then(self, following: Operation[U], /) -> Operation[U]: ...
@@ -143,7 +156,7 @@ class Operation(Generic[T_co]):
         stage: Stage = functools.partial(_both, self, other)
         if mine is not None and theirs is not None and mine.fuses_with(theirs):
             stage = mine.followed_by(theirs, (_shifted(mine.pick, len(theirs.parts)), theirs.pick))
-        return _make((stage,), self._links | other._links, f"({self._name}) zip ({other._name})")
+        return _make((stage,), f"({self._name}) zip ({other._name})")
 
     def owning(self, resources: U, /) -> Operation[U]:
         """This, holding `resources` until the device is done, and giving them back as its result.
@@ -154,12 +167,12 @@ class Operation(Generic[T_co]):
         if not isinstance(last, _Command) or last.timed:
             return self.map(lambda _: resources)
         held = _Command(last.link, (functools.partial(_hold, resources),), replayed=True)
-        return _make((*before, last.followed_by(held, -1)), self._links, self._name)
+        return _make((*before, last.followed_by(held, -1)), self._name)
 
     def timed(self) -> Operation[tuple[T_co, float]]:
         """This, with the seconds that it took on the device beside its result."""
         stage = attrs.evolve(self._one_command("timed"), timed=True)
-        return _make((stage,), self._links, self._name)
+        return _make((stage,), self._name)
 
     def __repr__(self) -> str:
         return f"<Operation {self._name}>"
@@ -173,7 +186,7 @@ class Operation(Generic[T_co]):
         return call
 
     def _with(self, stages: tuple[Stage, ...], next_name: str) -> Operation[Any]:
-        return _make(stages, self._links, f"{self._name}, then {next_name}")
+        return _make(stages, f"{self._name}, then {next_name}")
 
     def _command(self) -> _Command | None:
         only = self._stages[0]
@@ -188,15 +201,20 @@ class Operation(Generic[T_co]):
         return command
 
 
-def _make(stages: tuple[Stage, ...], links: frozenset[Link], name: str) -> Operation[Any]:
+def _make(stages: tuple[Stage, ...], name: str) -> Operation[Any]:
     operation: Operation[Any] = object.__new__(Operation)
-    operation._stages, operation._links = stages, links
+    operation._stages = stages
     operation._name = name if len(name) <= 120 else f"{name[:60]} ... {name[-50:]}"
     return operation
 
 
-def device_operation(link: Link, part: Part, name: str) -> Operation[Any]:
-    return _make((_Command(link, (part,)),), frozenset([link]), name)
+def device_operation(
+    link: Link, part: Part, name: str, *, reads: object = None, writes: object = None
+) -> Operation[Any]:
+    """`reads` and `writes` are the caller's own arrays that it uses, if any."""
+    written = (writes,) if isinstance(writes, np.ndarray) else ()
+    used = (reads,) if isinstance(reads, np.ndarray) else written
+    return _make((_Command(link, (part,), used=used, written=written),), name)
 
 
 def record(link: Link, operation: Operation[U]) -> Operation[U]:
@@ -222,8 +240,8 @@ def record(link: Link, operation: Operation[U]) -> Operation[U]:
             run.buffers[:] = {id(buffer): buffer for buffer in run.buffers}.values()
         places.append(len(parts) - 1)
     pick = _picked(command.pick, [place - len(parts) for place in places])
-    stage = _Command(link, tuple(parts), pick, replayed=True)
-    return _make((stage,), operation._links, f"graph of {operation._name}")
+    stage = attrs.evolve(command, parts=tuple(parts), pick=pick, replayed=True)
+    return _make((stage,), f"graph of {operation._name}")
 
 
 def _picked(pick: Pick, values: Sequence[Any]) -> Any:
@@ -253,10 +271,14 @@ def _apply(fn: Callable[[Any], Any], value: object, _: bool) -> Call[Any]:
     return derive([], functools.partial(fn, value), _WHAT)
 
 
-def _proceed(fn: Callable[[Any], Operation[Any]], value: object, patient: bool) -> Call[Any]:
+def _following(fn: Callable[[Any], Operation[Any]], value: object) -> Operation[Any]:
     if not isinstance(following := fn(value), Operation):
         raise TypeError(f"the function given to then returned {following!r}. For a value, use map.")
-    return following._start(patient)
+    return following
+
+
+def _proceed(fn: Callable[[Any], Operation[Any]], value: object, patient: bool) -> Call[Any]:
+    return _following(fn, value)._start(patient)
 
 
 def _both(left: Operation[Any], right: Operation[Any], _: object, patient: bool) -> Call[Any]:

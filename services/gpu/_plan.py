@@ -115,7 +115,9 @@ class DispatchPlan:
             except LaunchError as error:
                 raise about(self._subject(index), error) from None
             if binding.name in self._fixed:
-                packer.pack_one(index, self._fixed[binding.name])
+                packer.pack_one(index, fixed := self._fixed[binding.name])
+                if isinstance(fixed, Buffer) and fixed is not binding.value:
+                    fixed._spare()  # A run that is refused leaves it as it was, for the next.
         kernel._check(attrs.evolve(self._geometry, shared_bytes=packer.shared_bytes))
         has_flag = any(binding.role == "changed" for binding in self._bindings)
         self._loops = has_flag or self._iterations > _LONGEST_UNROLLED

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -111,13 +112,14 @@ class GpuService(DeviceService):
 
     def _invoke(self, work: Callable[[], T]) -> tuple[T, Call[Any] | None]:
         link = self.gpu._link
-        serving = _native.serve(link.client.token)
+        start, serving = time.monotonic_ns(), _native.serve(link.client.token)
         try:
             with contextlib.ExitStack() as stack:
                 if link.ordinal is not None and link.client.enter():
                     stack.callback(link.client.leave)
                     _frameworks.make_current(stack, link.ordinal, self.stream)
                 value = work()
+            link.raise_refused(since=start)
             return value, self._mark(work)
         except Exception as error:
             # Another library reports a fault in words of its own, and may be the first to see it.

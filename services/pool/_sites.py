@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
+import time
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ from ._fence import PoolWorker, ServiceJob, WorkerJob, run_fenced
 
 if TYPE_CHECKING:
     from gpuactors.actors._internal import Supervisor
+
+_UNOBSERVED = contextlib.nullcontext()
 
 
 class Fate(enum.Enum):
@@ -150,7 +153,9 @@ class ThreadSite(Site):
                 return task.context.run(self._on_service, self._handle, task)
             assert self._gpu is not None
             gpu, slot = self._gpu, self._gpu._link.slot
-            value = task.context.run(run_fenced, slot, task.fn, gpu, task.args, task.kwargs)
+            task.started_at, observer = time.monotonic_ns(), tasks.observer
+            with observer(task) if observer else _UNOBSERVED:
+                value = task.context.run(run_fenced, slot, task.fn, gpu, task.args, task.kwargs)
             return value, None, Fate.OWN
         except BaseException as error:
             return None, error, Fate.OWN

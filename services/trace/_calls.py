@@ -7,8 +7,7 @@ import threading
 import time
 from typing import Any
 
-from gpuactors.actors._internal import Party, tasks, this_party
-from gpuactors.actors._waits import parties
+from gpuactors.actors._internal import Party, parties, tasks, this_party
 
 from ._spans import Span, Spans, Thread
 

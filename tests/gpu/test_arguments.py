@@ -270,3 +270,36 @@ def test_macros_may_have_any_name_and_pointers_may_point_to_restrict_ones(gpu):
     out = gpu.zeros(1, "float32")
     gpu.compile(source, options=["-DT=float", "-DV=3"]).kernel("k").launch(None, out, **SINGLE)
     assert out.download().result().tolist() == [3]
+
+
+GLOBALS = """
+__device__ int* target;
+__device__ int first, second;
+__global__ void store(int value) {
+  for (long long start = clock64(); clock64() - start < 10000000;) {}
+  *target = value;
+}
+"""
+
+
+def test_a_pointer_in_a_variable_is_ordered(device):
+    gpu = ga.open(device, streams="round_robin")
+    module, out = gpu.compile(GLOBALS), gpu.zeros(1, "int32")
+    module.variable("target").fill(out.address)
+    module.kernel("store").launch(7, **SINGLE)
+    assert out.download().result().tolist() == [7]
+
+
+def test_a_variable_is_neither_freed_nor_lent_and_has_its_own_poison(gpu):
+    module = gpu.compile(GLOBALS)
+    first, second = module.variable("first"), module.variable("second")
+    with pytest.raises(TypeError, match="variable"):
+        first.free()
+    with pytest.raises(BufferError, match="copy_to"):
+        first.__dlpack__()
+    gpu.empty(gpu.memory, "int32")[0].copy_to(first)
+    second.fill(0)
+    with pytest.raises(ga.OutOfMemoryError):
+        first.download().result()
+    first.fill(3)
+    assert first.download().result() == 3

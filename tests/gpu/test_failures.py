@@ -214,3 +214,47 @@ def test_a_fault_hook_can_end_the_process_for_its_supervisor(device):
         time.sleep(100)
     """
     assert "faulted" in run_python(program, SOURCE, device, status=70).stderr
+
+
+def test_an_ended_raw_launch_does_not_slow_later_frees(kind):
+    gpu = ga.open("host:0", kind=kind)
+    Kernels(gpu).put.launch(0, 0, ga.RawPointer(0), **ONE).result()
+
+    def churn(_):
+        return [gpu.zeros(6 * MIB, "int8")[0].download().result().item() for _ in range(20)]
+
+    with memory_cap(gpu, 10 * MIB):
+        assert gpu.handle.submit_blocking(churn) == [0] * 20
+
+
+def test_memory_that_a_graph_keeps_makes_no_allocation_wait(host):
+    large = host.empty(300 * MIB, "int8")
+    graph = host.record(ga.ops.fill(large[:1], 0))
+    large.free()
+    host.empty(1, "int8")
+    host.fence().result()
+    with paused(host):
+        graph.spawn()
+        host.empty(1, "int8")
+        host.handle.flush_queue(PATIENCE)
+        assert host.stats().in_flight == 1
+
+
+def test_a_shutdown_that_gives_up_leaves_the_running_kernel_its_code():
+    program = """
+        import gc, sys, time
+        import gpuactors as ga
+
+        gpu = ga.open("host:0")
+        call = gpu.compile(sys.argv[1]).kernel("slow_copy").launch(
+            3 * 10**9, 0, None, None, grid=1, block=1)
+        try:
+            ga.shutdown(timeout=0.05)
+        except TimeoutError:
+            print(type(call.exception()).__name__)
+        del gpu, call
+        for _ in range(20):
+            gc.collect()
+            time.sleep(0.01)
+    """
+    assert run_python(program, SOURCE).stdout == "ClosedError\n"

@@ -1,4 +1,6 @@
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -149,3 +151,13 @@ def test_importing_starts_no_thread_and_loads_no_cuda():
         assert "libcuda" not in open("/proc/self/maps").read()
         assert not {"numpy", "cuda.bindings", "trio", "torch", "cupy"} & set(sys.modules)
     """)
+
+
+def test_a_closed_device_is_collected(device, kind):
+    with ga.open(device, kind=kind) as gpu:
+        Kernels(gpu).put.launch(1, 1, gpu.zeros(1, "int32"), **ONE)
+        backend = weakref.ref(gpu._link.backend)
+    del gpu
+    ga.shutdown()
+    gc.collect()
+    assert backend() is None

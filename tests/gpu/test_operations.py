@@ -191,3 +191,32 @@ def test_a_failed_recording_leaves_the_device_usable(gpu):
     with refused("E1009"):
         ga.open("host:5").record(ops.download(out))
     assert gpu.record(ops.download(out)).sync().tolist() == [1]
+
+
+def test_a_step_sees_what_an_earlier_one_downloaded(gpu):
+    array, source, target = np.zeros(2, "int64"), gpu.upload([5, 6]), gpu.zeros(2, "int64")
+    chain = ops.download(source, out=array).then(ops.write(target, array[::-1]))
+    assert chain.then(ops.download(target)).sync().tolist() == [6, 5]
+
+
+def test_later_stages_run_inline_inside_exclusive(kind):
+    gpu = ga.open("host:0", kind=kind)
+    out = gpu.upload([1])
+    chain = ops.download(out).then(lambda a: ops.fill(out, a[0] + 1)).then(ops.download(out))
+    assert gpu.handle.exclusive(chain.sync).tolist() == [2]
+
+
+def test_a_stage_that_waits_for_a_lock_holds_up_no_callback():
+    gpu, gate = ga.open("host:0", kind="mutex"), ga.open("host:1")
+    out, signal = gpu.zeros(1, "int32"), gate.zeros(1, "int32")
+    fill = ops.fill(out, 4)
+
+    def meanwhile():
+        with paused(gate):
+            waiting = ops.download(signal).then(fill).spawn()
+        assert ops.download(signal).map(len).spawn().result(PATIENCE) == 1
+        assert not waiting.done()
+        return waiting
+
+    gpu.handle.exclusive(lambda: in_threads(1, lambda _: meanwhile()))[0].result(PATIENCE)
+    assert out.download().result().tolist() == [4]

@@ -128,3 +128,12 @@ def test_a_wrong_plan_is_refused_when_it_is_made(module):
         ga.DispatchPlan(module.kernel("climb"), CLIMB, **SINGLE, fixpoint_iterations=0)
     with refused("E1012"):
         ga.DispatchPlan(module.kernel("climb"), CLIMB, grid=1, block=2048)
+
+
+def test_a_run_that_fails_spares_the_plans_own_memory(gpu, module):
+    roles = [Binding("kept", "persistent", shape=1), Binding("x", "input")]
+    roles += [Binding(name, "output", shape=1) for name in "cd"]
+    plan = ga.DispatchPlan(module.kernel("four"), roles, **SINGLE)
+    with pytest.raises(ga.OutOfMemoryError):
+        plan.run(x=gpu.empty(gpu.memory, "int32")).result()
+    assert outputs(plan.run(x=[0])) == [[12], [13]]

@@ -110,3 +110,11 @@ def test_cuda_core_accepts_the_stream():
 
     theirs, ours = ga.DeviceHandle(ga.GpuService, 0).submit_blocking(handle_in_core)
     assert theirs == ours != 0
+
+
+def test_a_refused_launch_fails_the_call_that_made_it(kind):
+    handle = ga.DeviceHandle(Doubler, "host:0", kind=kind)
+    fail_next_launch(ga.open("host:0"))
+    with refused("E1020", "saxpy"):
+        handle.submit_blocking(Doubler.double)
+    assert handle.submit_blocking(lambda service: service.gpu.fence().result()) is None

@@ -39,6 +39,10 @@ class Device final : public Backend {
 
   Status allocate(std::size_t bytes, Address* out) override;
   void free(Address) override;
+  void synchronize() override { cu_.cuCtxSynchronize(); }
+  void trim() override {
+    if (pool_) cu_.cuMemPoolTrimTo(pool_, 0);
+  }
   Status allocate_pinned(std::size_t bytes, void** out) override;
   void free_pinned(void* memory) override { cu_.cuMemFreeHost(memory); }
   bool is_pinned(const void*, std::size_t bytes) override;

@@ -61,6 +61,8 @@ struct WhileNode {  // CUgraphNodeParams, holding CUDA_CONDITIONAL_NODE_PARAMS
   X(cuMemFree, 3020, Address)                                                                    \
   X(cuMemAllocFromPoolAsync, 11020, Address*, std::size_t, Handle, Stream)                       \
   X(cuMemFreeAsync, 11020, Address, Stream)                                                      \
+  X(cuMemPoolTrimTo, 11020, Handle, std::size_t)                                                 \
+  X(cuCtxSynchronize, 2000, void)                                                                \
   X(cuMemPoolDestroy, 11020, Handle)                                                             \
   X(cuMemHostAlloc, 2020, void**, std::size_t, unsigned)                                         \
   X(cuMemFreeHost, 2000, void*)                                                                  \
@@ -84,11 +86,8 @@ struct WhileNode {  // CUgraphNodeParams, holding CUDA_CONDITIONAL_NODE_PARAMS
 
 // A function that the driver lacks answers kNotSupported.
 struct Driver {
-  template <class... Parameters>
-  static Status missing(Parameters...) {
-    return kNotSupported;
-  }
-#define GA_DECLARE(name, version, ...) Status (*name)(__VA_ARGS__) = missing<__VA_ARGS__>;
+#define GA_DECLARE(name, version, ...) \
+  Status (*name)(__VA_ARGS__) = [](__VA_ARGS__) { return kNotSupported; };
   GA_DRIVER_FUNCTIONS(GA_DECLARE)
 #undef GA_DECLARE
 };

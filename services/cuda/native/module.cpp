@@ -41,6 +41,7 @@ NB_MODULE(_cuda, m) {
 #define GA_LIST(name, version, ...) versions[#name] = version;
   GA_DRIVER_FUNCTIONS(GA_LIST)
   m.attr("FUNCTIONS") = versions;
+  m.def("is_sticky", &is_sticky);
 
   nb::class_<Table>(m, "Table")
       .def("__init__", make_table)

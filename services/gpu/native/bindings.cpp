@@ -85,6 +85,8 @@ void bind_view(nb::module_& m) {
       .def_prop_ro("_freed", [](View& self) { return self.lease->block->freed.load(); })
       .def_prop_ro("_exported", [](View& self) { return self.lease->block->exported.load(); })
       .def("_overlaps", &View::overlaps)
+      .def_prop_ro("_kind", [](View& self) { return int(self.lease->block->kind); })
+      .def("_spare", [](View& self) { self.lease->block->spared.store(true); })
       .def("_free", [](View& self) { self.lease->end(); });
 }
 
@@ -100,9 +102,8 @@ void bind_step(nb::module_& m) {
             step->kind = Step::Kind(kind);
             step->count = count;
             step->host = reinterpret_cast<std::byte*>(host);
-            step->untracked = untracked;
             if (failure) step->failure = failure->failure;
-            if (untracked) client.engine->heap->has_untracked_work.store(true);
+            if (untracked) ++(step->untracked = client.engine->heap)->untracked_steps;
             if (!kernel.is_none()) step->code = code_of(kernel);
             step->geometry = std::bit_cast<Geometry>(geometry);
             step->params.reset(params.size());
@@ -173,12 +174,24 @@ void make_client(Client* self, nb::capsule table, std::string device, int policy
                     send_slowly};
 }
 
+// The client refers back to the Python object that holds it.
+int traverse_client(PyObject* object, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(object));
+  if (!nb::inst_ready(object)) return 0;
+  Client& self = *nb::inst_ptr<Client>(object);
+  Py_VISIT(self.runner.ptr());
+  Py_VISIT(self.send_slowly.ptr());
+  return 0;
+}
+
+PyType_Slot client_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_client)}, {}};
+
 void bind_client(nb::module_& m) {
   nb::class_<Pinned>(m, "Pinned").def_prop_ro("address", [](Pinned& self) {
     return reinterpret_cast<std::uintptr_t>(self.memory);
   });
 
-  nb::class_<Client>(m, "Client")
+  nb::class_<Client>(m, "Client", nb::type_slots(client_slots))
       .def("__init__", make_client)
       .def("send", send, "steps"_a, "keep"_a = nb::none(), "issued"_a = nb::none(),
            "foreign"_a = std::vector<std::uintptr_t>{}, "replayed"_a = false, "timed"_a = false,
@@ -244,6 +257,7 @@ void bind_client(nb::module_& m) {
              Status status = [&] {
                WithoutGil released;
                Entered entered(*self.engine->backend);
+               self.engine->heap->sweep_pinned();
                return self.engine->backend->allocate_pinned(bytes, &memory);
              }();
              check(*self.engine, status);

@@ -10,7 +10,7 @@ Lease::~Lease() {
 void Lease::end() {
   Ref<Block> hold = block->end_lease();
   // A launch that is queued or running may reach this memory by a pointer that holds nothing.
-  if (hold && block->heap->has_untracked_work.load()) release_later(std::move(hold));
+  if (hold && block->heap->untracked_steps.load() > 0) release_later(std::move(hold));
 }
 
 void Lease::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject* keep) const {

@@ -73,8 +73,12 @@ struct Step {
     kFence      // Ends when all earlier work has
   };
 
+  ~Step() {
+    if (untracked) --untracked->untracked_steps;
+  }
+
   Kind kind = kLaunch;
-  bool untracked = false;  // It may touch any memory.
+  std::shared_ptr<Heap> untracked;  // Set if it may touch any of that memory.
   Geometry geometry;
   Ref<Code> code;
   Small<Use, 4> uses;

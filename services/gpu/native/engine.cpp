@@ -232,7 +232,12 @@ bool Engine::allocate(Command& command) {
     streams_.mark_all();
     return flight_.commands() > 0;
   };
-  if (heap->doomed_bytes() > std::max(kMostDoomedBytes, 2 * block.bytes) && busy()) return false;
+  std::size_t doomed = heap->doomed_bytes();
+  if (doomed > stuck_bytes_ + std::max(kMostDoomedBytes, 2 * block.bytes)) {
+    if (busy()) return false;
+    stuck_bytes_ = doomed = heap->doomed_bytes();
+  }
+  stuck_bytes_ = std::min(stuck_bytes_, doomed);
   bool may_gain = heap->doomed_bytes() > 0;
   Status status = heap->allocate(block);
   if (status == kOutOfMemory && may_gain) {
@@ -267,9 +272,14 @@ bool Engine::admit(Command& command, const Step& step) {
 void Engine::fail(Command& command, std::size_t from_step, FailurePtr failure) {
   for (std::size_t i = from_step; i < command.size(); ++i) {
     for (const Use& use : command[i].uses) {
-      if (use.access == Use::kRead) continue;
-      use.block->poison = failure;
-      use.block->poisoner = command.sender;
+      Block& block = *use.block;
+      bool spared = block.spared.load() && command[i].kind != Step::kAllocate;
+      if (use.access == Use::kRead || spared) continue;
+      std::uint64_t end = use.offset + (command[i].code ? 0 : command[i].count);
+      block.poisoned_from = block.poison ? std::min(block.poisoned_from, use.offset) : use.offset;
+      block.poisoned_to = block.poison ? std::max(block.poisoned_to, end) : end;
+      block.poison = failure;
+      block.poisoner = command.sender;
     }
   }
   if (flight_.lost()) return;

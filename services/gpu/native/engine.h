@@ -91,6 +91,8 @@ class Engine final : public Executor {
   alignas(kCacheLine) Streams streams_;
   bool closed_ = false;
   unsigned turn_ = 0;
+  std::size_t stuck_bytes_ =
+      0;  // Doomed, but held by a graph or the like: waiting won't free them.
   std::vector<std::byte> params_;
   std::vector<Launch> chain_;
   std::vector<const Step*> chain_steps_;

@@ -239,6 +239,9 @@ void Flight::measure(Command& command) {
     } else {
       ++trace_dropped_;
     }
+  } else if (epoch) {
+    std::lock_guard lock(mutex_);
+    ++trace_dropped_;
   }
   recycle(std::exchange(extras.start, nullptr), true);
   recycle(std::exchange(extras.end, nullptr), true);
@@ -329,7 +332,7 @@ void Flight::watch() {
   for (Nanos last = now(); !stopping_.load();) {
     bool news = signals.news.exchange(false);
     if (reap() || news) last = now();
-    if (heap_->has_litter()) heap_->sweep(idle());
+    if (heap_->has_litter()) heap_->sweep();
     if (told_) {
       // A fault may come with no work in flight.
       if (Status status = backend_->query(probe_); is_sticky(status) && !lost()) notice(status);

@@ -164,7 +164,7 @@ bool pack(const Launcher& self, PyObject* const* args, std::size_t count, PyObje
   return !(self.any_restricted && breaks_restrict(self, args));
 }
 
-PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyObject* names) try {
   if (!nb::inst_ready(object)) return PyErr_Format(PyExc_TypeError, "this Kernel was never made");
   const Launcher& self = *nb::inst_ptr<Launcher>(object);
   if (auto command = Ref<Command>::adopt(new Command);
@@ -177,6 +177,8 @@ PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyOb
   PyObject* call = or_park([&] { return PyObject_Vectorcall(slow, args, count, names); });
   Py_DECREF(slow);
   return call;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
 }
 
 PyMethodDef launch_method = {

@@ -51,14 +51,14 @@ Status Heap::allocate(Block& block) {
     }
   }
   if (!address) {
-    if (has_litter()) sweep(false);
+    if (has_litter()) sweep();
     Status status = backend->allocate(size, &address);
     if (status == kOutOfMemory) {
       {
         std::lock_guard lock(mutex_);
         spill_cache();
       }
-      sweep(false);
+      sweep();
       status = backend->allocate(size, &address);
     }
     if (status != kOk) return status;
@@ -87,6 +87,7 @@ void Heap::release(Block& block) {
   if (closed_) {
     lock.unlock();
     Entered entered(*backend);
+    backend->synchronize();  // The library that had it may still have kernels running.
     backend->free(block.address);
     return;
   }
@@ -112,8 +113,6 @@ void Heap::release_pinned(void* memory) {
     return;
   }
   pinned_litter_.push_back(memory);
-  has_litter_.store(!frozen_);
-  on_litter_();
 }
 
 void Heap::spill_cache() {
@@ -123,19 +122,25 @@ void Heap::spill_cache() {
   cached_bytes_ = 0;
 }
 
-void Heap::sweep(bool device_idle) {
+void Heap::sweep() {
   // Held throughout, so that an allocator that sweeps knows the memory is back when this returns.
   std::lock_guard sweeping(sweeping_);
   std::vector<Address> litter;
-  std::vector<void*> pinned;
   {
     std::lock_guard lock(mutex_);
     if (!frozen_) litter.swap(litter_);
-    if (!frozen_ && device_idle) pinned.swap(pinned_litter_);  // Freeing it waits for the device.
-    has_litter_.store(!frozen_ && !pinned_litter_.empty());
+    has_litter_.store(false);
   }
   for (Address address : litter) backend->free(address);
-  for (void* memory : pinned) backend->free_pinned(memory);
+}
+
+void Heap::sweep_pinned() {
+  std::vector<void*> litter;
+  {
+    std::lock_guard lock(mutex_);
+    if (!frozen_) litter.swap(pinned_litter_);
+  }
+  for (void* memory : litter) backend->free_pinned(memory);
 }
 
 void Heap::freeze() {
@@ -166,7 +171,9 @@ void Heap::close() {
     });
     for (PyObject* kept : std::exchange(kept_, {})) Notifier::current->push({kept, false});
   }
-  sweep(true);
+  sweep();
+  sweep_pinned();
+  backend->trim();
 }
 
 }  // namespace ga

@@ -62,12 +62,14 @@ class Block {
   std::atomic<bool> ready;          // Its allocation has been issued, or has failed.
   std::atomic<bool> freed{false};
   std::atomic<bool> exported{false};
+  std::atomic<bool> spared{kind == kForeign};  // Its owner could never clear a poison.
 
   // Under the engine's issue lock. Apart, so that senders do not fight the runner for the line.
   alignas(kCacheLine) Stamp written;
   std::uint32_t readers = 0;  // A bit for each stream that has read it since.
   FailurePtr poison;
-  std::uint64_t poisoner = 0;  // The thread that `poison` is reported to.
+  std::uint64_t poisoner = 0;                        // The thread that `poison` is reported to.
+  std::uint64_t poisoned_from = 0, poisoned_to = 0;  // Of a module: which variables.
   std::uint64_t read[kMaxStreams] = {};
 
  private:
@@ -87,8 +89,9 @@ class Heap {
 
   // These need the backend entered.
   Status allocate(Block&);
-  void sweep(bool device_idle);
-  void close();  // Frees all but what other libraries still have.
+  void sweep();
+  void sweep_pinned();  // This may wait for the whole device, so it is done only on request.
+  void close();         // Frees all but what other libraries still have.
 
   void doom(Block&);  // Only unfinished work holds it now.
   void release(Block&);
@@ -104,8 +107,8 @@ class Heap {
 
   const std::shared_ptr<Backend> backend;
   const Origin origin{};
-  // Whether any step has had pointers that the engine cannot follow.
-  std::atomic<bool> has_untracked_work{false};
+  // How many steps there are whose pointers the engine cannot follow.
+  std::atomic<std::size_t> untracked_steps{0};
 
  private:
   void spill_cache();

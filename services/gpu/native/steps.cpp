@@ -10,6 +10,7 @@ constexpr std::size_t kLongestReplayedChain = 256;
 constexpr std::size_t kSlotBytes = 16 << 20;
 // Event times are single-precision milliseconds: good to a fraction of a microsecond this long.
 constexpr Nanos kEpochLife = 2 * kSecond;
+constexpr Nanos kEpochPatience = 200 * kMilli;  // Only a paused or stalled device spends it.
 
 Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
@@ -133,7 +134,9 @@ Status Engine::run(Command& command, const Step& step) {
   for (const Use& use : step.uses) {
     Block& block = *use.block;
     bool whole =
-        block.kind == Block::kModule || step.kind == Step::kLoop || step.count == block.bytes;
+        block.kind == Block::kModule
+            ? use.offset <= block.poisoned_from && block.poisoned_to <= use.offset + step.count
+            : step.kind == Step::kLoop || step.count == block.bytes;
     if (use.access == Use::kOverwrite && whole) block.poison = nullptr;
   }
   return kOk;
@@ -196,9 +199,17 @@ Status Engine::start_timing(Command& command) {
     Event event = nullptr;
     Status status = streams_.open(Streams::kClock);
     if (status == kOk) status = flight_.take_event(true, &event);
+    Nanos passed = now();
     if (status == kOk) status = backend->record(event, streams_[Streams::kClock]);
     if (status != kOk) return status;
-    epoch_.reset(new Epoch{event, now()}, [device = backend](Epoch* epoch) {
+    // Until the device passes the event it tells no time, and a command that ended first would be
+    // lost. It was passed just after the last look that found it had not been.
+    for (Nanos look = passed, end = look + kEpochPatience;
+         look < end && backend->query(event) == kNotReady; look = now()) {
+      passed = look;
+      std::this_thread::yield();
+    }
+    epoch_.reset(new Epoch{event, passed}, [device = backend](Epoch* epoch) {
       device->destroy_event(epoch->event);
       delete epoch;
     });
