@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -50,6 +52,12 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.001)
     return value
+
+
+def finish_drops():
+    """Free-threaded Python leaves an object for the thread that made it to free, when it wakes."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        gc.collect()
 
 
 @contextlib.contextmanager

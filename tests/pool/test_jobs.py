@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import gpuactors as ga
-from support import PATIENCE, gpu_count, until
+from support import PATIENCE, finish_drops, gpu_count, until
 
 
 def where(gpu, *_):
@@ -152,7 +152,7 @@ def test_only_unread_failures_are_logged(make, caplog):
     pool = make(1)
     pool.spawn(lambda _: 1 / 0).exception()
     pool.spawn(boom)
-    until(lambda: caplog.records)
+    until(lambda: finish_drops() or caplog.records)
     pool.close()
     assert caplog.messages == ["the job boom on host:0 failed"]
 

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import gpuactors as ga
-from support import until
+from support import finish_drops, until
 
 
 def same(gpu, item):
@@ -47,7 +47,11 @@ def test_endless_map_holds_a_bounded_number_of_items(make, ordered):
     results = make(4).map(same, items(), ordered=ordered, ahead=10)
     assert not alive
     # Each worker may still hold the last one that it returned.
-    assert max(len(alive) for _ in itertools.islice(results, 3000)) <= 10 + 4 + 1
+    bound = 10 + 4 + 1
+    for _ in itertools.islice(results, 3000):
+        if len(alive) > bound:
+            finish_drops()
+            assert len(alive) <= bound
 
 
 @pytest.mark.parametrize("ordered", [True, False])
