@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from ._call import Call
 from ._errors import DeadlockError
 from ._ids import ServiceId
-from ._runner import Runner
+from ._runner import ACCEPTED, Runner
 from ._service import Stage
-from ._slot import Slot
+from ._slot import OPEN, Slot
 from ._task import CALL, EXCLUSIVE, Task
 from ._waits import Party, deadline_after, this_party, time_left
 
@@ -44,6 +44,15 @@ class ChannelSlot(Slot):
     def send(self, task: Task, timeout: float | None) -> None:
         task.slot = self
         me = task.sender
+        if me.task is None and not me.insider and task.role is CALL:
+            # The usual send, without the four calls that would come to the same.
+            call, mailbox = task.call, self.runner.mailbox
+            call._owner = self.runner
+            if task.stays:
+                if mailbox.ask(call, task, self.port):
+                    return
+            elif mailbox.post(call, task, self.port, OPEN, True, None) == ACCEPTED:
+                return
         if task.role is EXCLUSIVE and self.stage is Stage.UPSTREAM:
             self._send_downstream(task, timeout)
         elif self.runs_inline(task):

@@ -198,6 +198,7 @@ class DeviceHandle(Generic[S]):
 
     def _send_and_wait(self, task: Task) -> Call[Any]:
         if self._timeout is None:
+            task.stays = True
             return self._send(task)
         deadline = deadline_after(self._timeout)
         call = self._send(task)

@@ -74,7 +74,11 @@ def _switchboard(loop: object, attach: Callable[[_Switchboard], object]) -> _Swi
 
 
 async def wait(call: Outcome, timeout: float | None = None) -> bool:
-    """Wait until the call ends, and say whether it did. Always lets other tasks run."""
+    """Wait until the call ends, and say whether it did. Always lets other tasks run.
+
+    A small kernel ends in about the time that their turn takes, and in less than the loop takes
+    to sleep and wake. So a device command is looked at again before the loop may sleep.
+    """
     refuse_own_queue(call)
     if _in_trio():
         await _wait_in_trio(call, timeout)
@@ -100,9 +104,10 @@ def _in_trio() -> bool:
 async def _wait_in_asyncio(call: Outcome, timeout: float | None) -> None:
     import asyncio
 
-    if call._done():
+    if call._may_be_brief:
         await asyncio.sleep(0)
-        return
+        if call._linger():
+            return
     loop = asyncio.get_running_loop()
     board = _switchboard(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
     woken = loop.create_future()
@@ -129,8 +134,9 @@ async def _wait_in_trio(call: Outcome, timeout: float | None) -> None:
         with trio.move_on_after(timeout):
             await _wait_in_trio(call, None)
         return
-    if call._done():
+    if call._may_be_brief:
         await trio.lowlevel.checkpoint()
+        call._linger()
     while not call._done():
         board = _switchboard(
             trio.lowlevel.current_trio_token(),

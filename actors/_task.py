@@ -37,7 +37,7 @@ class Task:
 
     __slots__ = (
         *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
-        *("sender", "sent_at", "site", "slot", "started_at"),
+        *("sender", "sent_at", "site", "slot", "started_at", "stays"),
     )
     slot: Slot
 
@@ -55,6 +55,7 @@ class Task:
         self.kwargs = kwargs or {}
         self.role = role
         self.blocking = blocking  # Whether the sender is about to wait for it.
+        self.stays = False  # Whether `send` may do that waiting, with no time-out.
         self.cast: Callable[[Any], Any] | None = None
         self.site: tuple[str, int] | None = None  # Where `submit` was called.
         self.context = contextvars.copy_context()
@@ -91,7 +92,7 @@ class Task:
                 raise
             self.fail(error)
         else:
-            self.succeed(value, device_work)
+            self.succeed(value, device_work, me.runner is not None and self.outer is None)
 
     def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
         self.outer = me.task
@@ -105,10 +106,11 @@ class Task:
         finally:
             me.task = self.outer
 
-    def succeed(self, value: object, device_work: Call[Any] | None) -> None:
+    def succeed(self, value: object, device_work: Call[Any] | None, last: bool = False) -> None:
+        """`last` says that this is a runner, and that it takes its next message right after."""
         self.forget()
         if device_work is None:
-            self.call._settle(value, None)
+            self.call._settle(value, None, last)
         else:
             self.call._value = value
             self.call._follow(device_work)

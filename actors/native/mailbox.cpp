@@ -33,7 +33,7 @@ Mailbox::Verdict Mailbox::post(Message& message, const Port& port, const Terms& 
     size_.store(queue_.size());
     ++accepted_;
   }
-  bell_.ring();
+  if (terms.rings) bell_.ring();
   return kAccepted;
 }
 
@@ -174,8 +174,12 @@ void Mailbox::idle(Nanos deadline) {
 
 PyObject* Mailbox::take(Nanos deadline) {
   PyObject* task = take_task();
-  if (task) return task;
+  if (task) {
+    Ticket::wake_put_off();
+    return task;
+  }
   WithoutGil released;
+  Ticket::wake_put_off();
   for (;;) {
     bool ran = run_commands();
     if ((task = take_task()) || (closed_.load() && ended())) break;

@@ -48,7 +48,8 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
     int reach = Port::kOpen;  // The last state of the port in which this sender still gets in.
     bool bounded = true;
     Ticket* admission =
-        nullptr;  // If given and full: the message waits, and this is settled later.
+        nullptr;        // If given and full: the message waits, and this is settled later.
+    bool rings = true;  // If not, the sender must go on to await_answer().
   };
 
   // Queued messages fail when `alarm` does.
@@ -56,6 +57,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   Mailbox(std::size_t limit, Ref<Ticket> alarm) : limit_(limit), alarm_(std::move(alarm)) {}
 
   Verdict post(Message&, const Port&, const Terms&);
+  int await_answer(Message& message) { return message.wait(kForever, &bell_); }
   // Takes back a message that is still waiting for room. True if it was.
   bool withdraw(const Ticket& admission);
   void fail_pending(const FailurePtr&);

@@ -48,6 +48,18 @@ void bind_mailbox(nb::module_& m) {
             return int(verdict);
           },
           "call"_a, "task"_a.none(), "port"_a, "reach"_a, "bounded"_a, "admission"_a.none())
+      .def("ask",
+           [](Mailbox& self, nb::handle call, nb::handle task, Port& port) {
+             Message& message = ticket_of(call);
+             message.keep(Py_NewRef(task.ptr()));
+             announce_handover();
+             if (self.post(message, port, {.rings = false}) != Mailbox::kAccepted) {
+               Py_XDECREF(message.take_kept());
+               return false;
+             }
+             if (self.await_answer(message) < 0) throw nb::python_error();
+             return true;
+           })
       .def("withdraw", [](Mailbox& self, nb::handle a) { return self.withdraw(ticket_of(a)); })
       .def(
           "take",

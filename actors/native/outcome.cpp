@@ -48,6 +48,16 @@ PyObject* wait(PyObject* self, PyObject* timeout) {
   return ended < 0 ? nullptr : PyBool_FromLong(ended);
 }
 
+PyObject* linger(PyObject* self, PyObject*) {
+  constexpr Nanos kLongest = 20 * kMicro;
+  thread_local Spinner spinner;
+  return PyBool_FromLong(spinner.spin(kLongest, [self] { return ticket(self).done(); }));
+}
+
+PyObject* may_be_brief(PyObject* self, void*) {
+  return PyBool_FromLong(of(self).ticket->native || ticket(self).done());
+}
+
 PyObject* start(PyObject* self, PyObject*) {
   return PyBool_FromLong(ticket(self).try_set(Ticket::kStarted, Ticket::kClaimed));
 }
@@ -61,12 +71,12 @@ PyObject* cancel(PyObject* self, PyObject*) {
 }
 
 PyObject* settle(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 2) return PyErr_Format(PyExc_TypeError, "_settle takes a value and an error");
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "_settle takes a value and an error");
   if (!ticket(self).claim()) Py_RETURN_FALSE;
   Py_XSETREF(of(self).value, Py_NewRef(args[0]));
   Py_XSETREF(of(self).error, Py_NewRef(args[1]));
   announce_handover();
-  ticket(self).publish(nullptr);
+  ticket(self).publish(nullptr, count > 2 && args[2] == Py_True);
   Py_RETURN_TRUE;
 }
 
@@ -107,6 +117,7 @@ PyObject* inherited(PyObject* self, void*) {
 
 PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
                          {"_wait", wait, METH_O, nullptr},
+                         {"_linger", linger, METH_NOARGS, nullptr},
                          {"_start", start, METH_NOARGS, nullptr},
                          {"_cancel", cancel, METH_NOARGS, nullptr},
                          {"_settle", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(settle)),
@@ -125,6 +136,7 @@ PyGetSetDef properties[] = {
     {"_failure", failure, nullptr, nullptr, nullptr},
     {"_issued", flag<Ticket::kIssued | Ticket::kClaimed>, nullptr, nullptr, nullptr},
     {"_cancel_requested", flag<Ticket::kCancelRequested>, nullptr, nullptr, nullptr},
+    {"_may_be_brief", may_be_brief, nullptr, nullptr, nullptr},
     {"_inherited", inherited, nullptr, nullptr, nullptr},
     {}};
 

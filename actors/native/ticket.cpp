@@ -10,6 +10,8 @@ constexpr Nanos kSignalCheckInterval = 50 * kMilli;
 
 Watcher* const kFired = reinterpret_cast<Watcher*>(alignof(Watcher));
 
+thread_local Ticket* put_off = nullptr;
+
 }  // namespace
 
 Ticket::~Ticket() {
@@ -24,9 +26,19 @@ bool Ticket::try_set(Flag flag, std::uint32_t unless) {
   return false;
 }
 
-void Ticket::publish(FailurePtr failure) {
+void Ticket::wake_put_off() {
+  if (auto ticket = Ref<Ticket>::adopt(std::exchange(put_off, nullptr))) futex_wake(ticket->state_);
+}
+
+void Ticket::publish(FailurePtr failure, bool wake_later) {
   failure_ = std::move(failure);
-  if (state_.fetch_or(kDone) & kSleepers) futex_wake(state_);
+  if (state_.fetch_or(kDone) & kSleepers) {
+    if (wake_later && !put_off) {
+      put_off = Ref(this).leak();
+    } else {
+      futex_wake(state_);
+    }
+  }
   // A waiter is about to take the GIL anyway; waking the notifier would only fight it for that.
   if (waiters_.load() == 0) drop_kept();
 
@@ -60,13 +72,14 @@ void Ticket::sleep(Nanos longest) {
   if (!(state & kDone)) futex_wait(state_, state, longest);
 }
 
-int Ticket::wait(Nanos longest) {
-  if (done()) return 1;
+int Ticket::wait(Nanos longest, Bell* first) {
+  if (done() && !first) return 1;
   bool interrupted = false;
   waiters_.fetch_add(1);
   for (Nanos end = now() + longest; longest > 0; longest = end - now()) {
     {
       WithoutGil released;
+      if (first) std::exchange(first, nullptr)->ring();
       sleep(std::min(longest, kSignalCheckInterval));
     }
     if (done() || (interrupted = PyErr_CheckSignals() < 0)) break;

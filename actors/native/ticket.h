@@ -61,7 +61,10 @@ class Ticket {
   bool try_set(Flag flag, std::uint32_t unless);
 
   bool claim() { return try_set(kClaimed, kClaimed); }
-  void publish(FailurePtr failure);  // By the claimer.
+  // By the claimer. A runner that is about to take its next message may put off waking sleepers
+  // until then: woken while it still holds the GIL, they would only go back to sleep on that.
+  void publish(FailurePtr failure, bool wake_later = false);
+  static void wake_put_off();
   void settle(FailurePtr failure = nullptr) {
     if (claim()) publish(std::move(failure));
   }
@@ -79,7 +82,8 @@ class Ticket {
   }
 
   // With the GIL, which it gives up. 1 if done, 0 on a time-out, -1 if a signal handler raised.
-  int wait(Nanos longest);
+  // Rings `first` once the GIL is free, for the same reason.
+  int wait(Nanos longest, Bell* first = nullptr);
 
   // Owns a Python object until the ticket is settled, or the object is taken back.
   void keep(PyObject* owned) { kept_.store(owned); }
