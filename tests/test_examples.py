@@ -68,11 +68,22 @@ def test_the_main_example_explains_bad_input_without_a_traceback(tmp_path):
         "From Node\tTo Node\r" + rows("{}\t{}", "\r"),
         '"u";"v"\n' + rows('"{}";"{}"'),
         "u, v, weight\n" + rows("{}, {}, 0.5"),
+        rows("{:.18e} {:.18e}"),
         ",u,v\n" + rows("{2},{0}.0,{1}.0"),
         ("u\tv\r\n" + rows("{}\t{}", "\r\n")).encode("utf-16"),
         ("# caf\xe9\n" + rows("{} {}")).encode("latin-1"),
     ],
-    ids=["comments", "excel", "tabs", "quoted", "weights", "pandas", "utf-16", "latin-1"],
+    ids=[
+        "comments",
+        "excel",
+        "tabs",
+        "quoted",
+        "weights",
+        "savetxt",
+        "pandas",
+        "utf-16",
+        "latin-1",
+    ],
 )
 def test_edge_lists_are_read_as_people_save_them(read_edges, data):
     assert read_edges(data) == [list(edge) for edge in EDGES]
@@ -88,6 +99,8 @@ def test_edge_lists_are_read_as_people_save_them(read_edges, data):
         ("1 2\n1 2 3\n", "line 2"),
         ("1,2\n3,,4\n", "line 2"),
         ("1 2.5\n", "line 1"),
+        ("1;4.000\n", "line 1"),
+        ("1,2\n#N/A,3\n", "line 2"),
         ("# nothing\n", "no edges"),
     ],
 )

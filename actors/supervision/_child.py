@@ -225,7 +225,7 @@ class Answer(Call[Any]):
             server.turns.put(None)
         return False
 
-    def _settle(self, value: object, error: Failed | None, /) -> bool:
+    def _settle(self, value: object, error: Failed | None, wake_later: bool = False, /) -> bool:
         # On the runner: that saves a hop, and copies the result before a later call changes it.
         self.run = self.slot.calls
         self.give(value, None if error is None else error.take())
