@@ -31,7 +31,7 @@ def nothing_left_behind(request):
     ga.shutdown(timeout=PATIENCE)
     if any(request.node.get_closest_marker(name) for name in ("frameworks", "foreign_threads")):
         threads |= {t for t in threading.enumerate() if not t.name.startswith("gpuactors")}
-    elif not request.node.get_closest_marker("gpu"):  # The driver keeps descriptors of its own.
+    elif not gpu_count():  # The driver keeps descriptors of its own.
         if descriptors() - before:
             gc.collect()
         assert descriptors() - before == set()

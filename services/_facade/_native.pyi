@@ -129,6 +129,7 @@ class Client:
         self,
         table: object,
         device: str,
+        memory: int,
         policy: int,
         streams: int,
         chains: bool,

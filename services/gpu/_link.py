@@ -59,6 +59,7 @@ class Link:
         self.client = _native.Client(
             backend.table,
             str(self.device_id),
+            backend.memory,
             policy,
             streams,
             batching,

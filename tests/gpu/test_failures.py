@@ -195,7 +195,8 @@ FAULTING = """
 
 
 def test_a_trap_fails_everything_and_the_process_still_exits(device, kind):
-    assert "launch fail" in run_python(FAULTING, SOURCE, device, kind, "trap").stdout
+    cause = run_python(FAULTING, SOURCE, device, kind, "trap").stdout
+    assert "launch fail" in cause or "illegal instruction" in cause  # GPUs differ.
 
 
 @pytest.mark.gpu

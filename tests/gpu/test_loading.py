@@ -3,6 +3,8 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import ONE, SOURCE
+from gpuactors.services.cuda._compiler import compile_source
+from gpuactors.services.gpu._module import read_image
 from gpuactors.services.gpu._source import Source
 from support import refused
 
@@ -81,3 +83,13 @@ def test_the_host_says_that_it_cannot_load_ptx(host, ptx):
         host.load(ptx)
     with pytest.raises(ga.CompileError, match="cannot read"):
         host.load(ptx.with_name("missing.ptx"))
+
+
+def test_only_a_whole_cubin_is_handed_to_the_driver(tmp_path):
+    code, path = compile_source(Source.of(SOURCE), 90).code, tmp_path / "k.cubin"
+    path.write_bytes(code)
+    assert read_image(path).code == code
+    for length in 10, len(code) // 2, len(code) - 1:
+        path.write_bytes(code[:length])
+        with pytest.raises(ga.CompileError, match="cut short"):
+            read_image(path)

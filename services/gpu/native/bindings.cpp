@@ -147,15 +147,15 @@ nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued
   return nb::steal(call);
 }
 
-void make_client(Client* self, nb::capsule table, std::string device, int policy, int streams,
-                 bool chains, std::vector<int> caches, Mailbox& mailbox, nb::object port,
-                 bool queues, nb::object runner, nb::object call_type, nb::object buffer_type,
-                 nb::object send_slowly) {
+void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
+                 int policy, int streams, bool chains, std::vector<int> caches, Mailbox& mailbox,
+                 nb::object port, bool queues, nb::object runner, nb::object call_type,
+                 nb::object buffer_type, nb::object send_slowly) {
   auto* backend =
       static_cast<std::shared_ptr<Backend>*>(PyCapsule_GetPointer(table.ptr(), kBackendCapsule));
   if (!backend) throw nb::python_error();
-  Engine::Options options{std::move(device), Engine::Policy(policy), streams, chains,
-                          std::move(caches)};
+  Engine::Options options{std::move(device), memory, Engine::Policy(policy),
+                          streams,           chains, std::move(caches)};
   auto engine = make_fork_safe<Engine>(*backend, Ref(&mailbox.alarm()), std::move(options));
   Status status = [&] {
     WithoutGil released;

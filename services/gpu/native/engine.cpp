@@ -232,6 +232,11 @@ bool Engine::allocate(Command& command) {
     streams_.mark_all();
     return flight_.commands() > 0;
   };
+  // A pool would take all that there is, from everyone, before it found that out.
+  if (block.bytes > options.memory) {
+    command.outcome = explain(command[0], kOutOfMemory);
+    return true;
+  }
   std::size_t doomed = heap->doomed_bytes();
   if (doomed > stuck_bytes_ + std::max(kMostDoomedBytes, 2 * block.bytes)) {
     if (busy()) return false;

@@ -14,6 +14,7 @@ class Engine final : public Executor {
   enum Policy { kPerThread, kRoundRobin, kSingle };
   struct Options {
     std::string device;
+    std::size_t memory;
     Policy policy;
     int streams;
     bool chains;              // Whether a backlog of launches goes out as one graph.
