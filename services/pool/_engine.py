@@ -73,6 +73,10 @@ class Engine(abc.ABC):
     def width(self) -> int:
         """How many jobs can run at once."""
 
+    def is_inside_service(self) -> bool:
+        """Whether the calling thread is running a call on one of its services."""
+        return False
+
     def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
         """The threads that must move before a job, or the close, can end."""
         return ()

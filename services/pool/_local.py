@@ -106,6 +106,11 @@ class LocalEngine(Engine):
     def width(self) -> int:
         return len(self.workers)
 
+    def is_inside_service(self) -> bool:
+        task = this_party().task
+        sites = [station.site for station in self.stations.values()]
+        return task is not None and any(s.serves(t) for t in task.enclosing() for s in sites)
+
     def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
         if isinstance(call, Job):
             return _deadlock.holders(self, call)

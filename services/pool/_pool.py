@@ -301,6 +301,9 @@ class Pool(Generic[S]):
         engine.check_process()
         try:
             self._begin_close(cancel)
+            # The worker that follows this call may be the one to find the cycle, and fail the job.
+            if engine.is_inside_service():
+                return
             closed = wait(engine.closed, timeout)
         except DeadlockError:
             return

@@ -98,6 +98,10 @@ class Site(abc.ABC):
     def restarts(self) -> int:
         return 0
 
+    def serves(self, task: tasks.Task) -> bool:
+        """Whether that is a call on its service, in this process."""
+        return False
+
     def recover(self) -> None:  # noqa: B027
         """Wait until the next process serves, or there is to be none."""
 
@@ -161,6 +165,9 @@ class ThreadSite(Site):
             return None, error, Fate.OWN
         finally:
             me.task = None
+
+    def serves(self, task: tasks.Task) -> bool:
+        return self._handle is not None and task.slot is self._handle._target
 
     def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
         call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)

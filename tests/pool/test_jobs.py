@@ -13,6 +13,8 @@ import pytest
 import trio
 
 import gpuactors as ga
+from gpuactors.actors._internal import this_party
+from gpuactors.services.pool._sites import Site
 from support import PATIENCE, finish_drops, gpu_count, until
 
 
@@ -407,6 +409,19 @@ def test_close_can_cancel(make):
 def test_job_can_close_its_own_pool(make, service):
     pool = make(1, service=service)
     pool.spawn(lambda _: pool.close()).result(PATIENCE)
+    until(lambda: pool.stats().health == "closed")
+
+
+def test_service_job_can_close_its_pool_before_its_worker_waits_for_it(make, monkeypatch):
+    follow, party = Site._follow, []
+
+    def follow_late(site, task, call):
+        until(lambda: call.done() or (party and party[0].waiting is not None))
+        return follow(site, task, call)
+
+    monkeypatch.setattr(Site, "_follow", follow_late)
+    pool = make(1, service=Plain)
+    pool.spawn(lambda _: (party.append(this_party()), pool.close())).result(PATIENCE)
     until(lambda: pool.stats().health == "closed")
 
 
