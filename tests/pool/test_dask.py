@@ -25,6 +25,8 @@ def cluster(workers, **options):
 
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        # It walks running threads' frames, which crashes free-threaded Python.
+        dask.config.set({"distributed.worker.profile.enabled": False}),
         distributed.LocalCluster(
             host="127.0.0.1",
             dashboard_address=None,
