@@ -43,7 +43,9 @@ class Call(Outcome, Generic[T_co]):
 
         Raises TimeoutError if it has not ended in time, and DeadlockError if it never could.
         """
-        if (error := self.exception(timeout)) is None:
+        if timeout is None and not (self._done() or self._inherited):
+            _waits.wait(self, None)
+        if (timeout is None and self._succeeded) or (error := self.exception(timeout)) is None:
             value: T_co = self._value
             return value
         try:

@@ -89,12 +89,12 @@ def distances(pool, nodes, progress=False):
     step = max(min(SEARCHES_PER_JOB, CELLS_PER_JOB // nodes), 1)
     jobs = [range(first, min(first + step, nodes)) for first in range(0, nodes, step)]
     totals = np.concatenate(list(pool.map(search, jobs, ordered=False, progress=progress)))
-    farthest, reached, lengths = totals.T.tolist()
+    farthest, reached, lengths = totals.T
     return {
         "nodes": nodes,
-        "diameter": max(farthest),
-        "pairs": sum(reached),
-        "distance_sum": sum(lengths),
+        "diameter": int(farthest.max()),
+        "pairs": int(reached.sum()),
+        "distance_sum": int(lengths.sum()),
     }
 
 

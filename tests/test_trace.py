@@ -379,7 +379,7 @@ def test_a_forked_child_leaves_its_parents_trace_alone_and_can_make_its_own(path
 def fake_nvtx(monkeypatch, name, push, pop):
     ranges = []
     functions = {push: lambda text, **_: ranges.append(text), pop: lambda **_: ranges.append("end")}
-    for library in ("nvtx", "torch", "cupy"):
+    for library in ("nvtx", "torch", "torch.cuda.nvtx", "cupy", "cupy.cuda.nvtx"):
         monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.setitem(sys.modules, name.partition(".")[0], types.SimpleNamespace())
     monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**functions))

@@ -6,6 +6,8 @@ namespace {
 constexpr std::size_t kCommandBatch = 64;
 // Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
 constexpr Nanos kRunnerSpin = 200 * kMicro;
+// Past this, the wake-ups that sleeping costs are a small share of a kernel's time.
+constexpr Nanos kPollingSpin = kMilli;
 
 }  // namespace
 
@@ -146,7 +148,8 @@ bool Mailbox::run_commands() {
   if (batch_.empty()) return false;
   busy_ = true;
   bool backlog = at_command();
-  if (executor_ != attached_) executor_ = attached_;
+  std::shared_ptr<Executor> former;
+  if (executor_ != attached_) former = std::exchange(executor_, attached_);
   // Waking a sender costs as much as many commands, so wait until it has room for many.
   if (queue_.size() <= limit_ / 2) {
     admit(lock);
@@ -154,6 +157,7 @@ bool Mailbox::run_commands() {
     size_.store(queue_.size());
     lock.unlock();
   }
+  if (former) former->rest();
   if (executor_) {
     executor_->execute(batch_, backlog);
   } else {
@@ -167,7 +171,8 @@ bool Mailbox::run_commands() {
 void Mailbox::idle(Nanos deadline) {
   auto has_mail = [this] { return size_.load() > 0 || closed_.load(); };
   auto has_news = [&] { return has_mail() || (executor_ && executor_->poll()); };
-  if (spinner_.spin(std::min(kRunnerSpin, deadline - now()), has_news)) return;
+  Nanos budget = executor_ && executor_->needs_polling() ? kPollingSpin : kRunnerSpin;
+  if (spinner_.spin(std::min(budget, deadline - now()), has_news)) return;
   if (executor_) executor_->rest();
   bell_.sleep(deadline - now(), has_mail);
 }

@@ -37,6 +37,8 @@ struct Executor {
   virtual void execute(std::span<Ref<Message>>, bool backlog) = 0;
   // The runner is spinning, and has time to look for finished work. True if it found any.
   virtual bool poll() = 0;
+  // Whether work is on a device that only polling can find finished.
+  virtual bool needs_polling() = 0;
   // The runner is leaving, to sleep or to run Python.
   virtual void rest() = 0;
 };

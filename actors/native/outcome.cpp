@@ -54,6 +54,11 @@ PyObject* linger(PyObject* self, PyObject*) {
   return PyBool_FromLong(spinner.spin(kLongest, [self] { return ticket(self).done(); }));
 }
 
+PyObject* succeeded(PyObject* self, void*) {
+  bool ended_well = ticket(self).done() && !ticket(self).failure();
+  return PyBool_FromLong(ended_well && (!of(self).error || of(self).error == Py_None));
+}
+
 PyObject* may_be_brief(PyObject* self, void*) {
   return PyBool_FromLong(of(self).ticket->native || ticket(self).done());
 }
@@ -137,6 +142,7 @@ PyGetSetDef properties[] = {
     {"_issued", flag<Ticket::kIssued | Ticket::kClaimed>, nullptr, nullptr, nullptr},
     {"_cancel_requested", flag<Ticket::kCancelRequested>, nullptr, nullptr, nullptr},
     {"_may_be_brief", may_be_brief, nullptr, nullptr, nullptr},
+    {"_succeeded", succeeded, nullptr, nullptr, nullptr},
     {"_inherited", inherited, nullptr, nullptr, nullptr},
     {}};
 

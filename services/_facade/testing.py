@@ -31,6 +31,7 @@ def paused(gpu: Gpu) -> Iterator[None]:
 def memory_cap(gpu: Gpu, nbytes: int) -> Iterator[None]:
     """Give a host device only so much memory, for the allocations that are sent meanwhile."""
     host = _host(gpu)
+    _in_turn(gpu, gpu._link.client.empty_cache)  # Or an allocation could be served from there.
     _in_turn(gpu, lambda: host.cap_memory(nbytes))
     try:
         yield
@@ -76,7 +77,7 @@ def split_gpu(count: int, device: _devices.DeviceName = "cuda:0") -> Iterator[li
             del _devices.partitions[share]
 
 
-def _in_turn(gpu: Gpu, action: Callable[[], None]) -> None:
+def _in_turn(gpu: Gpu, action: Callable[[], object]) -> None:
     gpu.handle.submit_blocking(lambda _: action())
 
 

@@ -18,7 +18,7 @@ from ._library import CudaLibrary
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
-_POOL_RESERVE = 1 << 30
+_POOL_RESERVE = 512 << 20
 _LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
 _OUT_OF_MEMORY = 2
 

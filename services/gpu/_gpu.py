@@ -210,7 +210,7 @@ def open(
         device: "cuda:1", 1, a UUID, "host:0", or "auto" for the first GPU or else the host. None
             reads GPUACTORS_DEVICE, and is otherwise "cuda:0".
         kind: As for `DeviceHandle`, and so are `max_pending` and `on_full`.
-        streams: How commands get streams: "per_thread" (over four; or give a number up to 8),
+        streams: How commands get streams: "per_thread" (over eight; or give a smaller number),
             "round_robin" or "single". It affects only speed.
         batching: Whether launches that have queued up go out as one graph. On by default.
     """

@@ -32,6 +32,10 @@ class _Fence(Call[None]):
     sender: Any
     found: dict[None, Any]
 
+    @property
+    def _succeeded(self) -> bool:
+        return False  # Only `_verdict` can tell.
+
     def _verdict(self) -> BaseException | None:
         if (error := super()._verdict()) is not None:
             return error
@@ -114,8 +118,11 @@ class Link:
             call.result()
         return call
 
-    def fence(self) -> Call[None]:
-        fence: _Fence = self.client.send([_native.Step(self.client, FENCE, ())], type=_Fence)
+    def fence(self, own: bool = False) -> Call[None]:
+        """With `own`, it waits only for what this thread has sent."""
+        fence: _Fence = self.client.send(
+            [_native.Step(self.client, FENCE, (), int(own))], type=_Fence
+        )
         fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
         return fence
 

@@ -15,7 +15,6 @@ from ._devices import PARTITION, find_device, open_backend
 from ._link import Link
 
 Policy = Literal["per_thread", "round_robin", "single"]
-_DEFAULT_STREAMS = 4
 _MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.
 
 
@@ -48,7 +47,7 @@ class Settings:
 
     def resolved(self) -> Settings:
         streams = self.streams or "per_thread"
-        streams = "per_thread" if streams == _DEFAULT_STREAMS else streams
+        streams = "per_thread" if streams == _MOST_STREAMS else streams
         return Settings(streams=streams, batching=self.batching is None or bool(self.batching))
 
 
@@ -70,7 +69,7 @@ class GpuServer(DeviceService):
         self._settings = (settings or Settings()).resolved()
         streams = self._settings.streams
         policy = typing.get_args(Policy).index(streams) if isinstance(streams, str) else 0
-        count = streams if isinstance(streams, int) else _DEFAULT_STREAMS
+        count = streams if isinstance(streams, int) else _MOST_STREAMS
         self._link = Link(
             slot, open_backend(device_id), policy, count, bool(self._settings.batching)
         )

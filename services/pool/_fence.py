@@ -13,24 +13,32 @@ from ..gpu._link import Link
 
 
 def run_fenced(
-    slot: Slot, fn: Callable[..., Any], held: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    slot: Slot,
+    fn: Callable[..., Any],
+    held: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    own: bool = False,
 ) -> Any:
-    """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there."""
+    """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there.
+
+    With `own`, wait only for what this thread sent, and not for the jobs beside it.
+    """
     before = slot.device.idle_marks()
     try:
         value = fn(held, *args, **kwargs)
         check_result(value)
     except BaseException as error:
         # Its memory is counted as free from now on, and its failures must not pass to the next job.
-        if (failure := _fence(slot, before)) is not None and type(failure) is not type(error):
+        if (failure := _fence(slot, before, own)) is not None and type(failure) is not type(error):
             error.add_note(f"Its device work failed too: {type(failure).__name__}: {failure}")
         raise
-    if (failure := _fence(slot, before)) is not None:
+    if (failure := _fence(slot, before, own)) is not None:
         raise failure
     return value
 
 
-def _fence(slot: Slot, before: list[int]) -> BaseException | None:
+def _fence(slot: Slot, before: list[int], own: bool) -> BaseException | None:
     device = slot.device
     if not isinstance(link := device.hardware, Link):
         return None
@@ -38,7 +46,7 @@ def _fence(slot: Slot, before: list[int]) -> BaseException | None:
     if -1 not in before and device.idle_marks() == before:
         return None
     try:
-        return link.fence().exception()
+        return link.fence(own).exception()
     except Error as refusal:
         return refusal
 

@@ -159,7 +159,9 @@ class ThreadSite(Site):
             gpu, slot = self._gpu, self._gpu._link.slot
             task.started_at, observer = time.monotonic_ns(), tasks.observer
             with observer(task) if observer else _UNOBSERVED:
-                value = task.context.run(run_fenced, slot, task.fn, gpu, task.args, task.kwargs)
+                value = task.context.run(
+                    run_fenced, slot, task.fn, gpu, task.args, task.kwargs, self.slots > 1
+                )
             return value, None, Fate.OWN
         except BaseException as error:
             return None, error, Fate.OWN

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, Kernels
-from support import held
+from gpuactors.testing import paused
+from support import PATIENCE, held, until
 
 BUFFERS, THREADS, LENGTH = 3, 4, 16
 LARGE = 300_000  # Elements: enough to go by the copy streams.
@@ -160,3 +161,14 @@ def test_work_that_does_not_conflict_overlaps(device):
     for me in range(2):
         meet.launch(flags, me, met[me], grid=1, block=1)
     assert [one.download().result().item() for one in met] == [1, 1]
+
+
+def test_a_job_does_not_wait_for_the_device_work_of_jobs_beside_it(host):
+    put, out = Kernels(host).put, host.zeros(1, "int32")
+    host.fence().result()
+    with ga.Pool("host:0", jobs_per_device=2) as pool, paused(host):
+        stuck = pool.spawn(lambda _: put.launch(1, 1, out, **ONE) and None)
+        until(lambda: host.stats().in_flight)
+        assert pool.spawn(lambda gpu: gpu.empty(1, "int8").size).result(PATIENCE) == 1
+        assert not stuck.done()
+    assert out.download().result().item() == 1

@@ -68,15 +68,16 @@ def test_fault_in_a_child_costs_one_restart_and_leaves_the_parent_whole(make, de
 
 
 @pytest.mark.gpu
-def test_parent_of_a_process_pool_never_loads_the_driver():
+def test_parent_of_a_process_pool_never_initialises_cuda():
     run_python(
         """
+        from cuda.bindings import driver
         import gpuactors as ga
 
         with ga.Pool(isolation="process") as pool:
             call = pool.options(memory=1 << 20).spawn(lambda gpu: gpu.zeros(4, "int32").shape)
             assert call.result() == (4,)
-            assert "libcuda.so" not in open("/proc/self/maps").read()
+            assert driver.cuDeviceGetCount()[0].name == "CUDA_ERROR_NOT_INITIALIZED"
         """
     )
 

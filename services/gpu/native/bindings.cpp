@@ -263,6 +263,12 @@ void bind_client(nb::module_& m) {
              check(*self.engine, status);
              return new Pinned{self.engine->heap, memory};
            })
+      .def("empty_cache",
+           [](Client& self) {
+             WithoutGil released;
+             Entered entered(*self.engine->backend);
+             self.engine->heap->empty_cache();
+           })
       .def("enter", [](Client& self) { return self.engine->backend->enter() == kOk; })
       .def("leave", [](Client& self) { self.engine->backend->leave(); })
       .def("trace", [](Client& self, std::size_t limit) { self.engine->trace(limit); })

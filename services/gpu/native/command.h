@@ -70,7 +70,7 @@ struct Step {
     kDownload,  // count bytes from uses[0] to host
     kTouch,     // Nothing, in order with its uses
     kFree,      // Nothing, after all launches that may have reached uses[0] unseen
-    kFence      // Ends when all earlier work has
+    kFence      // Ends when all earlier work has; with a count, all of its own sender's
   };
 
   ~Step() {

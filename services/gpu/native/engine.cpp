@@ -69,14 +69,23 @@ std::shared_ptr<Arena> Engine::arena() {
   return arena_;
 }
 
+void Engine::attend() {
+  if (!attending_) attending_.emplace(*backend);
+  flight_.attend(true);
+}
+
+void Engine::rest() {
+  attending_.reset();
+  flight_.attend(false);
+}
+
 void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
-  Entered entered(*backend);
   bool lazily = backlog || batch.size() >= kBacklog;
   for (const Ref<Message>& message : batch) {
     if (command_of(message).cpu >= 0) follower_.follow(command_of(message).cpu);
   }
   while (!batch.empty()) {
-    flight_.attend(true);
+    attend();
     std::size_t before = flight_.commands();
     batch = batch.subspan(issue_some(batch, lazily));
     if (batch.empty() || flight_.reap()) continue;
@@ -88,8 +97,7 @@ void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
 
 bool Engine::poll() {
   if (flight_.idle()) return false;
-  flight_.attend(true);
-  Entered entered(*backend);
+  attend();
   return flight_.reap();
 }
 
@@ -97,7 +105,7 @@ bool Engine::try_issue(Command& command) {
   Entered entered(*backend);
   Ref<Message> message(&command);
   bool issued = issue_some({&message, 1}, false);
-  rest();
+  flight_.attend(false);
   return issued;
 }
 
@@ -183,8 +191,7 @@ bool Engine::issue(Command& command) {
   Command::Extras* extras = command.extras.get();
   if (extras) extras->issued_at = now();
   if (command[0].kind == Step::kFence) {
-    streams_.mark_all();
-    for (int s = 0; s < kMaxStreams; ++s) extras->fence[s] = streams_.latest(s);
+    streams_.latest(command[0].count ? command.sender : 0, extras->fence);
     command.set(Ticket::kIssued);
     flight_.add_fence(Ref(&command));
     return true;

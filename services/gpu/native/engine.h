@@ -4,6 +4,8 @@
 // lock, then the flight's, then the heap's.
 #pragma once
 
+#include <optional>
+
 #include "follower.h"
 #include "streams.h"
 
@@ -36,7 +38,8 @@ class Engine final : public Executor {
 
   void execute(std::span<Ref<Message>>, bool backlog) override;
   bool poll() override;
-  void rest() override { flight_.attend(false); }
+  bool needs_polling() override { return !flight_.is_told() && !flight_.idle(); }
+  void rest() override;
 
   // Issues a command from the calling thread. False if it must first wait for earlier work.
   bool try_issue(Command&);
@@ -85,7 +88,12 @@ class Engine final : public Executor {
     counter.store(counter.load(std::memory_order_relaxed) + n, std::memory_order_release);
   }
 
+  void attend();
+
+  // The runner's own.
   Follower follower_;
+  std::optional<Entered> attending_;
+
   std::atomic<bool> tracing_{false}, abandoned_{false};
 
   // Under the issue lock.

@@ -125,6 +125,15 @@ std::pair<Event, std::uint64_t> Flight::marker_after(Stamp stamp) {
   return {found->event, found->step};
 }
 
+std::uint64_t Flight::last_step_of(std::uint64_t sender, int stream) {
+  std::lock_guard reaping(reaping_);  // Or one could be out of the list, and not yet settled.
+  std::lock_guard lock(mutex_);
+  auto& commands = lanes_[stream].commands;
+  auto is_theirs = [&](const Ref<Command>& command) { return command->sender == sender; };
+  auto last = std::find_if(commands.rbegin(), commands.rend(), is_theirs);
+  return last == commands.rend() ? 0 : (*last)->step;
+}
+
 void Flight::attend(bool attending) {
   if (signals_->attended.load() != attending) signals_->attended.store(attending);
   if (attending || !(signals_->news.load() || (!told_ && !idle()))) return;
@@ -204,14 +213,18 @@ void Flight::finish(Command& command) {
 }
 
 void Flight::finish_fences() {
+  auto is_passed = [this](const Ref<Command>& fence) {
+    for (int s = 0; s < kMaxStreams; ++s) {
+      if (!finished({s, fence->extras->fence[s]})) return false;
+    }
+    return true;
+  };
   for (;;) {
     std::unique_lock lock(mutex_);
-    if (fences_.empty()) return;
-    for (int s = 0; s < kMaxStreams; ++s) {
-      if (!finished({s, fences_.front()->extras->fence[s]})) return;
-    }
-    Ref<Command> fence = std::move(fences_.front());
-    fences_.pop_front();
+    auto passed = std::ranges::find_if(fences_, is_passed);
+    if (passed == fences_.end()) return;
+    Ref<Command> fence = std::move(*passed);
+    fences_.erase(passed);
     lock.unlock();
     finish(*fence);
     --commands_;

@@ -31,6 +31,8 @@ class Flight {
   void add_fence(Ref<Command>);
   // The event of the first marker at or after the stamp, and its step; null if there is none.
   std::pair<Event, std::uint64_t> marker_after(Stamp);
+  // The step of the sender's last unfinished command on the stream, or 0.
+  std::uint64_t last_step_of(std::uint64_t sender, int stream);
   void destroy_events();
 
   // While the runner attends, it looks for finished work itself, and the thread stays out of the

@@ -3,10 +3,10 @@
 namespace ga {
 namespace {
 
-// Small blocks are kept by size for reuse, which needs no driver call at all.
+// Blocks are kept by size for reuse, which needs no driver call at all.
 constexpr std::size_t kGranule = 256;
-constexpr std::size_t kLargestCached = 1 << 20;
-constexpr std::size_t kCacheBytes = 64 << 20;
+constexpr std::size_t kLargestCached = 64 << 20;
+constexpr std::size_t kCacheBytes = 512 << 20;
 
 std::size_t rounded(std::size_t bytes) {
   return (std::max<std::size_t>(bytes, 1) + kGranule - 1) / kGranule * kGranule;
@@ -54,11 +54,7 @@ Status Heap::allocate(Block& block) {
     if (has_litter()) sweep();
     Status status = backend->allocate(size, &address);
     if (status == kOutOfMemory) {
-      {
-        std::lock_guard lock(mutex_);
-        spill_cache();
-      }
-      sweep();
+      empty_cache();
       status = backend->allocate(size, &address);
     }
     if (status != kOk) return status;
@@ -120,6 +116,14 @@ void Heap::spill_cache() {
     litter_.insert(litter_.end(), addresses.begin(), addresses.end());
   }
   cached_bytes_ = 0;
+}
+
+void Heap::empty_cache() {
+  {
+    std::lock_guard lock(mutex_);
+    spill_cache();
+  }
+  sweep();
 }
 
 void Heap::sweep() {

@@ -90,6 +90,7 @@ class Heap {
   // These need the backend entered.
   Status allocate(Block&);
   void sweep();
+  void empty_cache();
   void sweep_pinned();  // This may wait for the whole device, so it is done only on request.
   void close();         // Frees all but what other libraries still have.
 

@@ -10,6 +10,8 @@ namespace ga {
 namespace {
 
 constexpr std::size_t kSlice = 256 << 10;
+// A fresh array is faulted in a huge page at a time, and threads that share one each clear it.
+constexpr std::size_t kHugePage = 2 << 20;
 constexpr int kMostCopiers = 8;  // With the caller. More only fight over memory bandwidth.
 
 }  // namespace
@@ -62,7 +64,7 @@ void Arena::give_back(std::size_t start, std::size_t size) {
   }
 }
 
-void Copiers::copy(void* to, const void* from, std::size_t bytes) {
+void Copiers::copy(void* to, const void* from, std::size_t bytes, bool fresh) {
   std::unique_lock turn(turn_, std::try_to_lock);
   if (!turn || bytes < 4 * kSlice || stopped_.load()) {
     std::memcpy(to, from, bytes);
@@ -81,6 +83,7 @@ void Copiers::copy(void* to, const void* from, std::size_t bytes) {
     std::lock_guard lock(mutex_);
     to_ = static_cast<std::byte*>(to);
     from_ = static_cast<const std::byte*>(from);
+    slice_ = fresh && bytes > 2 * kHugePage ? kHugePage : kSlice;
     unfinished_.store(bytes);
     unclaimed_.store(bytes);
   }
@@ -93,7 +96,7 @@ void Copiers::copy(void* to, const void* from, std::size_t bytes) {
 
 bool Copiers::copy_one_slice() {
   std::unique_lock lock(mutex_);
-  std::size_t bytes = std::min(unclaimed_.load(), kSlice);
+  std::size_t bytes = std::min(unclaimed_.load(), slice_ - reinterpret_cast<Address>(to_) % slice_);
   if (bytes == 0) return false;
   unclaimed_ -= bytes;
   std::byte* to = std::exchange(to_, to_ + bytes);

@@ -38,7 +38,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
 class Copiers {
  public:
   ~Copiers() { stop(); }
-  void copy(void* to, const void* from, std::size_t bytes);
+  // `fresh` says that `to` may never have been touched.
+  void copy(void* to, const void* from, std::size_t bytes, bool fresh);
   void stop();
 
  private:
@@ -47,7 +48,8 @@ class Copiers {
 
   std::mutex turn_;  // One shared copy at a time. Guards `threads_`.
   std::vector<std::thread> threads_;
-  Mutex mutex_;  // Guards the next two.
+  Mutex mutex_;  // Guards the next three.
+  std::size_t slice_ = 1;
   std::byte* to_ = nullptr;
   const std::byte* from_ = nullptr;
   std::atomic<std::size_t> unclaimed_{0};
@@ -62,10 +64,11 @@ struct Chunk {
   void* to;
   const void* from;
   std::size_t bytes;
+  bool fresh;
 
   static void run(void* self) {
     auto& chunk = *static_cast<Chunk*>(self);
-    chunk.copiers->copy(chunk.to, chunk.from, chunk.bytes);
+    chunk.copiers->copy(chunk.to, chunk.from, chunk.bytes, chunk.fresh);
   }
 };
 

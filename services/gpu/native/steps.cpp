@@ -179,8 +179,9 @@ Status Engine::transfer_in_chunks(Command& command, const Step& step) {
     std::size_t bytes = std::min(chunk, step.count - start);
     Address device = step.uses[0].address() + start;
     std::byte* host = step.host + start;
-    Chunk& part = command.extras->chunks.emplace_back(up ? Chunk{&copiers_, slot, host, bytes}
-                                                         : Chunk{&copiers_, host, slot, bytes});
+    Chunk& part =
+        command.extras->chunks.emplace_back(up ? Chunk{&copiers_, slot, host, bytes, false}
+                                               : Chunk{&copiers_, host, slot, bytes, true});
     if (!up) then([&] { return backend->copy(streams_[lane], address_of(slot), device, bytes); });
     then([&] { return backend->call(streams_[lane], Chunk::run, &part); });
     if (up) then([&] { return backend->copy(streams_[lane], device, address_of(slot), bytes); });

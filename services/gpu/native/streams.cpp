@@ -104,6 +104,13 @@ void Streams::mark(int stream) {
   if (status != kOk) flight_.fault(status);
 }
 
+void Streams::latest(std::uint64_t sender, std::uint64_t* steps) {
+  mark_all();
+  for (int s = 0; s < kMaxStreams; ++s) {
+    steps[s] = sender && lanes_[s].issued ? flight_.last_step_of(sender, s) : lanes_[s].issued;
+  }
+}
+
 void Streams::mark_all() {
   for (int s = 0; s < kMaxStreams; ++s) mark(s);
 }

@@ -35,7 +35,8 @@ class Streams {
   void adopt(Ref<Command>);
   void mark(int stream);
   void mark_all();
-  std::uint64_t latest(int stream) const { return lanes_[stream].issued; }
+  // The last step on each stream: of one sender's commands, or with 0 of anyone's.
+  void latest(std::uint64_t sender, std::uint64_t* steps);
 
   // For the test that the random-program test can fail.
   bool skips_waits = false;
