@@ -30,6 +30,7 @@ class Role(enum.Enum):
 
 
 CALL, EXCLUSIVE, CHORE = Role
+_NO_KEYWORDS: dict[str, Any] = {}  # Shared, and never written to.
 
 
 class Task:
@@ -52,7 +53,7 @@ class Task:
         self.call: Call[Any] = Call()
         self.fn = fn
         self.args = args
-        self.kwargs = kwargs or {}
+        self.kwargs = kwargs or _NO_KEYWORDS
         self.role = role
         self.blocking = blocking  # Whether the sender is about to wait for it.
         self.stays = False  # Whether `send` may do that waiting, with no time-out.
@@ -131,7 +132,7 @@ class Task:
 
     def forget(self) -> None:
         # Before the waiter wakes, so that it finds the arguments' memory released.
-        self.fn, self.args, self.kwargs = _forgotten, (), {}
+        self.fn, self.args, self.kwargs = _forgotten, (), _NO_KEYWORDS
 
 
 def _forgotten() -> None:
