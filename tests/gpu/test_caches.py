@@ -1,4 +1,4 @@
-"""The runner's choice of cache, on the layouts that Linux reports for some real processors."""
+"""The runner's choice of cache, on sysfs trees written after some real processors' layouts."""
 
 import pytest
 
