@@ -30,7 +30,6 @@ class Role(enum.Enum):
 
 
 CALL, EXCLUSIVE, CHORE = Role
-_NO_KEYWORDS: dict[str, Any] = {}  # Shared, and never written to.
 
 
 class Task:
@@ -53,7 +52,7 @@ class Task:
         self.call: Call[Any] = Call()
         self.fn = fn
         self.args = args
-        self.kwargs = kwargs or _NO_KEYWORDS
+        self.kwargs = kwargs or {}
         self.role = role
         self.blocking = blocking  # Whether the sender is about to wait for it.
         self.stays = False  # Whether `send` may do that waiting, with no time-out.
@@ -132,7 +131,7 @@ class Task:
 
     def forget(self) -> None:
         # Before the waiter wakes, so that it finds the arguments' memory released.
-        self.fn, self.args, self.kwargs = _forgotten, (), _NO_KEYWORDS
+        self.fn, self.args, self.kwargs = _forgotten, (), {}
 
 
 def _forgotten() -> None:

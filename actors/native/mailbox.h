@@ -21,8 +21,7 @@ struct Port {
 
 // A Python call, which keeps its task, or a native command.
 struct Message : Ticket {
-  explicit Message(bool native = false)
-      : Ticket(native ? kStarted | kOnDevice : 0), native(native) {}
+  explicit Message(bool native = false) : Ticket(native ? +kStarted : 0), native(native) {}
   // Ends a message that will never run.
   virtual void reject(FailurePtr failure) { settle(std::move(failure)); }
 

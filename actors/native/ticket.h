@@ -37,13 +37,12 @@ struct Watcher {
 class Ticket {
  public:
   enum Flag : std::uint32_t {
-    kStarted = 1,           // Too late to cancel.
-    kIssued = 2,            // No longer needs its runner.
-    kClaimed = 4,           // Someone is settling it.
-    kDone = 8,              //
-    kSleepers = 16,         // Someone waits in the kernel.
-    kCancelRequested = 32,  //
-    kOnDevice = 64          // A native command.
+    kStarted = 1,          // Too late to cancel.
+    kIssued = 2,           // No longer needs its runner.
+    kClaimed = 4,          // Someone is settling it.
+    kDone = 8,             //
+    kSleepers = 16,        // Someone waits in the kernel.
+    kCancelRequested = 32  //
   };
 
   explicit Ticket(std::uint32_t flags = 0) : state_(flags) {}
