@@ -286,7 +286,12 @@ class DeviceHandle(Generic[S]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         if self._created == os.getpid():
-            await self._target.begin_close()
+            closed = self._target.begin_close()
+            try:
+                await _loops.wait(closed)
+            except DeadlockError:
+                return  # As in `close`.
+            closed.result()
 
     def __repr__(self) -> str:
         return f"<DeviceHandle {self.service_id}, {self._target.kind}>"

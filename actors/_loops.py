@@ -7,6 +7,7 @@ other thread ever touches the loop, so a loop that ends with calls pending harms
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 import weakref
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Outcome, Waker
 
-from ._waits import refuse_own_queue
+from ._waits import LONGEST_RECHECK, refuse_cycle, this_party
 
 if TYPE_CHECKING:
     import asyncio
@@ -79,12 +80,17 @@ async def wait(call: Outcome, timeout: float | None = None) -> bool:
     A small kernel ends in about the time that their turn takes, and in less than the loop takes
     to sleep and wake. So a device command is looked at again before the loop may sleep.
     """
-    refuse_own_queue(call)
-    if _in_trio():
-        await _wait_in_trio(call, timeout)
-    else:
-        await _wait_in_asyncio(call, timeout)
-    return call._done()
+    me, sleep = this_party(), _wait_in_trio if _in_trio() else _wait_in_asyncio
+    if me.task is None and not me.insider:
+        await sleep(call, timeout)  # Nobody can be waiting for this thread.
+        return call._done()
+    left = math.inf if timeout is None else timeout
+    while True:
+        refuse_cycle(call)
+        await sleep(call, min(left, LONGEST_RECHECK))
+        left -= LONGEST_RECHECK
+        if call._done() or left <= 0:
+            return call._done()
 
 
 async def stop_if_cancelled() -> None:

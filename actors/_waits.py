@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ._task import Task
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
-_FIRST_RECHECK, _LONGEST_RECHECK = 0.001, 0.1
+_FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
 
 
 class Party:
@@ -106,7 +106,7 @@ def wait(call: Outcome, timeout: float | None) -> bool:
                 return True
             if left <= recheck:
                 return False
-            recheck = min(recheck * 4, _LONGEST_RECHECK)
+            recheck = min(recheck * 4, LONGEST_RECHECK)
     finally:
         me.waiting = outer
 
@@ -128,11 +128,21 @@ def wait_in_line(request: Outcome, timeout: float | None) -> bool:
         me.waiting = outer
 
 
-def refuse_own_queue(call: Outcome) -> None:
-    """Raise if only this thread could end the call, as with an event loop run inside a service."""
+def refuse_cycle(call: Outcome) -> None:
+    """Raise if the call cannot end before this thread moves, for an event loop inside a call.
+
+    The wait shows only during this look. At other times another of the loop's tasks may hold a
+    lock that it is about to give back, and whoever waited for that would see a cycle.
+    """
     me = this_party()
-    if me.insider and me in blockers(call):
-        raise DeadlockError(_describe([me]))
+    outer = me.waiting
+    try:
+        me.waiting = call
+        cycle = None if call._done() else _find_cycle(me)
+    finally:
+        me.waiting = outer
+    if cycle:
+        raise DeadlockError(_describe(cycle))
 
 
 def _find_cycle(me: Party) -> list[Party] | None:

@@ -319,7 +319,7 @@ class Engine(abc.ABC):
         return True
 
 
-def no_device_left(what: object, accounts: Mapping[str, Account]) -> BaseException:
+def no_device_left(what: object, accounts: Mapping[str, Account | DeviceReport]) -> BaseException:
     """The error of a job whose every device is out of use."""
     reasons = {name: account for name, account in accounts.items() if account.reason is not None}
     message = f"no device is left for {what}. " + "; ".join(

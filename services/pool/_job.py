@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from gpuactors._native import Outcome
 from gpuactors.actors import Call, CancelledError
-from gpuactors.actors._internal import Party, blockers, tasks, this_party, wait_async
+from gpuactors.actors._internal import Party, blockers, derive, tasks
 
 from ._schedule import Entry
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 T_co = TypeVar("T_co", covariant=True)
-_RECHECK = 0.1
 
 
 @attrs.frozen(kw_only=True)
@@ -42,18 +41,6 @@ class PoolCall(Call[T_co]):
         if owner is not None and not self._inherited:
             owner.cancelled()
         return never_starts
-
-    def __await__(self) -> Generator[Any, None, T_co]:
-        if this_party().insider:
-            yield from wait_in_loop(self).__await__()
-        return (yield from super().__await__())
-
-
-async def wait_in_loop(call: Outcome) -> None:
-    """Await its end. A loop inside a job keeps looking for a deadlock, which takes time to form."""
-    patience = _RECHECK if this_party().insider else None
-    while not await wait_async(call, patience):
-        pass
 
 
 class Job(Entry):
@@ -136,15 +123,32 @@ class Job(Entry):
 class Broadcast:
     """The owner of the call that stands for one job on each device."""
 
-    def __init__(self, parts: Iterable[Call[Any]]) -> None:
-        self.parts = list(parts)
+    def __init__(self, parts: dict[str, Call[Any]]) -> None:
+        self._parts = parts
+
+    def start(self) -> Call[dict[str, Any]]:
+        whole: Call[dict[str, Any]] = PoolCall(self)
+        whole._start()
+        derive(list(self._parts.values()), lambda: self._gather(whole), "broadcast")
+        return whole
 
     def cancelled(self) -> None:
-        for part in self.parts:
+        for part in self._parts.values():
             part.cancel()
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        return [party for part in self.parts for party in blockers(part)]
+        return [party for part in self._parts.values() for party in blockers(part)]
+
+    def _gather(self, whole: Call[dict[str, Any]]) -> None:
+        parts = self._parts.items()
+        if errors := {name: e for name, part in parts if (e := part.exception()) is not None}:
+            group = BaseExceptionGroup(
+                f"the broadcast failed on {', '.join(errors)}", [*errors.values()]
+            )
+            whole._fail(group, None if whole._cancel_requested else "a broadcast")
+        else:
+            whole._resolve({name: part.result() for name, part in parts})
+        whole._owner = None
 
 
 def _value_of(argument: Any) -> Any:

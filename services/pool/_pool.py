@@ -20,10 +20,10 @@ from typing import (
 import attrs
 
 from gpuactors.actors import Call, DeadlockError, DeviceId
-from gpuactors.actors._internal import check_function, check_timeout, derive, wait, wait_async
+from gpuactors.actors._internal import check_function, check_timeout, wait, wait_async
 
-from ._engine import GRACE, Engine
-from ._job import Broadcast, Job, Options, PoolCall, wait_in_loop
+from ._engine import GRACE, Engine, no_device_left
+from ._job import Broadcast, Job, Options
 from ._local import LocalEngine
 from ._results import JobFailure, Results
 from ._sites import ProcessSite, ThreadSite, choose
@@ -145,7 +145,7 @@ class Pool(Generic[S]):
         call = self.spawn(fn, *a, **k)
         del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
         try:
-            await wait_in_loop(call)
+            await wait_async(call)
         except BaseException:
             call.cancel()
             raise
@@ -225,15 +225,13 @@ class Pool(Generic[S]):
             name: Job(self._engine, attrs.evolve(self._options, device=name), fn, a, k)
             for name in self.devices
         }
+        if not jobs:
+            raise no_device_left("a broadcast", self.report())
         for job in jobs.values():
             self._engine.check(job.options)
         for job in jobs.values():
             self._engine.submit(job)
-        parts = {name: job.call for name, job in jobs.items()}
-        whole: Call[dict[str, T]] = PoolCall(Broadcast(parts.values()))
-        whole._start()
-        derive(list(parts.values()), lambda: _gather(parts, whole), "broadcast")
-        return whole
+        return Broadcast({name: job.call for name, job in jobs.items()}).start()
 
     def options(
         self,
@@ -300,9 +298,7 @@ class Pool(Generic[S]):
         engine = self._engine
         engine.check_process()
         try:
-            self._begin_close(cancel)
-            # The worker that follows this call may be the one to find the cycle, and fail the job.
-            if engine.is_inside_service():
+            if not self._begin_close(cancel):
                 return
             closed = wait(engine.closed, timeout)
         except DeadlockError:
@@ -321,17 +317,23 @@ class Pool(Generic[S]):
         engine = self._engine
         engine.check_process()
         try:
-            self._begin_close(cancel)
+            if not self._begin_close(cancel):
+                return
             await wait_async(engine.closed)
+        except DeadlockError:
+            return
         except BaseException:
             engine.abort()
             raise
         engine.closed.result()
 
-    def _begin_close(self, cancel: bool) -> None:
+    def _begin_close(self, cancel: bool) -> bool:
+        """Say whether this thread may wait for the end."""
         if cancel:
             self._engine.cancel_all()
         self._engine.begin_close()
+        # The worker that follows a service's call may be the one to find the cycle, and fail it.
+        return not self._engine.is_inside_service()
 
     def __enter__(self) -> Self:
         return self
@@ -374,18 +376,6 @@ class Pool(Generic[S]):
 
     def __reduce__(self) -> Any:
         raise TypeError(f"{self._engine} belongs to this process, and cannot be sent to another")
-
-
-def _gather(parts: dict[str, Call[T]], whole: Call[dict[str, T]]) -> None:
-    errors = {name: e for name, part in parts.items() if (e := part.exception()) is not None}
-    if errors:
-        group = BaseExceptionGroup(
-            f"the broadcast failed on {', '.join(errors)}", [*errors.values()]
-        )
-        whole._fail(group, None if whole._cancel_requested else "a broadcast")
-    else:
-        whole._resolve({name: part.result() for name, part in parts.items()})
-    whole._owner = None
 
 
 def _interrupts(error: BaseException | None) -> bool:

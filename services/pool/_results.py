@@ -16,7 +16,7 @@ from gpuactors.actors import Call
 from gpuactors.actors._internal import Party, blockers, wait, wait_async
 
 from ._engine import Engine
-from ._job import Job, wait_in_loop
+from ._job import Job
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -138,7 +138,7 @@ class Results(Generic[T_co]):
                 if (job := self._ended()) is not None:
                     return self._deliver(job)
                 if not self._has_room() and (news := self._news()) is not None:
-                    await wait_in_loop(news)
+                    await wait_async(news)
         except (Exception, KeyboardInterrupt):
             self.close()
             raise

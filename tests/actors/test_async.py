@@ -230,3 +230,52 @@ def test_a_loop_inside_a_call_cannot_await_what_is_queued_behind_it(channel, run
 
     with pytest.raises(ga.DeadlockError):
         channel.submit_blocking(lambda _: run(main))
+
+
+@each_loop
+def test_a_loop_inside_a_call_finds_a_cycle_that_forms_after_it_began_to_wait(
+    handle, ledger, run, tools
+):
+    other, awaited = ga.DeviceHandle(ledger, "test:1"), threading.Event()
+
+    def call_back(_):
+        assert awaited.wait(PATIENCE)
+        return handle.submit_blocking(add, "from the other")
+
+    async def announce():
+        await tools.sleep(0)
+        awaited.set()
+
+    async def main():
+        calls.append(other.spawn(call_back))
+        async with tools.tasks() as start:
+            start(announce)
+            with pytest.raises(ga.DeadlockError, match="test:1"):
+                await calls[0]
+
+    calls = []
+    handle.submit_blocking(lambda _: run(main))
+    assert isinstance(calls[0].exception(PATIENCE), ga.DeadlockError | None)  # Either may be told.
+
+
+@each_loop
+def test_a_loop_inside_a_call_keeps_its_time_out_and_its_result(handle, ledger, busy, run, tools):
+    other = ga.DeviceHandle(ledger, "test:1")
+
+    async def main():
+        with busy(other), pytest.raises(TimeoutError):
+            await other.options(timeout=0.25).run(add, 1)
+        return await other.run(add, 2)
+
+    assert handle.submit_blocking(lambda _: run(main)) == 2
+
+
+@each_loop
+def test_an_async_block_inside_its_own_service_closes_it_afterwards(handle, run, tools):
+    async def main():
+        async with handle:
+            pass
+
+    handle.submit_blocking(lambda service: add(service, run(main)))
+    handle.close(PATIENCE)
+    assert handle.utilities.closes == [[None]]

@@ -103,6 +103,16 @@ def test_device_that_faults_while_idle_costs_no_job(make):
     assert pool.report()["host:0"].failures == 0
 
 
+@pytest.mark.parametrize(
+    ("lose", "error"), [(testing.inject_fault, ga.DeviceFaultError), (ga.Gpu.close, ga.ClosedError)]
+)
+def test_broadcast_with_no_device_left_says_why(make, lose, error):
+    pool = make(1)
+    lose(ga.open("host:0"))
+    with pytest.raises(error, match=r"no device is left for a broadcast\. host:0 is"):
+        pool.broadcast(where)
+
+
 def test_faulting_job_cannot_take_every_device_by_its_retries(make):
     pool = make(4, retries=10)
     assert isinstance(pool.spawn(trap).exception(), ga.DeviceFaultError)

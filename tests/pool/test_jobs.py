@@ -405,10 +405,17 @@ def test_close_can_cancel(make):
     assert [type(call.exception(0)) for call in calls] == [ga.CancelledError] * 3
 
 
+@pytest.mark.parametrize(
+    "close",
+    [ga.Pool.close, lambda pool: trio.run(pool.aclose), lambda pool: asyncio.run(pool.aclose())],
+    ids=["blocking", "trio", "asyncio"],
+)
 @pytest.mark.parametrize("service", [None, Plain])
-def test_job_can_close_its_own_pool(make, service):
+def test_job_can_close_its_own_pool_and_the_accepted_jobs_still_run(make, service, close, gate):
     pool = make(1, service=service)
-    pool.spawn(lambda _: pool.close()).result(PATIENCE)
+    calls = [pool.spawn(lambda gpu: gate(gpu) or close(pool)), pool.spawn(where)]
+    gate.open()
+    assert [call.result(PATIENCE) for call in calls] == [None, "host:0"]
     until(lambda: pool.stats().health == "closed")
 
 
