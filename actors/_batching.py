@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, TypeVar
 
 import attrs
@@ -18,17 +18,26 @@ S = TypeVar("S")
 Item = TypeVar("Item")
 Row = TypeVar("Row")
 
+_LONGEST_WAIT = 10**9  # Seconds. A runner's clock counts nanoseconds in 64 bits.
+
 
 @attrs.frozen(eq=False)
 class Batching:
     method: Callable[[Any, list[Any]], Iterable[Any]]
     single: Callable[..., Any]
     max_size: int
-    max_wait: float
+    max_wait_nanos: int
 
     def rows(self, service: object, items: list[Any]) -> list[Any]:
         count = len(items)
-        rows = list(self.method(service, items))
+        given = self.method(service, items)
+        # With as many keys or characters as items, these would pass for rows.
+        if given is None or isinstance(given, Mapping | Set | str | bytes):
+            raise TypeError(
+                f"{self.single.__qualname__} returned a {type(given).__name__}. "
+                "Return a list with a row for each item, in order."
+            )
+        rows = list(given)
         if len(rows) != count:
             raise ValueError(
                 f"{self.single.__qualname__} was given {count} items and returned {len(rows)} "
@@ -53,6 +62,7 @@ def batched(
         raise ValueError(f"max_size is a whole number from 1 up, not {max_size!r}")
     if not 0 <= max_wait < math.inf:
         raise ValueError(f"max_wait is a finite number of seconds from 0 up, not {max_wait!r}")
+    nanos = int(float(min(max_wait, _LONGEST_WAIT)) * 1e9)
 
     def decorate(method: Callable[[S, list[Item]], Iterable[Any]]) -> Callable[[S, Item], Row]:
         check_function(method, "a batched method")
@@ -64,7 +74,7 @@ def batched(
                 raise row
             return row
 
-        vars(single)["_batching"] = Batching(method, single, max_size, max_wait)
+        vars(single)["_batching"] = Batching(method, single, max_size, nanos)
         return single
 
     return decorate
@@ -106,7 +116,7 @@ class Batches:
         return [task for tasks in self.gathering.copy().values() for task in tasks.copy()]
 
     def _due(self, key: tuple[Batching, object, object]) -> int:
-        return self.gathering[key][0].sent_at + int(key[0].max_wait * 1e9)
+        return self.gathering[key][0].sent_at + key[0].max_wait_nanos
 
     def _run(self, key: tuple[Batching, object, object], me: Party) -> None:
         if tasks := [task for task in self.gathering[key] if task.call._start()]:

@@ -164,7 +164,7 @@ def detach(error: BaseException) -> BaseException:
     """
     for member in _family(error):
         if isinstance(member, AttributeError):
-            member.obj = None
+            vars(AttributeError)["obj"].__set__(member, None)  # A subclass may refuse assignment.
         places = []
         traceback = member.__traceback__
         while traceback is not None:

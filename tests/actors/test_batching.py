@@ -1,3 +1,5 @@
+import decimal
+
 import pytest
 
 import gpuactors as ga
@@ -124,3 +126,17 @@ def test_bad_batching_is_refused(model):
     for size, wait in (0, 1), (1.5, 1), (1, -1), (1, float("inf")):
         with pytest.raises(ValueError, match="max_"):
             ga.batched(size, wait)
+
+
+@pytest.mark.parametrize("max_wait", [1e12, 10**400, decimal.Decimal(FOR_EVER)], ids=type)
+def test_any_finite_wait_leaves_the_runner_serving(model, max_wait):
+    call = model.spawn(ga.batched(2, max_wait)(Model.rows), 4)
+    assert model.options(timeout=PATIENCE).submit_blocking(lambda _: call.done()) is False
+    model.flush_queue(PATIENCE)
+    assert call.result(0) == 8
+
+
+@pytest.mark.parametrize("rows", [{"logits": 1}, {1}, "a", b"a", None], ids=repr)
+def test_a_result_that_is_not_rows_in_order_is_refused(model, rows):
+    with pytest.raises(TypeError, match="a list with a row for each item"):
+        model.submit_blocking(ga.batched(1, 0)(lambda _, items: rows), 0)

@@ -195,3 +195,13 @@ def test_after_a_fault_sends_are_refused_and_a_new_hook_runs_at_once(handle, led
     heard = []
     handle.on_fault(heard.append)
     assert [error.cause for error in heard] == ["a trap"]
+
+
+def test_an_exception_that_refuses_changes_reaches_its_caller(handle):
+    class Frozen(AttributeError):
+        obj = property(lambda _: "its own")
+
+    def fail(_):
+        raise Frozen
+
+    assert isinstance(handle.spawn(fail).exception(PATIENCE), Frozen)
