@@ -155,6 +155,8 @@ class Buffer(View):
         """A contiguous part: integers for the leading axes, then one slice with no step."""
         start, shape, rest = 0, self._shape, list(key) if isinstance(key, tuple) else [key]
         while rest and shape and isinstance(index := rest[0], numbers.Integral):
+            if isinstance(index, bool):
+                break  # To NumPy it is a mask.
             if not -shape[0] <= int(index) < shape[0]:
                 raise IndexError(f"index {index} is outside an axis of {shape[0]}")
             start += int(index) % shape[0] * math.prod(shape[1:])

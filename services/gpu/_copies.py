@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,13 +31,34 @@ def host_array(array: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]
     return np.asarray(found, as_dtype(found.dtype), order="C")
 
 
+def from_list(values: Sequence[Any], dtype: DType, subject: str) -> NDArray[Any]:
+    """An array of that dtype, if that loses only precision; otherwise of the values' own."""
+    source = np.asarray(values)
+    if not source.size:
+        return host_array(source, dtype)
+    if dtype.kind in "iu":
+        if source.dtype.kind in "fO":  # Also what NumPy makes of integers from 2**63 up.
+            exact = np.asarray(values, object)
+            whole = all(isinstance(value, numbers.Integral) for value in exact.flat)
+            source = exact if whole else host_array(source)
+        fits = source.dtype.kind in "biuO"
+    else:
+        fits = np.can_cast(source.dtype, dtype, "same_kind")
+    if not fits:
+        return host_array(source)
+    if dtype.kind in "iuf":
+        bounded = source[np.isfinite(source)] if source.dtype.kind == "f" else source
+        for extreme in (bounded.min(), bounded.max()) if bounded.size else ():
+            pattern_of(dtype, extreme, subject)
+    return host_array(source, dtype)
+
+
 def source_for(buffer: Buffer, array: ArrayLike) -> NDArray[Any]:
-    """An array to write to the buffer. A list takes its dtype, if that loses only precision."""
-    source = host_array(array)
+    """An array to write to the buffer."""
     if isinstance(array, list | tuple):
-        whole = source.dtype.kind in "iu" and buffer.dtype.kind in "iu"
-        if whole or not source.size or np.can_cast(source.dtype, buffer.dtype, "same_kind"):
-            source = host_array(array, buffer.dtype)
+        source = from_list(array, buffer.dtype, "write: a value in the list")
+    else:
+        source = host_array(array)
     check_match("write", "the array", source, buffer)
     return source
 
@@ -65,21 +87,21 @@ def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
         raise Code.READ_ONLY("download: out is read-only. Pass a writable array.")
 
 
-def pattern_of(dtype: DType, value: object) -> bytes:
+def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") -> bytes:
     """The shortest bytes that repeat to fill a buffer with the value."""
     category: Any = "bfloat" if name_of(dtype) == "bfloat16" else _CATEGORIES.get(dtype.kind)
     if category is not None and dtype.itemsize <= 8:
         try:
             data = pack_number(CType(name_of(dtype), category, dtype.itemsize, 1), value)
         except LaunchError as error:
-            raise about("fill: the value", error) from None
+            raise about(subject, error) from None
     elif isinstance(value, numbers.Integral) and value == 0:
         return b"\0"
     else:
         try:
             data = np.array(value, dtype).reshape(()).tobytes()
         except (TypeError, ValueError, OverflowError) as error:
-            raise Code.VALUE(f"fill: the value is {shown(value)}. Pass one {dtype}.") from error
+            raise Code.VALUE(f"{subject} is {shown(value)}. Pass one {dtype}.") from error
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
 
 

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from gpuactors._native import Step, device_seconds
 from gpuactors.actors import Call
-from gpuactors.actors._internal import chain, deadline_after, derive, this_party, time_left
+from gpuactors.actors._internal import (
+    chain,
+    check_function,
+    deadline_after,
+    derive,
+    this_party,
+    time_left,
+)
 
 from ._refusals import Code, releasing
 from ._work import Work, freed
@@ -256,6 +263,7 @@ def _check_callable(verb: str, fn: object) -> None:
     if not callable(fn):
         hint = " A builder must be finalised first." if hasattr(fn, "finalize") else ""
         raise TypeError(f"{verb} cannot take {fn!r}.{hint}")
+    check_function(fn, "an operation's step")
 
 
 def _hold(resources: object, work: Work) -> object:

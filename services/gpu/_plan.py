@@ -231,7 +231,10 @@ class DispatchPlan:
 
     def _on_device(self, binding: Binding, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            value = _copies.host_array(value, self._dtypes.get(binding.name))
+            if (dtype := self._dtypes.get(binding.name)) is None:
+                value = _copies.host_array(value)
+            else:
+                value = _copies.from_list(value, dtype, "has a value that")
         if binding.shape is not None and tuple(getattr(value, "shape", ())) != as_shape(
             binding.shape
         ):

@@ -154,6 +154,47 @@ def test_wrong_copies_are_refused(gpu):
     assert read(buffer).sum() == 21
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("uint8", [1, 256]),
+        ("uint8", [-1, 1]),
+        ("uint8", [np.array([1, 300])]),
+        ("int64", [1, 2**63]),
+        ("uint64", [1, 2**64]),
+        ("float16", [1, 70_000]),
+        ("float32", [np.nan, -1e300]),
+    ],
+)
+def test_a_list_that_does_not_fit_the_dtype_is_refused(host, dtype, values):
+    buffer = host.zeros(2, dtype)
+    with refused("E1002", dtype):
+        buffer.write(values)
+    assert read(buffer).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("uint64", [1, 2**64 - 1]),
+        ("int8", [-128, 127]),
+        ("int8", [True, False]),
+        ("float16", [65_504, -np.inf]),
+        ("complex64", [1, 2j]),
+        ("int8", []),
+    ],
+)
+def test_a_list_that_fits_is_written_exactly(host, dtype, values):
+    buffer = host.zeros(len(values), dtype)
+    buffer.write(values)
+    assert read(buffer).tolist() == values
+
+
+def test_a_bool_is_not_an_index(host):
+    with pytest.raises(IndexError):
+        host.zeros(2, "int8")[True]
+
+
 def test_bad_shapes_and_dtypes_are_refused(host):
     with pytest.raises(ValueError, match="negative"):
         host.empty(-1, "int8")

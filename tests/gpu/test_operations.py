@@ -220,3 +220,12 @@ def test_a_stage_that_waits_for_a_lock_holds_up_no_callback():
 
     gpu.handle.exclusive(lambda: in_threads(1, lambda _: meanwhile()))[0].result(PATIENCE)
     assert out.download().result().tolist() == [4]
+
+
+@pytest.mark.parametrize("verb", ["map", "then"])
+def test_an_async_function_is_refused_as_a_step(host, verb):
+    async def step(_):
+        pass
+
+    with pytest.raises(TypeError, match="is async"):
+        getattr(ops.download(host.zeros(1, "int8")), verb)(step)

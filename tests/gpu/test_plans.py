@@ -137,3 +137,15 @@ def test_a_run_that_fails_spares_the_plans_own_memory(gpu, module):
     with pytest.raises(ga.OutOfMemoryError):
         plan.run(x=gpu.empty(gpu.memory, "int32")).result()
     assert outputs(plan.run(x=[0])) == [[12], [13]]
+
+
+@pytest.mark.parametrize(("values", "code"), [([1.5], "E1004"), ([2**31], "E1002")])
+def test_a_list_that_the_parameter_cannot_hold_is_refused(module, values, code):
+    def plan(**fixed):
+        bindings = [CLIMB[0], Binding("value", "input_output", **fixed), CLIMB[2]]
+        return ga.DispatchPlan(module.kernel("climb"), bindings, **SINGLE)
+
+    with refused(code, "value"):
+        plan().run(top=0, value=values)
+    with refused(code, "value"):
+        plan(value=values).run(top=0)
