@@ -11,7 +11,8 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
     worker.ready         A Call: the first child has built the service, or why it could not.
     worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
     worker.spawn(fn, args, kwargs, run_limit=5)
-                         Like `handle.spawn`, with a limit of its own. It never waits for room.
+                         Like `handle.spawn`, with a limit of its own. It never waits for room,
+                         but may wait a moment for the answer of an idle child.
     worker.restarts      Children replaced so far. It grows before their calls fail.
     worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
                          Those over their limit have TimeoutError. Bystanders have WorkerLostError,

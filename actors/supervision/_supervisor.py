@@ -128,7 +128,8 @@ class Supervisor(Target):
         request.sender = None  # No flush will come for its failure.
         if run_limit is not None:
             request.limit = run_limit
-        self._post(request, bounded=False)
+        if not self._went_express(request, None):
+            self._post(request, bounded=False)
         return request
 
     def lost(self, call: Call[Any]) -> bool:
@@ -161,7 +162,7 @@ class Supervisor(Target):
     def _went_express(self, request: Request, timeout: float | None) -> bool:
         """If the child is idle, send the request and wait a moment for its answer."""
         keeper, link = self._keeper, self._keeper.link
-        if link is None or self._book.open or request.op != Op.CALL or self._settings.threads:
+        if link is None or self._book.open or request.op != Op.CALL or self._settings.threads > 1:
             return False
         if timeout is not None and timeout < 2 * _express.PATIENCE:
             return False
