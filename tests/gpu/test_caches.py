@@ -1,25 +1,24 @@
-"""The runner's choice of cache, on sysfs trees written after some real processors' layouts."""
+"""The runner's choice of cache, on sysfs trees built from recorded processors."""
 
 import pytest
 
 from gpuactors._native import Follower
 from gpuactors.services.gpu import _caches
 
-# For each CPU, the shared_cpu_list of its level 3 cache.
-EPYC_7302P = [
-    f"{c % 16 // 2 * 2}-{c % 16 // 2 * 2 + 1},{c % 16 // 2 * 2 + 16}-{c % 16 // 2 * 2 + 17}"
-    for c in range(32)
-]
-RYZEN_5950X = ["0-7,16-23" if cpu % 16 < 8 else "8-15,24-31" for cpu in range(32)]
-INTERLEAVED_SOCKETS = ["0,2,4,6" if cpu % 2 == 0 else "1,3,5,7" for cpu in range(8)]
-ONE_CACHE = ["0-7"] * 8
+# Each CPU's level 3 cache, as in the machines recorded for util-linux's lscpu tests:
+# x86_64-epyc_7451, x86_64-64cpu and x86_64-meteor_lake. In the last, two low-power cores have none.
+EPYC_7451 = [cpu // 3 for cpu in range(48)] * 2
+XEON_X7550 = [0, 1, 2, 3] * 16
+CORE_ULTRA_185H = [0] * 20 + [None] * 2
 
 
 @pytest.fixture
 def caches(tmp_path):
     def read(layout, allowed=None):
-        for cpu, sharers in enumerate(layout):
-            for index, (level, shared) in enumerate([(1, cpu), (1, cpu), (2, cpu), (3, sharers)]):
+        for cpu, last in enumerate(layout):
+            sharers = ",".join(str(other) for other, cache in enumerate(layout) if cache == last)
+            outer = [(2, sharers)] if last is None else [(2, cpu), (3, sharers)]
+            for index, (level, shared) in enumerate([(1, cpu), (1, cpu), *outer]):
                 folder = tmp_path / f"cpu{cpu}" / "cache" / f"index{index}"
                 folder.mkdir(parents=True)
                 (folder / "level").write_text(f"{level}\n")
@@ -32,12 +31,12 @@ def caches(tmp_path):
 @pytest.mark.parametrize(
     ("layout", "allowed", "expected"),
     [
-        (RYZEN_5950X, None, ([0] * 8 + [1] * 8) * 2),
-        (EPYC_7302P, None, [cpu // 2 for cpu in range(16)] * 2),
-        (INTERLEAVED_SOCKETS, None, [0, 1] * 4),
-        (EPYC_7302P, {0, 1, 2, 4, 5}, [0, 0, -1, -1, 1, 1]),
-        (RYZEN_5950X, {0, 1, 16}, []),
-        (ONE_CACHE, None, []),
+        (EPYC_7451, None, EPYC_7451),
+        (XEON_X7550, None, XEON_X7550),
+        (CORE_ULTRA_185H, None, [0] * 20 + [1] * 2),
+        (EPYC_7451, {0, 1, 3, 6, 7}, [0, 0, -1, -1, -1, -1, 1, 1]),
+        (EPYC_7451, {0, 1, 48}, []),
+        (XEON_X7550, {0, 1, 2, 3}, []),
         ([], {0, 1}, []),
     ],
 )
@@ -50,15 +49,15 @@ def moves(follower, senders, own):
 
 
 def test_the_runner_moves_only_for_a_clear_main_sender(caches):
-    layout = caches(RYZEN_5950X)
-    assert set(moves(Follower(layout), [9, 25, 9, 0] * 20, own=1)) == {1}
-    assert moves(Follower(layout), [9, 0] * 50, own=1) == []
-    assert moves(Follower(layout), [17] * 50, own=1) == []
+    layout = caches(EPYC_7451)
+    assert set(moves(Follower(layout), [3, 51, 3, 0] * 20, own=1)) == {1}
+    assert moves(Follower(layout), [3, 0] * 50, own=1) == []
+    assert moves(Follower(layout), [49] * 50, own=1) == []
     assert moves(Follower(layout), [99] * 50, own=1) == []
 
 
 def test_following_can_be_turned_off(monkeypatch, tmp_path, caches):
-    caches(RYZEN_5950X)
+    caches(EPYC_7451)
     monkeypatch.setattr(_caches, "_SYSFS", tmp_path)
     monkeypatch.setattr(_caches.os, "sched_getaffinity", lambda _: set(range(32)))
     assert _caches.caches_to_follow()
