@@ -176,6 +176,11 @@ def detach(error: BaseException) -> BaseException:
     return error
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of that name, which a frozen exception refuses."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def _family(error: BaseException) -> Iterator[BaseException]:
     seen = set()
     pending: list[BaseException | None] = [error]

@@ -8,7 +8,7 @@ from . import _task as tasks
 from ._batching import batching_of
 from ._call import forked
 from ._device import OnFull
-from ._failures import Record, claim_first, detach
+from ._failures import Record, add_note, claim_first, detach
 from ._functions import check_function, check_result
 from ._handle import handle_of
 from ._holding import holding
@@ -37,6 +37,7 @@ __all__ = [
     "Party",
     "Record",
     "Slot",
+    "add_note",
     "batching_of",
     "blockers",
     "chain",

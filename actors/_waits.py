@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 import threading
 import time
@@ -75,7 +76,11 @@ def blockers(call: Outcome) -> list[Party]:
 
 
 def check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not timeout >= 0:
+    if timeout is None:
+        return
+    if not isinstance(timeout, float | int | numbers.Real):
+        raise TypeError(f"a timeout is None or a number of seconds, not {timeout!r}")
+    if not timeout >= 0:
         raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
 
 

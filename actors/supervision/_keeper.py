@@ -17,7 +17,7 @@ from typing import Any
 from .. import _notifier
 from .._call import Call
 from .._errors import ClosedError, DeviceFaultError, WorkerLostError
-from .._failures import detach
+from .._failures import add_note, detach
 from .._ids import ServiceId
 from . import _process
 from ._book import Book
@@ -352,7 +352,7 @@ class Keeper:
                 and threading.current_thread() is threading.main_thread()
             ):
                 raise  # Ctrl-C, not the answer's doing.
-            error.add_note(f"This came from loading the answer of {request.name}, which did run.")
+            add_note(error, f"This came from loading the answer of {request.name}, which did run.")
             book.fail(request, error)
             return
         if succeeded:

@@ -233,3 +233,8 @@ def open(
                 f"Leave {name} out, or close it first."
             )
     return Gpu(handle)
+
+
+def open_to_lend(device: DeviceId) -> Gpu:
+    """For a pool's jobs or a service's calls, whose `with gpu:` must not close it for the rest."""
+    return Gpu(open(device).handle.options(timeout=None))

@@ -24,7 +24,7 @@ from gpuactors.actors._internal import holding
 from . import _frameworks
 from ._buffer import Buffer
 from ._devices import find_device
-from ._gpu import Gpu, open
+from ._gpu import Gpu, open_to_lend
 from ._refusals import Code, about, shown
 from ._work import READ, TOUCH, UPDATE, make_step
 
@@ -105,7 +105,7 @@ class GpuService(DeviceService):
     def _adopt(self, device_id: DeviceId) -> None:
         if self.stage is not Stage.DOWNSTREAM:
             raise TypeError(f"{type(self).__name__} drives a GPU, so its stage must be DOWNSTREAM")
-        gpu = open(device_id)
+        gpu = open_to_lend(device_id)
         handle = None if gpu._link.ordinal is None else gpu._link.client.service_stream()
         # Not by assignment, which a frozen subclass would refuse.
         vars(self).update(gpu=gpu, stream=Stream(handle))

@@ -15,7 +15,7 @@ from typing import Any
 
 import attrs
 
-from gpuactors.actors._internal import tasks
+from gpuactors.actors._internal import add_note, tasks
 
 from ._sites import Fate, ThreadSite, choose
 
@@ -34,7 +34,7 @@ class Reply:
             parts = self.value, self.error, self.fault
             value, error, fault = (None if part is None else pickle.loads(part) for part in parts)
         except Exception as setback:
-            setback.add_note(f"while reading the outcome of {job} from {self.worker}")
+            add_note(setback, f"while reading the outcome of {job} from {self.worker}")
             return None, setback, None
         return value, error, fault
 
@@ -114,5 +114,5 @@ def _pack_error(error: BaseException | None, worker: str | None) -> bytes | None
     except Exception:
         copy = RuntimeError(f"{type(error).__name__}, which cannot be pickled: {error}")
     if worker is not None:
-        copy.add_note(f"On the Dask worker {worker}:\n{text}")
+        add_note(copy, f"On the Dask worker {worker}:\n{text}")
     return pack(copy, "an exception", "the client")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuactors.actors import DeviceId, Error
-from gpuactors.actors._internal import Slot, check_result, tasks, this_party
+from gpuactors.actors._internal import Slot, add_note, check_result, tasks, this_party
 
-from ..gpu import open as open_gpu
+from ..gpu._gpu import open_to_lend
 from ..gpu._link import Link
 
 
@@ -31,7 +31,7 @@ def run_fenced(
     except BaseException as error:
         # Its memory is counted as free from now on, and its failures must not pass to the next job.
         if (failure := _fence(slot, before, own)) is not None and type(failure) is not type(error):
-            error.add_note(f"Its device work failed too: {type(failure).__name__}: {failure}")
+            add_note(error, f"Its device work failed too: {type(failure).__name__}: {failure}")
         raise
     if (failure := _fence(slot, before, own)) is not None:
         raise failure
@@ -55,7 +55,7 @@ class PoolWorker:
     """The service of a child whose pool has none."""
 
     def __init__(self, device_id: DeviceId) -> None:
-        self.gpu = open_gpu(device_id)
+        self.gpu = open_to_lend(device_id)
 
 
 class _Wrapped:

@@ -20,8 +20,8 @@ from gpuactors.actors import (
 from gpuactors.actors._internal import batching_of, start_supervisor, tasks, this_party
 
 from ..gpu import Gpu
-from ..gpu import open as open_gpu
 from ..gpu._devices import device_info, devices, find_device
+from ..gpu._gpu import open_to_lend
 from ._fence import PoolWorker, ServiceJob, WorkerJob, run_fenced
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class ThreadSite(Site):
         return f"a job on {self.name}"
 
     def open(self) -> None:
-        self._gpu = open_gpu(self.device_id)
+        self._gpu = open_to_lend(self.device_id)
         self.memory = self._gpu.memory
         if self._service is not None:
             name = f"pool {uuid.uuid4().hex[:12]}"

@@ -1,5 +1,6 @@
 """Stages, full mailboxes and deadlocks."""
 
+import datetime
 import threading
 
 import pytest
@@ -147,3 +148,9 @@ def test_the_devices_own_runners_and_callbacks_pass_the_limit(ledger, busy):
         until(lambda: handle.stats().pending == 10)
     handle.flush_queue()
     assert handle.utilities.entries == [*range(5)] * 2
+
+
+@pytest.mark.parametrize("timeout", ["1", datetime.timedelta(seconds=1)], ids=type)
+def test_a_timeout_that_is_no_number_is_refused(channel, timeout):
+    with pytest.raises(TypeError, match="number of seconds"):
+        channel.options(timeout=timeout)

@@ -1,5 +1,7 @@
 """Retries, faults and quarantine, on threads."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -166,3 +168,17 @@ def test_shutting_a_device_down_takes_it_out_of_the_pool(make):
     pool = make(2)
     ga.shutdown("host:0")
     assert set(pool.map(where, range(10))) == {"host:1"}
+
+
+def test_a_frozen_exception_keeps_its_type_when_device_work_failed_too(make):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def job(gpu):
+        gpu.empty(gpu.memory + 1, "uint8")
+        raise Frozen
+
+    error = make(1).spawn(job).exception()
+    assert isinstance(error, Frozen)
+    assert "OutOfMemoryError" in error.__notes__[0]

@@ -469,3 +469,14 @@ def test_dropped_pool_finishes_its_jobs_and_closes(gate):
     gate.open()
     assert call.result() == 5
     until(lambda: "closed host:0" in log)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("service", [None, ga.GpuService])
+def test_a_with_block_in_a_job_does_not_close_the_pools_device(make, isolation, service):
+    def job(given):
+        with getattr(given, "gpu", given) as gpu:
+            return gpu.zeros(1, "int8").download().result().tolist()
+
+    pool = make(1, isolation=isolation, service=service)
+    assert [pool.spawn(job).result(PATIENCE) for _ in range(2)] == [[0], [0]]
