@@ -38,7 +38,8 @@ class _Attempt:
     workers: list[str] | None  # Those it is confined to.
 
     def drop(self) -> None:
-        self.watcher.cancel()
+        # This ends the watcher too. Cancelling that could cancel a fetch which the client shares
+        # among its futures, and after that the client never fetches another result.
         with contextlib.suppress(RuntimeError):  # The client's loop has closed.
             self.future.release()
 

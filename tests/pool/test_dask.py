@@ -1,5 +1,6 @@
 """The pool on a real cluster of worker processes, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -125,6 +126,21 @@ def test_cancelling_ends_the_call(make, client, tmp_path):
     assert not call.cancel()
     assert isinstance(call.exception(PATIENCE), ga.CancelledError)
     (tmp_path / "go").touch()
+
+
+def test_cancelling_while_results_are_fetched_harms_neither_other_jobs_nor_the_client(make, client):
+    with distributed.Client(client.scheduler.address, set_as_default=False) as own:
+        pool = make("host:0", isolation=own)
+        # Dask fetches finished results in one shared request, which waits for this.
+        fetching = own._gather_semaphore = asyncio.Semaphore(0)
+        unwanted, wanted = (pool.spawn(lambda _, n: n, n) for n in (1, 2))
+        until(lambda: len(own._gather_keys or ()) == 2)
+        unwanted.cancel()
+        assert isinstance(unwanted.exception(PATIENCE), ga.CancelledError)
+        own.loop.add_callback(fetching.release)
+        assert wanted.result(PATIENCE) == 2
+        assert own.submit(abs, -3).result(PATIENCE) == 3
+        pool.close(PATIENCE)
 
 
 def test_what_does_not_carry_over_is_refused(make, client):
