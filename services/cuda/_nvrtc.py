@@ -12,7 +12,7 @@ import attrs
 
 from gpuactors.actors import CompileError
 
-from ..gpu._source import Source, macro_line
+from ..gpu._source import Source, include_line, macro_line
 from ._toolkit import install_hint, load_nvrtc
 
 SHIMS = Path(__file__).resolve().parent / "include"
@@ -22,7 +22,6 @@ PRELUDE = SHIMS.parent.parent / "gpu" / "include" / "ga_tile.h"
 # directory, unseen by the cache.
 _PROGRAM = PRELUDE.with_name("kernel.cu")
 _FOR_BUILT_INS = re.compile(r"#\w+ (_|NDEBUG|CUDA|GA_)")
-_PRE_INCLUDE = re.compile(r"--pre-include|-include")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 _CUDA_HEADER = re.compile(
     r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h|(mma|cuComplex|math_constants)\.h"
@@ -45,7 +44,7 @@ def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
     # The build that describes kernels must see the same declarations as the real one.
     head = "#undef __CUDACC_DEBUG__\n" if "-DGA_DESCRIBE" in options else ""
     # A header included by an option comes before any text, and must see the macros too.
-    pre_includes = any(_PRE_INCLUDE.match(option) for option in options)
+    pre_includes = any(map(include_line, options))
     lines = [None if pre_includes else macro_line(option) for option in options]
     late = [line if line and not _FOR_BUILT_INS.match(line) else "" for line in lines]
     options = [option for option, line in zip(options, late, strict=True) if not line]

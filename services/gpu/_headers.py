@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._source import Source, decode, printable
+from ._source import Source, decode, include_line, printable
 
 # Definitions count too, since `#include MACRO` takes its file name from one.
 _DIRECTIVE = re.compile(r"#[ \t]*(?:include|define|if|elif).*")
 _FILE = re.compile(r'"([^"\n]+)"|<([\w./+-]+)>')
-_FORCED = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
 
 
 def header_candidates(source: Source) -> list[Path]:
@@ -61,8 +60,7 @@ def _scan(source: Source) -> dict[Path, bytes | None]:
     visited: set[str] = set()
     pending: list[tuple[str, tuple[Path, ...]]] = [(source.text, ())]
     for option in source.options:
-        forced = _FORCED.fullmatch(option)
-        pending.append((f'#include "{forced[1]}"' if forced else f"#define {option}", ()))
+        pending.append((include_line(option) or f"#define {option}", ()))
     while pending:
         text, beside = pending.pop()
         for name in _file_names(text):

@@ -28,7 +28,8 @@ _MARKS = (
 )
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|h|hpp|c|cc|cpp|cxx|ptx|cubin|fatbin)", re.IGNORECASE)
 _BINARY_SUFFIXES = (".ptx", ".cubin", ".fatbin")
-_INCLUDE_OPTION = re.compile(r"(?:-I|--include-path)[= ]?(.*)", re.DOTALL)
+_INCLUDE_OPTION = re.compile(r"(?:-I|--include-path)[= ]*(.*)")
+_PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]*(.*)")
 
 
 @attrs.frozen
@@ -38,7 +39,8 @@ class Source:
     Attributes:
         text: With Unix line ends and no byte-order mark. Its line numbers are the user's.
         name: The file name that diagnostics show.
-        options: For the compiler. Any `-I` has been moved to `include_dirs`.
+        options: For the compiler, with no space around them. Any `-I` has been moved to
+            `include_dirs`, and a pre-include is one string.
         include_dirs: Absolute, in search order. A file's own folder is first.
         instantiate: Template kernels to compile, such as `scale<float>`.
     """
@@ -96,10 +98,16 @@ def macro_line(option: str) -> str | None:
 
     Put after the compiler's own headers, it cannot break them, as `-DT=float` would.
     """
-    if match := re.fullmatch(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?", option.strip()):
+    if match := re.fullmatch(r"(?:-D ?|--define-macro[= ])([^=]+)(?:=(.*))?", option):
         return f"#define {match[1]} {'1' if match[2] is None else match[2]}\n"
-    match = re.fullmatch(r"(?:-U ?|--undefine-macro[= ])(.+)", option.strip())
+    match = re.fullmatch(r"(?:-U ?|--undefine-macro[= ])(.+)", option)
     return f"#undef {match[1]}\n" if match else None
+
+
+def include_line(option: str) -> str | None:
+    """The directive that a --pre-include option stands for."""
+    match = _PRE_INCLUDE.fullmatch(option)
+    return f'#include "{match[1]}"\n' if match else None
 
 
 def decode(data: bytes) -> str:
@@ -173,15 +181,22 @@ def _strings(what: str, values: Iterable[str]) -> tuple[str, ...]:
 
 
 def _split_options(options: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
-    """Take out the include folders, which the cache has to know of."""
+    """Take out the include folders, and spell pre-includes one way: the cache must know of both."""
     flags, folders = [], []
-    remaining = iter(options)
+    remaining = map(str.strip, options)
+
+    def path_after(match: re.Match[str], what: str) -> str:
+        if not (path := match[1] or next(remaining, "")):
+            raise ValueError(f"the option {match[0]} needs a {what} after it")
+        return path
+
     for option in remaining:
         if match := _INCLUDE_OPTION.fullmatch(option):
-            folder = match[1] or next(remaining, "")
-            if not folder:
-                raise ValueError(f"the option {option} needs a folder after it")
-            folders.append(folder)
+            folders.append(path_after(match, "folder"))
+        elif match := _PRE_INCLUDE.fullmatch(option):
+            # NVRTC looks in the working directory before the include folders.
+            name = path_after(match, "file")
+            flags.append(f"--pre-include={Path(name).absolute() if os.path.isfile(name) else name}")
         elif option in ("-D", "-U"):
             flags.append(option + next(remaining, ""))
         else:

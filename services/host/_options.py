@@ -8,9 +8,8 @@ import attrs
 
 from gpuactors.actors import CompileError
 
-from ..gpu._source import Source, macro_line
+from ..gpu._source import Source, include_line, macro_line
 
-_INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]?(.+)")
 _STANDARD = re.compile(r"--?std[= ]c\+\+(03|11|14|17|20|23)")
 # libcu++ offers these under C++17, and the system's library does not.
 _BACKPORTED = re.compile(r"<cuda/std/(bit|concepts|numbers|span)>")
@@ -43,11 +42,11 @@ class Options:
 def translate(source: Source) -> Options:
     """Raises CompileError for an option that NVRTC does not have."""
     year, macros, includes = 17, [], []
-    for option in map(str.strip, source.options):
+    for option in source.options:
         if line := macro_line(option):
             macros.append(line)
-        elif match := _INCLUDE.fullmatch(option):
-            includes.append(f'#include "{match[1]}"\n')
+        elif line := include_line(option):
+            includes.append(line)
         elif match := _STANDARD.fullmatch(option):
             year = max(int(match[1]), 17)  # What the library's headers are written in.
         elif not _IGNORED.fullmatch(option):

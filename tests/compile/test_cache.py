@@ -9,6 +9,8 @@ import pytest
 from gpuactors.services.gpu import _cache
 from gpuactors.services.gpu._cache import cached
 from gpuactors.services.gpu._signature import Image
+from gpuactors.services.gpu._source import Source
+from gpuactors.services.host._compiler import compile_source
 
 
 class Builder:
@@ -65,6 +67,43 @@ def test_a_new_header_that_shadows_the_old_one_is_noticed(nvrtc, tmp_path):
         (folder / "real.h").write_text(f"typedef {real} Real;")
         text = '#include "real.h"\n__global__ void k(Real x) {}'
         assert str(nvrtc(text, include_dirs=[first, second]).kernels[0]) == f"k({real} x)"
+
+
+@pytest.fixture(params=["nvrtc", "host"])
+def first_kernel(request):
+    """Compiles with a backend's own compiler, and gives the signature of the one kernel."""
+    if request.param == "nvrtc":
+        nvrtc = request.getfixturevalue("nvrtc")
+        return lambda text, options: str(nvrtc(text, options=options).kernels[0])
+    return lambda text, options: str(compile_source(Source.of(text, options=options)).kernels[0])
+
+
+@pytest.mark.parametrize(
+    ("first_line", "options"),
+    [
+        ("", [" -include={}/real.h "]),
+        ("", ["--pre-include", "{}/real.h"]),
+        ("", ["-include=real.h"]),
+        ("#include <real.h>", [" -I{}"]),
+    ],
+)
+def test_an_edited_header_is_noticed_however_an_option_names_it(
+    first_kernel, tmp_path, monkeypatch, first_line, options
+):
+    monkeypatch.chdir(tmp_path)
+    options = [option.format(tmp_path) for option in options]
+    for real in ("float", "double"):
+        (tmp_path / "real.h").write_text(f"typedef {real} Real;")
+        text = first_line + "\n__global__ void k(Real x) {}"
+        assert first_kernel(text, options) == f"k({real} x)"
+
+
+def test_each_working_directory_gets_its_own_pre_include(first_kernel, tmp_path, monkeypatch):
+    for real in ("float", "double"):
+        (tmp_path / real).mkdir()
+        (tmp_path / real / "real.h").write_text(f"typedef {real} Real;")
+        monkeypatch.chdir(tmp_path / real)
+        assert first_kernel("__global__ void k(Real x) {}", ["-include=real.h"]) == f"k({real} x)"
 
 
 @pytest.mark.parametrize("damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"?"])

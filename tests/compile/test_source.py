@@ -62,6 +62,7 @@ def test_headers_named_by_macros_or_in_cycles_are_found(tmp_path):
         ("", {"options": [1]}, TypeError, "must hold strings"),
         ("", {"options": None}, TypeError, "must be a sequence"),
         ("", {"options": ["-I"]}, ValueError, "needs a folder"),
+        ("", {"options": ["--pre-include"]}, ValueError, "needs a file"),
         ("", {"instantiate": "k<int>"}, TypeError, "must be a sequence"),
         ("", {"instantiate": [""]}, ValueError, "one line"),
         ("", {"include_dirs": Path(".")}, TypeError, "must be a sequence"),
