@@ -103,6 +103,12 @@ class Supervisor(Target):
         _drain.supervised.pop(self, None)
         _notifier.release(self, 0)
 
+    def _own_keeper(self) -> Keeper:
+        """Raises in a process that was forked from the one it belongs to."""
+        if self._keeper.closed._inherited:
+            raise forked(self)
+        return self._keeper
+
     def __str__(self) -> str:
         return str(self.service_id)
 
@@ -136,9 +142,7 @@ class Supervisor(Target):
         return isinstance(call, Request) and call.lost
 
     def kill(self) -> Call[None]:
-        keeper = self._keeper
-        if keeper.closed._inherited:
-            raise forked(self)
+        keeper = self._own_keeper()
         keeper.killed = keeper.closing = True
         keeper.ring()
         return keeper.closed
@@ -221,8 +225,7 @@ class Supervisor(Target):
 
     def _admit(self) -> None:
         """Raise unless this thread may send."""
-        if self._keeper.closed._inherited:
-            raise forked(self)
+        self._own_keeper()
         if self._exiting and (me := this_party()).task is None and not me.insider:
             raise ClosedError(f"{self} is closed: the process is exiting.")
         self._ledger()
@@ -280,9 +283,7 @@ class Supervisor(Target):
         return loaded[pickled]
 
     def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None:
-        keeper = self._keeper
-        if keeper.closed._inherited:
-            raise forked(self)
+        keeper = self._own_keeper()
         told: dict[int, object] = {}
 
         def once(fault: DeviceFaultError, child: int) -> None:
@@ -294,9 +295,7 @@ class Supervisor(Target):
             keeper.ready.add_done_callback(lambda _: once(*latest))
 
     def stats(self) -> HandleStats:
-        keeper, book = self._keeper, self._book
-        if keeper.closed._inherited:
-            raise forked(self)
+        keeper, book = self._own_keeper(), self._book
         link, cause, now = keeper.link, keeper.cause, time.monotonic()
         health: Health = "healthy" if cause is None else "restarting"
         if keeper.closing or self._exiting:
@@ -324,9 +323,7 @@ class Supervisor(Target):
     # Closing.
 
     def begin_close(self) -> Call[None]:
-        keeper = self._keeper
-        if keeper.closed._inherited:
-            raise forked(self)
+        keeper = self._own_keeper()
         keeper.closing = True
         keeper.ring()
         return keeper.closed

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import re
 import threading
 from collections.abc import Iterable, Sequence
@@ -42,16 +41,7 @@ def compile_source(source: Source, arch: int) -> Image:
 
     An `-arch` among the options wins, for targets such as `sm_90a`. Raises CompileError.
     """
-    inputs = [source.options, [str(folder) for folder in source.include_dirs], source.instantiate]
-    key = [
-        "cuda",
-        str(arch),
-        _own_code(),
-        *identity(),
-        source.name,
-        source.text,
-        json.dumps(inputs),
-    ]
+    key = ["cuda", str(arch), _own_code(), *identity(), source.key()]
     return cached(key, lambda: _build(source, arch))
 
 

@@ -13,14 +13,13 @@ from ..gpu._signature import Image
 from ..gpu._source import Source
 from ._census import ask_driver
 from ._compiler import compile_source
-from ._driver import DriverError, current, initialise, ok
+from ._driver import OUT_OF_MEMORY, DriverError, current, initialise, ok
 from ._library import CudaLibrary
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
 _POOL_RESERVE = 512 << 20
 _LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
-_OUT_OF_MEMORY = 2
 
 # The primary context is retained once and for good, as the CUDA runtime does: other libraries
 # share it, and memory that was lent to them outlives the server.
@@ -57,7 +56,7 @@ class CudaDevice:
                 self._describe(cu)
                 self._native = self._make_table(cu, partition)
         except DriverError as error:
-            if error.status == _OUT_OF_MEMORY:
+            if error.status == OUT_OF_MEMORY:
                 raise OutOfMemoryError(
                     f"cuda:{ordinal} has no room for a context. Another process may have filled it."
                 ) from error

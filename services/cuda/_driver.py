@@ -10,7 +10,7 @@ from typing import Any
 from gpuactors.actors import DeviceNotFoundError, Error
 
 _USE_THE_HOST = 'To run on the CPU instead, open "host:0", or "auto" to take whichever is there.'
-_NOT_INITIALIZED, _NO_DEVICE = 3, 100
+OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 
 
 class DriverError(Error):

@@ -12,10 +12,10 @@ from gpuactors import _cuda
 from gpuactors.actors import CompileError, DeviceFaultError, OutOfMemoryError
 
 from ..gpu._backend import Dim3, Function, Limits
-from ._driver import DriverError, current, ok
+from ._driver import OUT_OF_MEMORY, DriverError, current, ok
 
 _LOG_BYTES = 16384
-_OUT_OF_MEMORY, _NOT_FOUND = 2, 500
+_NOT_FOUND = 500
 
 
 class CudaLibrary:
@@ -38,7 +38,7 @@ class CudaLibrary:
         except DriverError as error:
             if error.status == _NOT_FOUND:
                 raise KeyError(str(error)) from error
-            if error.status == _OUT_OF_MEMORY:
+            if error.status == OUT_OF_MEMORY:
                 raise OutOfMemoryError("the GPU has no room for this module") from error
             if _cuda.is_sticky(error.status):
                 raise DeviceFaultError(f"the GPU has faulted: {error}", str(error)) from error

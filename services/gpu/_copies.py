@@ -11,16 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gpuactors.actors import LaunchError
 
-from ._dtypes import DType, as_dtype, name_of
+from ._dtypes import CATEGORIES, DType, as_dtype, name_of
 from ._refusals import Code, about, shown
 from ._scalars import pack_number
-from ._signature import CType
+from ._signature import Category, CType
 from ._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 
 if TYPE_CHECKING:
     from ._buffer import Buffer
-
-_CATEGORIES: dict[str, Any] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
 
 
 def host_array(array: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
@@ -89,7 +87,9 @@ def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
 
 def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") -> bytes:
     """The shortest bytes that repeat to fill a buffer with the value."""
-    category: Any = "bfloat" if name_of(dtype) == "bfloat16" else _CATEGORIES.get(dtype.kind)
+    category: Category | None = (
+        "bfloat" if name_of(dtype) == "bfloat16" else CATEGORIES.get(dtype.kind)
+    )
     if category is not None and dtype.itemsize <= 8:
         try:
             data = pack_number(CType(name_of(dtype), category, dtype.itemsize, 1), value)

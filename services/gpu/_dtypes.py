@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._signature import CType
+from ._signature import Category, CType
 
 DType = np.dtype[Any]
 Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a value.
@@ -20,8 +20,8 @@ Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a 
 BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
 """Stands in for the type that NumPy lacks, unless ml_dtypes has been imported."""
 
-_CATEGORIES = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
-_KINDS = {category: kind for kind, category in _CATEGORIES.items()}
+CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
+_KINDS = {category: kind for kind, category in CATEGORIES.items()}
 _C_NAMES = {
     **{"bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short"},
     **{"uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long"},
@@ -164,8 +164,8 @@ def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
     elif dtype.kind == "S":
         yield from ((start + index, "int", 1) for index in range(dtype.itemsize))
     else:
-        known = dtype.isnative and dtype.kind in _CATEGORIES
-        yield start, _CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
+        known = dtype.isnative and dtype.kind in CATEGORIES
+        yield start, CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
 
 
 def _ctypes_leaves(kind: Any, start: int) -> Iterator[Leaf]:

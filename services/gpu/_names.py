@@ -15,7 +15,7 @@ def source_name(symbol: str) -> str:
     """What a programmer calls a function or variable: `ns::scale<float, 3>`."""
     text = readable(symbol)
     if text.endswith(")"):
-        text = text[: _opening(text)].removeprefix("void ")
+        text = text[: opening_bracket(text)].removeprefix("void ")
     return tidy(text)
 
 
@@ -68,7 +68,7 @@ def _runtime() -> tuple[Any, Any]:
     return cxa_demangle, free
 
 
-def _opening(text: str) -> int:
+def opening_bracket(text: str) -> int:
     """The index of the bracket that the last character closes."""
     depth = 0
     for index in reversed(range(len(text))):

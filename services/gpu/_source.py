@@ -7,6 +7,7 @@ reports `_headers.header_candidates` to the cache.
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -91,6 +92,10 @@ class Source:
             )
         expressions = _strings("instantiate", instantiate)
         return cls(text, name, flags, (*dict.fromkeys(folders),), (*dict.fromkeys(expressions),))
+
+    def key(self) -> str:
+        """Its part of a cache key: every field."""
+        return json.dumps(attrs.astuple(self), default=str)
 
 
 def macro_line(option: str) -> str | None:

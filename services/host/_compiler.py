@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,8 +23,7 @@ _INCLUDE_DIRS = (_HERE / "include", _HERE.parent / "gpu" / "include")
 def compile_source(source: Source) -> Image:
     """A shared object for this machine, from the disk cache if it is there. Raises CompileError."""
     toolchain = find_toolchain()
-    inputs = [source.options, [str(folder) for folder in source.include_dirs], source.instantiate]
-    key = ["host", _own_code(), toolchain.identity, source.name, source.text, json.dumps(inputs)]
+    key = ["host", _own_code(), toolchain.identity, source.key()]
     return cached(key, lambda: _build(source, toolchain))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from gpuactors import _host
 
-from ..gpu._names import readable
+from ..gpu._names import opening_bracket, readable
 from ..gpu._signature import Signature
 from ._survey import Kernel, Survey
 
@@ -58,13 +58,7 @@ def _kernel_row(kernel: Kernel, qualified: Mapping[str, str], spelled: Mapping[s
 
 def _split(declaration: str) -> tuple[str, str]:
     """The name and the parameter list of `void ns::scale<float>(float*, int)`."""
-    opening, depth = len(declaration), 0
-    for index in reversed(range(len(declaration))):
-        depth += {")": 1, "(": -1}.get(declaration[index], 0)
-        if depth == 0:
-            opening = index
-            break
-    start = 0
+    opening, start, depth = opening_bracket(declaration), 0, 0
     for index in reversed(range(opening)):
         depth += {">": 1, "<": -1}.get(declaration[index], 0)
         if depth == 0 and declaration[index] == " ":
