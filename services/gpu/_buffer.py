@@ -290,8 +290,10 @@ class Buffer(View):
 
 
 def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-    if any(size < 0 for size in sizes):
+    # Asking an abstract class is slow, so the usual types come first.
+    is_sequence = type(shape) is tuple or (type(shape) is not int and isinstance(shape, Sequence))
+    sizes = tuple(map(operator.index, shape if is_sequence else (shape,)))  # type: ignore[arg-type]
+    if sizes and min(sizes) < 0:
         raise ValueError(f"a shape has no negative sizes, and this is {shape}")
     return sizes
 

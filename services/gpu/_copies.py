@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gpuactors.actors import LaunchError
 
-from ._dtypes import CATEGORIES, DType, as_dtype, name_of
+from ._dtypes import DType, as_dtype, name_of, number_type
 from ._refusals import Code, about, shown
 from ._scalars import pack_number
-from ._signature import Category, CType
 from ._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 
 if TYPE_CHECKING:
@@ -87,12 +86,9 @@ def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
 
 def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") -> bytes:
     """The shortest bytes that repeat to fill a buffer with the value."""
-    category: Category | None = (
-        "bfloat" if name_of(dtype) == "bfloat16" else CATEGORIES.get(dtype.kind)
-    )
-    if category is not None and dtype.itemsize <= 8:
+    if (ctype := number_type(dtype)) is not None:
         try:
-            data = pack_number(CType(name_of(dtype), category, dtype.itemsize, 1), value)
+            data = pack_number(ctype, value)
         except LaunchError as error:
             raise about(subject, error) from None
     elif isinstance(value, numbers.Integral) and value == 0:

@@ -20,8 +20,8 @@ Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a 
 BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
 """Stands in for the type that NumPy lacks, unless ml_dtypes has been imported."""
 
-CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
-_KINDS = {category: kind for kind, category in CATEGORIES.items()}
+_CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
+_KINDS = {category: kind for kind, category in _CATEGORIES.items()}
 _C_NAMES = {
     **{"bool": "bool", "int8": "signed char", "uint8": "unsigned char", "int16": "short"},
     **{"uint16": "unsigned short", "int32": "int", "uint32": "unsigned", "int64": "long long"},
@@ -56,6 +56,14 @@ def number_of(dtype: DType) -> int:
 
 def name_of(dtype: DType) -> str:
     return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+@functools.lru_cache  # Naming a dtype costs NumPy more than the rest of a fill.
+def number_type(dtype: DType) -> CType | None:
+    """The type that one element is packed as, if it is a plain number."""
+    name = name_of(dtype)
+    category: Category | None = "bfloat" if name == "bfloat16" else _CATEGORIES.get(dtype.kind)
+    return CType(name, category, dtype.itemsize, 1) if category and dtype.itemsize <= 8 else None
 
 
 def c_name_of(dtype: DType) -> str | None:
@@ -164,8 +172,8 @@ def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
     elif dtype.kind == "S":
         yield from ((start + index, "int", 1) for index in range(dtype.itemsize))
     else:
-        known = dtype.isnative and dtype.kind in CATEGORIES
-        yield start, CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
+        known = dtype.isnative and dtype.kind in _CATEGORIES
+        yield start, _CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
 
 
 def _ctypes_leaves(kind: Any, start: int) -> Iterator[Leaf]:
