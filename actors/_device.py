@@ -171,9 +171,13 @@ class Device:
 
     def idle_marks(self) -> list[int]:
         """Equal twice over, with no -1, only if the device did nothing in between."""
-        marks = [runner.idle_mark() for runner in self.runners.copy().values()]
         hardware = self.hardware
-        return [*marks, self.lock.gate.idle_mark(), hardware.idle_mark() if hardware else 0]
+        return [*self.queue_marks(), hardware.idle_mark() if hardware else 0]
+
+    def queue_marks(self) -> list[int]:
+        """The same for its runners and its lock alone."""
+        marks = [runner.idle_mark() for runner in self.runners.copy().values()]
+        return [*marks, self.lock.gate.idle_mark()]
 
     def running(self) -> Iterator[tuple[Party, Task]]:
         """Each call that is running on this device, with its thread."""

@@ -79,10 +79,13 @@ class Slot(Target, abc.ABC):
             return DRAINING if me.insider else OPEN
         return CLOSING if any(task.slot is self for task in me.task.enclosing()) else DRAINING
 
+    def admits(self, me: Party) -> bool:
+        alarm = self.device.alarm
+        return not (alarm._inherited or alarm._done() or self.port.state > self.reach(me))
+
     def admit(self, me: Party) -> None:
         """Raise unless this thread may send."""
-        alarm = self.device.alarm
-        if alarm._inherited or alarm._done() or self.port.state > self.reach(me):
+        if not self.admits(me):
             raise self.refusal()
 
     def refusal(self) -> BaseException:

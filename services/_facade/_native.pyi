@@ -156,12 +156,18 @@ class Client:
         type: type[Outcome] | None = None,
     ) -> Any:
         """Send the steps as one command, which holds `keep` until it ends. Returns its Call."""
+    def allocate(self, view: View, zeroed: bool, /) -> None:
+        """Send the allocation of a new buffer."""
+    def download(self, view: View, array: object, /) -> Any:
+        """Send a copy to a contiguous array of its size. None if it is freed, or is shared."""
     def issue(self, call: Outcome, /) -> bool:
         """Issue a command on this thread. False if it uses a buffer that is still queued."""
     def quiesce(self) -> None: ...
     def close(self) -> None: ...
     def abandon(self, failure: Failure, /) -> None: ...
     def idle_mark(self) -> int: ...
+    def has_ended(self, own: bool, /) -> bool:
+        """Whether all issued work, or this thread's, has ended and left this thread no failure."""
     def failures(self) -> tuple[list[tuple[int, int, Failure]], int]:
         """Each unobserved failure with its sender and time, and how many more were forgotten."""
     def counts(self) -> tuple[int, int, int, int]:
@@ -218,7 +224,7 @@ class Step:
         uses: Sequence[tuple[View, int, int]],
         count: int = 0,
         params: bytes = b"",
-        host: int = 0,
+        host: object = None,
         kernel: Launcher | None = None,
         geometry: Sequence[int] = ...,
         untracked: bool = False,

@@ -84,12 +84,16 @@ class Buffer(View):
         Giving up the wait does not stop the copy: leave `out` alone until the call ends.
         """
         self._check_own("download")
-        if out is not None:
+        if out is None:
+            out = np.empty(self._shape, self._dtype)
+        else:
             _copies.check_out(self, out)
-        work = Work(self._link)
-        array = _copies.add_download(work, self, out)
-        call = self._link.send(work)
-        call._value = array
+        call: Call[NDArray[Any]] | None = self._link.client.download(self, out)
+        if call is None:
+            work = Work(self._link)
+            _copies.add_download(work, self, out)
+            call = self._link.send(work)
+        call._value = out
         return call
 
     @releasing
@@ -231,13 +235,6 @@ class Buffer(View):
         buffer._link, buffer._shape, buffer._dtype, buffer._origin = link, shape, dtype, None
         return buffer
 
-    @classmethod
-    def _allocating(cls, link: Link, shape: tuple[int, ...], dtype: DType) -> tuple[Buffer, Work]:
-        """A new buffer, and the command that allocates it, for the caller to finish and send."""
-        buffer, work = cls._of(link, shape, dtype), Work(link)
-        work.add(ALLOCATE, (buffer, OVERWRITE))
-        return buffer, work
-
     def _like(self) -> Buffer:
         return allocate(self._link, self._shape, self._dtype)
 
@@ -299,14 +296,13 @@ def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def allocate(link: Link, shape: tuple[int, ...], dtype: DType, zeroed: bool = False) -> Buffer:
-    buffer, work = Buffer._allocating(link, shape, dtype)
-    if zeroed:
-        _copies.add_fill(work, buffer, b"\0")
-    link.send(work)
+    buffer = Buffer._of(link, shape, dtype)
+    link.client.allocate(buffer, zeroed)
     return buffer
 
 
 def upload(link: Link, source: NDArray[Any], borrow: bool) -> Buffer:
-    buffer, work = Buffer._allocating(link, source.shape, source.dtype)
+    buffer, work = Buffer._of(link, source.shape, source.dtype), Work(link)
+    work.add(ALLOCATE, (buffer, OVERWRITE))
     buffer._send_upload(work, source, borrow)
     return buffer

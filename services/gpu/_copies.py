@@ -101,13 +101,8 @@ def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") ->
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
 
 
-def _address(array: NDArray[Any]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
 def add_upload(work: Work, buffer: Buffer, source: NDArray[Any]) -> None:
-    step = work.add(UPLOAD, (buffer, OVERWRITE), count=source.nbytes, host=_address(source))
+    step = work.add(UPLOAD, (buffer, OVERWRITE), count=source.nbytes, host=source)
     if not step.staged:
         work.keep.append(source)
         work.borrows = True
@@ -115,7 +110,7 @@ def add_upload(work: Work, buffer: Buffer, source: NDArray[Any]) -> None:
 
 def add_download(work: Work, buffer: Buffer, out: NDArray[Any] | None) -> NDArray[Any]:
     out = np.empty(buffer.shape, buffer.dtype) if out is None else out
-    work.add(DOWNLOAD, (buffer, READ), count=buffer.nbytes, host=_address(out))
+    work.add(DOWNLOAD, (buffer, READ), count=buffer.nbytes, host=out)
     work.keep.append(out)
     return out
 

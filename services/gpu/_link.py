@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -125,6 +126,16 @@ class Link:
         )
         fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
         return fence
+
+    def needs_fence(self, own: bool) -> bool:
+        """False only if a fence would succeed at once. Asking takes no trip to the runner."""
+        device, me = self.slot.device, this_party()
+        # In the order that work moves, so that none slips by.
+        if -1 in device.queue_marks() or not self.client.has_ended(own):
+            return True
+        if me.failures and device.unobserved(me, time.monotonic_ns())[0]:
+            return True
+        return not self.slot.admits(me)
 
     def raise_refused(self, since: int) -> None:
         """Raise the first unobserved failure among the commands that this thread has issued."""

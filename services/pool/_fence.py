@@ -24,26 +24,22 @@ def run_fenced(
 
     With `own`, wait only for what this thread sent, and not for the jobs beside it.
     """
-    before = slot.device.idle_marks()
     try:
         value = fn(held, *args, **kwargs)
         check_result(value)
     except BaseException as error:
         # Its memory is counted as free from now on, and its failures must not pass to the next job.
-        if (failure := _fence(slot, before, own)) is not None and type(failure) is not type(error):
+        if (failure := _fence(slot, own)) is not None and type(failure) is not type(error):
             add_note(error, f"Its device work failed too: {type(failure).__name__}: {failure}")
         raise
-    if (failure := _fence(slot, before, own)) is not None:
+    if (failure := _fence(slot, own)) is not None:
         raise failure
     return value
 
 
-def _fence(slot: Slot, before: list[int], own: bool) -> BaseException | None:
-    device = slot.device
-    if not isinstance(link := device.hardware, Link):
-        return None
-    # A fence costs several times what the rest of a job does, so a job that sent nothing has none.
-    if -1 not in before and device.idle_marks() == before:
+def _fence(slot: Slot, own: bool) -> BaseException | None:
+    # A fence costs several times what the rest of a job does.
+    if not isinstance(link := slot.device.hardware, Link) or not link.needs_fence(own):
         return None
     try:
         return link.fence(own).exception()

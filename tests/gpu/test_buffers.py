@@ -28,9 +28,10 @@ def test_bytes_come_back_unchanged_at_every_size(gpu, nbytes):
         np.float32(2.5),
         np.array([1 + 2j], "complex64"),
         np.array([(1, 2.0, (3, 4, 5))], RECORD),
+        np.array([1, 2], "datetime64[s]"),
         [[True, False]],
     ],
-    ids=["transposed", "reversed", "big-endian", "scalar", "complex", "record", "list"],
+    ids=["transposed", "reversed", "big-endian", "scalar", "complex", "record", "time", "list"],
 )
 def test_upload_keeps_the_values_and_the_shape(gpu, array):
     back = read(gpu.upload(array))

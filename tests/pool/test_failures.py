@@ -78,6 +78,43 @@ def test_failed_device_work_fails_its_job_and_no_later_one(make, host, service, 
         assert good.result() == 6
 
 
+def until_issued(gpu):
+    """A job that ends after this finds the runner idle, and so may do without a fence."""
+    until(lambda: -1 not in gpu._link.slot.device.queue_marks())
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_job_waits_for_work_that_has_left_the_mailbox(make, host, jobs):
+    pool, returned = make(1, jobs_per_device=jobs), []
+    buffer = host.zeros(8, "int32")
+    with testing.paused(host):
+        call = pool.spawn(lambda gpu: returned.extend([buffer.fill(1), until_issued(gpu)]))
+        until(returned.copy)
+        with pytest.raises(TimeoutError):
+            call.result(0.05)
+    call.result()
+    assert returned[0].done()
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize(
+    ("send", "error"),
+    [
+        (lambda gpu: gpu.empty(2**60, "uint8"), ga.OutOfMemoryError),
+        (lambda gpu: gpu.handle.spawn(lambda _: 1 / 0), ZeroDivisionError),
+        (trap, ga.DeviceFaultError),
+    ],
+    ids=["command", "call", "fault"],
+)
+def test_a_failure_that_is_over_before_its_job_returns_still_fails_it(make, jobs, send, error):
+    def job(gpu):
+        send(gpu)
+        until_issued(gpu)
+        until(lambda: not gpu.stats().in_flight)
+
+    assert isinstance(make(1, jobs_per_device=jobs).spawn(job).exception(), error)
+
+
 def test_pool_joins_a_device_of_any_kind(make, kind, service):
     ga.open("host:0", kind=kind)
     pool = make(1, service=service, jobs_per_device=2)

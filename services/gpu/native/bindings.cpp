@@ -39,6 +39,15 @@ void check(Engine& engine, Status status) {
   if (status != kOk) throw std::runtime_error(engine.backend->describe(status));
 }
 
+// A contiguous array's memory, which stays where it is while the array lives.
+std::byte* data_of(nb::handle array) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_SIMPLE) < 0) throw nb::python_error();
+  auto* data = static_cast<std::byte*>(buffer.buf);
+  PyBuffer_Release(&buffer);
+  return data;
+}
+
 // Repeats `attempt` as the device makes progress, without the GIL, until it succeeds or Ctrl-C.
 template <class Attempt>
 void persist(Engine& engine, Attempt attempt) {
@@ -96,12 +105,12 @@ void bind_step(nb::module_& m) {
       .def(
           "__init__",
           [](StepHandle* self, Client& client, int kind, Uses uses, std::size_t count,
-             nb::bytes params, std::uintptr_t host, nb::handle kernel,
+             nb::bytes params, nb::handle host, nb::handle kernel,
              std::array<std::uint32_t, 11> geometry, bool untracked, FailureHandle* failure) {
             auto step = std::make_shared<Step>();
             step->kind = Step::Kind(kind);
             step->count = count;
-            step->host = reinterpret_cast<std::byte*>(host);
+            if (!host.is_none()) step->host = data_of(host);
             if (failure) step->failure = failure->failure;
             if (untracked) ++(step->untracked = client.engine->heap)->untracked_steps;
             if (!kernel.is_none()) step->code = code_of(kernel);
@@ -120,13 +129,20 @@ void bind_step(nb::module_& m) {
             new (self) StepHandle{std::move(step)};
           },
           "client"_a, "kind"_a, "uses"_a, "count"_a = 0, "params"_a = nb::bytes("", 0),
-          "host"_a = 0, "kernel"_a = nb::none(), "geometry"_a = std::array<std::uint32_t, 11>{},
-          "untracked"_a = false, "failure"_a = nb::none())
+          "host"_a = nb::none(), "kernel"_a = nb::none(),
+          "geometry"_a = std::array<std::uint32_t, 11>{}, "untracked"_a = false,
+          "failure"_a = nb::none())
       .def_prop_ro("staged", [](StepHandle& self) { return bool(self.step->staged); })
       .def_prop_ro("freed", [](StepHandle& self) {
         return std::ranges::any_of(self.step->uses,
                                    [](Use& use) { return use.block->freed.load(); });
       });
+}
+
+nb::object post(Client& self, Ref<Command> command, nb::handle type) {
+  PyObject* call = self.send(std::move(command), reinterpret_cast<PyTypeObject*>(type.ptr()));
+  if (!call) throw nb::python_error();
+  return nb::steal(call);
 }
 
 nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued,
@@ -141,10 +157,43 @@ nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued
   extras.replayed = replayed;
   extras.timed = timed;
   if (!keep.is_none()) command->keep(keep.release().ptr());
-  PyObject* call_type = type.is_none() ? self.call_type.ptr() : type.ptr();
-  PyObject* call = self.send(std::move(command), reinterpret_cast<PyTypeObject*>(call_type));
-  if (!call) throw nb::python_error();
-  return nb::steal(call);
+  return post(self, std::move(command), type.is_none() ? nb::handle(self.call_type) : type);
+}
+
+// Makes it a step on the whole view. False if that has been freed.
+bool cover(Step& step, Step::Kind kind, const View& view, Use::Access access) {
+  step.kind = kind;
+  step.count = view.bytes;
+  step.uses.reset(1);
+  step.uses[0] = {view.lease->block->try_hold(), view.offset, -1, access};
+  return bool(step.uses[0].block);
+}
+
+// These two come with nearly every job, and Python takes several times as long to build them.
+
+void allocate(Client& self, const View& view, bool zeroed) {
+  auto command = Ref<Command>::adopt(new Command);
+  if (zeroed) {
+    auto allocation = std::make_shared<Step>(), fill = std::make_shared<Step>();
+    cover(*allocation, Step::kAllocate, view, Use::kOverwrite);
+    cover(*fill, Step::kFill, view, Use::kOverwrite);
+    fill->params.reset(1);
+    command->extended().steps = {std::move(allocation), std::move(fill)};
+  } else {
+    cover(command->only, Step::kAllocate, view, Use::kOverwrite);
+  }
+  post(self, std::move(command), self.call_type);
+}
+
+nb::object download(Client& self, const View& view, nb::handle array) {
+  const Block& block = *view.lease->block;
+  if (block.kind == Block::kForeign || block.exported.load()) return nb::none();
+  auto command = Ref<Command>::adopt(new Command);
+  if (!cover(command->only, Step::kDownload, view, Use::kRead)) return nb::none();
+  command->only.host = data_of(array);
+  command->extended();
+  command->keep(Py_NewRef(array.ptr()));
+  return post(self, std::move(command), self.call_type);
 }
 
 void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
@@ -196,6 +245,8 @@ void bind_client(nb::module_& m) {
       .def("send", send, "steps"_a, "keep"_a = nb::none(), "issued"_a = nb::none(),
            "foreign"_a = std::vector<std::uintptr_t>{}, "replayed"_a = false, "timed"_a = false,
            "type"_a = nb::none())
+      .def("allocate", allocate)
+      .def("download", download)
       .def("issue",
            [](Client& self, nb::handle call) {
              Command& command = command_of(call);
@@ -225,6 +276,13 @@ void bind_client(nb::module_& m) {
            [](Client& self) {
              std::int64_t issued = self.engine->issued();
              return self.engine->flight().idle() ? issued : -1;
+           })
+      .def("has_ended",
+           [](Client& self, bool own) {
+             Flight& flight = self.engine->flight();
+             std::uint64_t me = thread_serial();
+             if (!(own ? flight.is_clear_of(me) : flight.idle())) return false;
+             return !std::ranges::count(self.engine->unobserved(), me, &Engine::Unobserved::sender);
            })
       .def("failures",
            [](Client& self) {

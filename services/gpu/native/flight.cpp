@@ -7,7 +7,7 @@
 namespace ga {
 namespace {
 
-// Polling sleeps for an eighth of the time that nothing has happened, within these bounds: so a
+// Polling sleeps for a 32nd of the time that nothing has happened, within these bounds: so a
 // wait is overrun by a fraction of itself, and a long one costs next to no CPU.
 constexpr Nanos kShortestNap = 20 * kMicro;
 constexpr Nanos kLongestNap = kMilli;
@@ -132,6 +132,16 @@ std::uint64_t Flight::last_step_of(std::uint64_t sender, int stream) {
   auto is_theirs = [&](const Ref<Command>& command) { return command->sender == sender; };
   auto last = std::find_if(commands.rbegin(), commands.rend(), is_theirs);
   return last == commands.rend() ? 0 : (*last)->step;
+}
+
+bool Flight::is_clear_of(std::uint64_t sender) {
+  std::lock_guard lock(mutex_);
+  std::size_t listed = fences_.size();
+  for (const Lane& lane : lanes_) {
+    if (std::ranges::count(lane.commands, sender, &Command::sender)) return false;
+    listed += lane.commands.size();
+  }
+  return listed == commands_.load();  // The rest are being settled, and may be anyone's.
 }
 
 void Flight::attend(bool attending) {
@@ -363,7 +373,7 @@ void Flight::watch() {
     } else if (quiet < kWatcherSpin && spinner.spin(kWatcherSpin, [&] { return reap(); })) {
       last = now();
     } else {
-      signals.bell.sleep(idle() ? kLongestNap : std::clamp(quiet / 8, kShortestNap, kLongestNap),
+      signals.bell.sleep(idle() ? kLongestNap : std::clamp(quiet / 32, kShortestNap, kLongestNap),
                          called);
     }
   }

@@ -33,6 +33,8 @@ class Flight {
   std::pair<Event, std::uint64_t> marker_after(Stamp);
   // The step of the sender's last unfinished command on the stream, or 0.
   std::uint64_t last_step_of(std::uint64_t sender, int stream);
+  // True only if all of the sender's commands that were ever here have been settled.
+  bool is_clear_of(std::uint64_t sender);
   void destroy_events();
 
   // While the runner attends, it looks for finished work itself, and the thread stays out of the
