@@ -1,16 +1,28 @@
 #include "ticket.h"
 
+#include <sched.h>
+
 namespace ga {
 namespace {
 
 // Covers a small kernel's round trip, and an empty Python call's.
 constexpr Nanos kWaiterSpin = 60 * kMicro;
+// Covers kernels so short that waking up would be a large share of their time. Only a quarter of
+// the cores, and none on a small machine, are spent this way.
+constexpr Nanos kGpuSpin = kMilli;
+constexpr int kFewestCoresToSpare = 8;
 // A signal may be delivered to any thread, so a waiter must look for one.
 constexpr Nanos kSignalCheckInterval = 50 * kMilli;
 
 Watcher* const kFired = reinterpret_cast<Watcher*>(alignof(Watcher));
 
 thread_local Ticket* put_off = nullptr;
+
+std::atomic<int> spare_cores = [] {
+  cpu_set_t cpus;
+  int count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 0;
+  return count >= kFewestCoresToSpare ? count / 4 : 0;
+}();
 
 }  // namespace
 
@@ -66,10 +78,16 @@ void Ticket::drop_kept() {
 }
 
 void Ticket::sleep(Nanos longest) {
-  thread_local Spinner spinner;
-  if (spinner.spin(std::min(longest, kWaiterSpin), [this] { return done(); })) return;
+  thread_local Spinner brief, patient;
+  auto is_done = [this] { return done(); };
+  Nanos end = now() + longest;
+  if (brief.spin(std::min(longest, kWaiterSpin), is_done)) return;
+  if (has(kOnGpu) && !has(kSleepers)) {
+    if (spare_cores.fetch_sub(1) > 0) patient.spin(std::min(end - now(), kGpuSpin), is_done);
+    spare_cores.fetch_add(1);
+  }
   std::uint32_t state = state_.fetch_or(kSleepers) | kSleepers;
-  if (!(state & kDone)) futex_wait(state_, state, longest);
+  if (Nanos left = end - now(); left > 0 && !(state & kDone)) futex_wait(state_, state, left);
 }
 
 int Ticket::wait(Nanos longest, Bell* first) {

@@ -37,12 +37,13 @@ struct Watcher {
 class Ticket {
  public:
   enum Flag : std::uint32_t {
-    kStarted = 1,          // Too late to cancel.
-    kIssued = 2,           // No longer needs its runner.
-    kClaimed = 4,          // Someone is settling it.
-    kDone = 8,             //
-    kSleepers = 16,        // Someone waits in the kernel.
-    kCancelRequested = 32  //
+    kStarted = 1,           // Too late to cancel.
+    kIssued = 2,            // No longer needs its runner.
+    kClaimed = 4,           // Someone is settling it.
+    kDone = 8,              //
+    kSleepers = 16,         // Someone waits in the kernel.
+    kCancelRequested = 32,  //
+    kOnGpu = 64             // What it waits for needs none of the host's cores.
   };
 
   explicit Ticket(std::uint32_t flags = 0) : state_(flags) {}

@@ -216,6 +216,7 @@ void make_client(Client* self, nb::capsule table, std::string device, std::size_
                     mailbox.shared_from_this(),
                     nb::cast<Port*>(port),
                     queues,
+                    !engine->flight().is_told(),
                     port,
                     runner,
                     call_type,

@@ -26,6 +26,7 @@ void Lease::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject
 
 PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   Command& command = *owned;
+  if (on_gpu) command.set(Ticket::kOnGpu);
   if (engine->tracing()) command.sent_at = now();
   if (thread_local unsigned sent = 0; ++sent % 16 == 0 && engine->follows()) {
     command.cpu = sched_getcpu();

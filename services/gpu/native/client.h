@@ -48,6 +48,7 @@ struct Client {
   std::shared_ptr<Mailbox> mailbox;
   Port* port;
   bool queues;  // False on the lock kinds.
+  bool on_gpu;
   nb::object port_owner, runner, call_type, buffer_type;
   nb::object send_slowly;  // Does all that a plain post cannot: run inline, wait, or raise.
 };

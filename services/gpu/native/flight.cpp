@@ -7,7 +7,7 @@
 namespace ga {
 namespace {
 
-// Polling sleeps for a 32nd of the time that nothing has happened, within these bounds: so a
+// Polling sleeps for a 64th of the time that nothing has happened, within these bounds: so a
 // wait is overrun by a fraction of itself, and a long one costs next to no CPU.
 constexpr Nanos kShortestNap = 20 * kMicro;
 constexpr Nanos kLongestNap = kMilli;
@@ -373,7 +373,7 @@ void Flight::watch() {
     } else if (quiet < kWatcherSpin && spinner.spin(kWatcherSpin, [&] { return reap(); })) {
       last = now();
     } else {
-      signals.bell.sleep(idle() ? kLongestNap : std::clamp(quiet / 32, kShortestNap, kLongestNap),
+      signals.bell.sleep(idle() ? kLongestNap : std::clamp(quiet / 64, kShortestNap, kLongestNap),
                          called);
     }
   }
