@@ -49,7 +49,7 @@ class Engine(abc.ABC):
         self.stopped = False  # Whether it is too late for any job.
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
-        self._inbox: collections.deque[Job | Callable[[], None]] = collections.deque()
+        self._inbox: collections.deque[Job | Callable[[], object]] = collections.deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
@@ -125,7 +125,7 @@ class Engine(abc.ABC):
                 self.join(GRACE)
             raise
 
-    def post(self, action: Callable[..., None], *args: Any) -> None:
+    def post(self, action: Callable[..., object], *args: Any) -> None:
         """Have one of the pool's threads do something, under the lock."""
         self._inbox.append(functools.partial(action, *args))
         self.ring()

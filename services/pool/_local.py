@@ -297,18 +297,38 @@ class LocalEngine(Engine):
         else:
             detach(error)
         restarts = error is not None and fate is not Fate.OWN and station.site.kills
-        with self.lock:
+
+        def record() -> None:
             self._attempted(worker, job, value, error, fate)
             if restarts:
                 self._recovering(station, 1)
             else:
                 station.idle.append(worker)
-            self.read_inbox()
-            self._dispatch(time.monotonic())
+
+        self._locked(record)
         if restarts:
             # No job is given to the device meanwhile: another may be free sooner.
             _attempt(station.site.recover)
             self.post(self._recovered, worker)
+
+    def _locked(self, action: Callable[[], None]) -> None:
+        """Have it done under the lock, without ever queueing for that.
+
+        A worker that queued would get the lock before the GIL, and so make the next one queue,
+        for as long as there were jobs.
+        """
+        if self.lock.acquire(blocking=False):
+            try:
+                action()
+                self.read_inbox()
+                self._dispatch(time.monotonic())
+            finally:
+                self.lock.release()
+            return
+        done = Outcome()
+        self.post(action)
+        self.post(done._settle, None, None)
+        done._wait(None)  # So that this thread is the last to hold the job, and runs finalisers.
 
     def _recovered(self, worker: Worker) -> None:
         station = worker.station

@@ -332,6 +332,19 @@ def test_stats_and_repr_answer_while_every_worker_is_busy(make, gate):
     assert min(stats.wait_time, stats.run_time) > 0
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_worker_that_finds_the_lock_taken_leaves_its_jobs_end_to_the_holder(make, gate, fails):
+    pool = make(1)
+    call = pool.spawn(lambda gpu: 6 // gate(gpu, 0 if fails else 2))
+    gate.reached()
+    with pool._engine.lock:
+        gate.open()
+        until(lambda: pool._engine._inbox)
+        assert not call.done()
+    assert isinstance(call.exception(), ZeroDivisionError) if fails else call.result() == 3
+    assert pool.spawn(where).result() == "host:0"
+
+
 def test_duplicates_are_one_device(make):
     assert make(["host:1", ga.DeviceId("host", 1), "host:0"]).devices == ["host:1", "host:0"]
 
