@@ -186,8 +186,7 @@ void allocate(Client& self, const View& view, bool zeroed) {
 }
 
 nb::object download(Client& self, const View& view, nb::handle array) {
-  const Block& block = *view.lease->block;
-  if (block.kind == Block::kForeign || block.exported.load()) return nb::none();
+  if (view.lease->block->is_shared()) return nb::none();
   auto command = Ref<Command>::adopt(new Command);
   if (!cover(command->only, Step::kDownload, view, Use::kRead)) return nb::none();
   command->only.host = data_of(array);

@@ -105,8 +105,8 @@ bool pack_buffer(const Launcher& self, const Parameter& p, PyObject* value, Use&
   if (!nb::inst_ready(value)) return false;
   const View& view = *nb::inst_ptr<View>(value);
   Block& block = *view.lease->block;
-  if (block.heap != self.client->engine->heap || block.kind == Block::kForeign ||
-      block.exported.load(std::memory_order_relaxed) || (view.offset & (p.alignment - 1)) ||
+  if (block.heap != self.client->engine->heap || block.is_shared() ||
+      (view.offset & (p.alignment - 1)) ||
       !(p.types.empty() || std::ranges::count(p.types, view.type))) {
     return false;
   }

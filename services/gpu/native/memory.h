@@ -54,6 +54,8 @@ class Block {
   Ref<Block> end_lease();
   // By the lease, when it no longer looks at the block.
   void forget();
+  // Whether another library can reach it.
+  bool is_shared() const { return kind == kForeign || exported.load(); }
 
   const std::shared_ptr<Heap> heap;
   const Kind kind;

@@ -38,9 +38,7 @@ Status Streams::order(int stream, const Step& step) {
     for (const Use& use : step.uses) {
       Block& block = *use.block;
       visit(block, use.access != Use::kRead);
-      if (block.kind == Block::kForeign || block.exported.load(std::memory_order_relaxed)) {
-        visit(*shared_, use.access != Use::kRead);
-      }
+      if (block.is_shared()) visit(*shared_, use.access != Use::kRead);
     }
   };
 
