@@ -8,6 +8,7 @@
 #include "ending.h"
 #include "gate.h"
 #include "outcome.h"
+#include "packets.h"
 #include "waker.h"
 
 namespace ga {
@@ -129,12 +130,22 @@ void bind_notifier(nb::module_& m) {
   });
 }
 
+void bind_packets(nb::module_& m) {
+  m.def("await_readable", &packets::await_readable);
+  m.def("receive_now", [](int fd, std::size_t most) {
+    PyObject* packet = packets::receive_now(fd, most);
+    if (!packet) throw nb::python_error();
+    return nb::steal(packet);
+  });
+}
+
 void bind_process(nb::module_& m) {
   Notifier::current = new Notifier;
   pthread_atfork(nullptr, nullptr, [] {
     fork_count.fetch_add(1);
     Notifier::current = new Notifier;
     ending::forget_parent();
+    packets::waiters.store(0);
   });
   m.def("thread_serial", &thread_serial);
   m.def("force_exit_status", &ending::force_status);
@@ -172,6 +183,7 @@ NB_MODULE(_native, m) {
   bind_gate(m);
   bind_waker(m);
   bind_notifier(m);
+  bind_packets(m);
   bind_process(m);
   bind_services(m);
 }

@@ -1,14 +1,21 @@
-// What belongs to the whole process: forks, thread identities and the GIL.
+// What belongs to the whole process: cores, forks, thread identities and the GIL.
 #pragma once
 
 #include <Python.h>
 #include <cxxabi.h>
+#include <sched.h>
 
 #include <memory>
 
 #include "sync.h"
 
 namespace ga {
+
+// Those that the importing thread could run on.
+inline const int kCores = [] {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 0;
+}();
 
 // Goes up in each forked child.
 inline std::atomic<std::uint32_t> fork_count{0};

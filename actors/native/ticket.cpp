@@ -1,7 +1,5 @@
 #include "ticket.h"
 
-#include <sched.h>
-
 namespace ga {
 namespace {
 
@@ -18,11 +16,7 @@ Watcher* const kFired = reinterpret_cast<Watcher*>(alignof(Watcher));
 
 thread_local Ticket* put_off = nullptr;
 
-std::atomic<int> spare_cores = [] {
-  cpu_set_t cpus;
-  int count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 0;
-  return count >= kFewestCoresToSpare ? count / 4 : 0;
-}();
+std::atomic<int> spare_cores = kCores >= kFewestCoresToSpare ? kCores / 4 : 0;
 
 }  // namespace
 

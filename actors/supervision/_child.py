@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gpuactors._native import Outcome
+from gpuactors._native import Outcome, await_readable
 
 from .._call import Call
 from .._failures import Failed
@@ -28,13 +28,12 @@ from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
 from ._codec import Codec, unpack
-from ._express import Listener
 from ._ledger import LOADING, WAITING, Ledger
 from ._remote import pack_error, unsendable
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.
-_LINGER = 0.001
+_LINGER_MS = 1
 
 
 def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
@@ -58,7 +57,6 @@ class Server:
         self.express = express
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._link = link
-        self._listener = Listener(link)
         self._pid = os.getpid()
         self._lanes: list[Slot] = []
         self._latest: dict[int, int] = {}  # The last request seen on each line.
@@ -113,7 +111,8 @@ class Server:
         packet = None
         try:
             idle = not self.slot.runner.pending()
-            packet = self._receive() if idle and self._listener.wait(_LINGER) else None
+            if idle and await_readable(self._link.fileno(), _LINGER_MS):
+                packet = self._receive()
             if packet is not None and packet.op == Op.EXPRESS:
                 express, packet = packet, None
                 if self._accept(express):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import pickle
 import types
 from collections.abc import Callable, Container, Sequence
@@ -22,6 +23,10 @@ _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _filled: set[type] = set()
 received: set[type] = set()
 """Classes that came by value from another process."""
+
+# Every pickle of a function names the same few helpers, and cloudpickle is slow to look them up.
+_HELPERS_MODULES = "cloudpickle.", "gpuactors."
+_helpers: dict[int, object] = {id(marshal.loads): marshal.loads}
 
 served: list[DeviceHandle[Any]] = []
 """In a child, the handle of its service."""
@@ -104,23 +109,34 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._classes = classes
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in _helpers:
+            return NotImplemented
         kind = type(value)
         if kind is types.FunctionType:
             if (name := self._codec.methods.get(value)) is not None:
                 return method, (name,)
-        elif issubclass(kind, type):
+            return self._reduce_definition(value)
+        if kind is types.CodeType:
+            return _reduce_code(value)
+        if issubclass(kind, type):
             return self._reduce_class(value)
-        elif issubclass(kind, BaseException):
+        if issubclass(kind, BaseException):
             return _reduce_exception(value)
-        elif kind is DeviceHandle and value._target is self._codec.target:
+        if kind is DeviceHandle and value._target is self._codec.target:
             return _own_handle, (value._cast, value._timeout)
-        elif hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
+        if hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
             # Its pickle would start CUDA in the process that loaded it.
             raise TypeError(f"this {kind.__name__} is in GPU memory; copy it to the host first")
         return super().reducer_override(value)
 
+    def _reduce_definition(self, definition: Any) -> Any:
+        reduced = super().reducer_override(definition)
+        if reduced is NotImplemented and str(definition.__module__).startswith(_HELPERS_MODULES):
+            _helpers[id(definition)] = definition
+        return reduced
+
     def _reduce_class(self, cls: type) -> Any:
-        reduced = super().reducer_override(cls)
+        reduced = self._reduce_definition(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if cls in self._codec.known:
@@ -130,6 +146,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._classes.add(cls)
         make, args, state, _, _, fill = reduced
         return make, args, (fill, state), None, None, _fill_once
+
+
+def _reduce_code(code: types.CodeType) -> Any:
+    """Both ends are the same Python. This is faster, and keeps the file's name for tracebacks."""
+    try:
+        return marshal.loads, (marshal.dumps(code),)
+    except ValueError:
+        return NotImplemented  # Some tool has put an object among its constants.
 
 
 def _is_on_gpu(array: Any) -> bool:

@@ -9,45 +9,17 @@ Invariant: an answer that its caller does not finish with is still there for the
 from __future__ import annotations
 
 import collections
-import select
 import socket
 import time
 
-from ._wire import DONT_WAIT, PACKET_BYTES, Packet, parse
+from gpuactors._native import await_readable, receive_now
+
+from ._wire import PACKET_BYTES, Packet, parse
 
 PATIENCE = 0.01
 """How long a caller waits here before it leaves its answer to the keeper."""
 # After this long the keeper takes over unasked: Ctrl-C can stop a caller from asking.
 _LONGEST_ATTENDANCE = 1.0
-# Covers an empty call and the other side's wake-up, so that both can get back to spinning.
-_SPIN = 0.0002
-_MOST_MISSES = 10
-
-
-class Listener:
-    """Waits for a socket to be readable, by spinning at first for as long as that pays.
-
-    On busy cores a spinner only keeps the other process from running, so after each miss in a
-    row it skips twice as many spins. One thread uses it at a time.
-    """
-
-    def __init__(self, link: socket.socket) -> None:
-        self._poller = select.poll()
-        self._poller.register(link, select.POLLIN)
-        self._misses = self._skips = 0
-
-    def wait(self, seconds: float) -> bool:
-        if self._skips:
-            self._skips -= 1
-        else:
-            end = time.monotonic() + _SPIN
-            while time.monotonic() < end:
-                if self._poller.poll(0):
-                    self._misses = 0
-                    return True
-            self._misses = min(self._misses + 1, _MOST_MISSES)
-            self._skips = (1 << self._misses) // 8
-        return bool(self._poller.poll(seconds * 1000))
 
 
 class Express:
@@ -58,7 +30,6 @@ class Express:
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in self.socket, self.far_end:
             end.setblocking(True)
-        self._listener = Listener(self.socket)
 
     def __del__(self) -> None:
         if hasattr(self, "socket"):
@@ -76,10 +47,10 @@ class Express:
 
     def peek(self) -> Packet | None:
         """Wait a little for a packet. It stays unread until `discard`."""
-        self._listener.wait(PATIENCE)
+        await_readable(fd := self.socket.fileno(), round(PATIENCE * 1000))
         try:
             # All in C, so that Ctrl-C cannot fall between receiving it and keeping it.
-            self._unread.extend(map(self.socket.recv, (PACKET_BYTES,), (DONT_WAIT,)))
+            self._unread.extend(map(receive_now, (fd,), (PACKET_BYTES,)))
             data = self._unread[-1]
         except (OSError, IndexError):
             return None
@@ -112,7 +83,7 @@ class Express:
                 data = self._unread.popleft()
             except IndexError:
                 try:
-                    if not (data := self.socket.recv(PACKET_BYTES, DONT_WAIT)):
+                    if not (data := receive_now(self.socket.fileno(), PACKET_BYTES)):
                         break
                 except BlockingIOError:
                     break

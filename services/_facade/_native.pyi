@@ -108,6 +108,12 @@ def notifier_idle_mark() -> int: ...
 def notifier_take() -> tuple[Any, bool] | None:
     """An object, and whether to call it before dropping it."""
 
+def await_readable(fd: int, milliseconds: int, /) -> bool:
+    """Wait without the GIL, spinning at first if that has been paying. A signal may end it."""
+
+def receive_now(fd: int, most: int, /) -> bytes:
+    """Raises BlockingIOError if the socket is empty."""
+
 def thread_serial() -> int: ...
 def force_exit_status(status: int, /) -> None:
     """Whatever else happens, a normal exit ends with this status."""

@@ -81,6 +81,10 @@ class Engine(abc.ABC):
         """The threads that must move before a job, or the close, can end."""
         return ()
 
+    def _can_lie_unread(self, job: Job) -> bool:
+        """Whether nothing could become of it before a thread next reads the inbox unasked."""
+        return False
+
     @abc.abstractmethod
     def _open(self) -> None:
         """Start. `ready` is to be settled, now or later."""
@@ -149,8 +153,9 @@ class Engine(abc.ABC):
     def submit(self, job: Job) -> None:
         self.admit()
         self._inbox.append(job)
-        self.ring()
-        # Read after the append, so the dispatcher's last look at the inbox sees it or is seen here.
+        # Both are asked after the append, so a last look at the inbox sees it or is seen here.
+        if not self._can_lie_unread(job):
+            self.ring()
         if self.stopped and job.call._cancel():
             raise ClosedError(f"{self} is closed. Make a new pool.")
 

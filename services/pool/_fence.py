@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuactors.actors import DeviceId, Error
-from gpuactors.actors._internal import Slot, add_note, check_result, tasks, this_party
+from gpuactors.actors._internal import Slot, add_note, check_result, this_party
 
 from ..gpu._gpu import open_to_lend
 from ..gpu._link import Link
@@ -57,9 +57,12 @@ class PoolWorker:
 class _Wrapped:
     """A job's function, under its own name so that messages about it make sense."""
 
-    def __init__(self, task: tasks.Task) -> None:
-        self.fn = task.fn
-        self.__qualname__ = task.name
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        self.fn = fn
+        self.__qualname__ = name
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.fn, self.__qualname__)  # Faster than the default.
 
 
 class WorkerJob(_Wrapped):

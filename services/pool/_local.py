@@ -60,6 +60,7 @@ class LocalEngine(Engine):
         self.accounts = {name: station.account for name, station in self.stations.items()}
         self.schedule: Schedule[Job] = Schedule(list(self.stations.values()))
         self.summary = f"{', '.join(self.stations)}, {sites[0].summary}"
+        self._kills = sites[0].kills
         self._blame = Blame(self.schedule.places)
         self._threads: dict[Worker, threading.Thread] = {}
         self._gone: set[Worker] = set()
@@ -78,7 +79,7 @@ class LocalEngine(Engine):
         return name
 
     def check(self, options: Options) -> None:
-        if options.run_limit is not None and not self.workers[0].station.site.kills:
+        if options.run_limit is not None and not self._kills:
             raise ValueError(
                 'run_limit needs isolation="process", because a thread cannot be killed. '
                 "To only stop waiting, use result(timeout) and cancel()."
@@ -115,6 +116,14 @@ class LocalEngine(Engine):
         if isinstance(call, Job):
             return _deadlock.holders(self, call)
         return [worker.party for worker in self.workers if worker.job is not None]
+
+    def _can_lie_unread(self, job: Job) -> bool:
+        # A worker becomes idle, then reads the inbox. But jobs on threads may be waiting for this
+        # one, which only a pool with no unread news can find out.
+        if not self._kills or any(station.idle for station in self.stations.values()):
+            return False
+        may_fail_unrun = job.options.device or job.options.memory or job.needs()
+        return not may_fail_unrun
 
     def _too_big(self, options: Options) -> BaseException | None:
         stations = [s for s in self.stations.values() if options.device in (None, s.name)]

@@ -126,7 +126,7 @@ class Site(abc.ABC):
 
     def _for_service(self, task: tasks.Task) -> Any:
         # Calls gather into a batch by their function, so that must go as it is.
-        return task.fn if batching_of(task.fn) is not None else ServiceJob(task)
+        return task.fn if batching_of(task.fn) is not None else ServiceJob(task.fn, task.name)
 
 
 class ThreadSite(Site):
@@ -215,7 +215,7 @@ class ProcessSite(Site):
     def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
         child = self._child
         assert child is not None
-        fn = self._for_service(task) if self._service else WorkerJob(task)
+        fn = self._for_service(task) if self._service else WorkerJob(task.fn, task.name)
         try:
             call = child.spawn(fn, task.args, task.kwargs, run_limit=run_limit)
         except BaseException as refusal:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gpuactors as ga
-from support import PATIENCE, until
+from support import PATIENCE, in_threads, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -110,6 +110,45 @@ def test_crashed_job_is_retried_on_another_device(make):
     pool = make(2, isolation="process", retries=1)
     call = pool.spawn(lambda gpu: gpu.device_id.index or crash(gpu))
     assert call.result() == 1
+
+
+def wait_for(gpu, path):
+    path.with_suffix(".started").touch()
+    while not path.exists():
+        time.sleep(0.001)
+
+
+def test_job_that_cannot_run_ends_while_every_worker_is_busy(make, tmp_path):
+    pool = make(1, isolation="process")
+    failed = pool.spawn(lambda gpu: 1 / 0)
+    assert isinstance(failed.exception(PATIENCE), ZeroDivisionError)
+    busy = pool.spawn(wait_for, tmp_path / "go")
+    until((tmp_path / "go.started").exists)
+    assert isinstance(pool.spawn(pid, failed).exception(PATIENCE), ZeroDivisionError)
+    cancelled = pool.spawn(pid)
+    assert cancelled.cancel()
+    until(lambda: not pool.stats().pending)
+    assert not busy.done()
+    (tmp_path / "go").touch()
+
+
+def test_jobs_sent_while_every_worker_is_busy_are_counted_and_go_by_priority(make, tmp_path):
+    pool = make(1, isolation="process")
+    pool.spawn(wait_for, tmp_path / "go")
+    until((tmp_path / "go.started").exists)
+    low, high = (pool.options(priority=n).spawn(lambda _: time.monotonic()) for n in (0, 1))
+    assert pool.stats().pending == 2
+    (tmp_path / "go").touch()
+    assert high.result(PATIENCE) < low.result(PATIENCE)
+
+
+def test_job_sent_just_as_a_worker_becomes_idle_is_not_missed(make):
+    pool = make(1, isolation="process")
+
+    def send(index):
+        return [pool.spawn(lambda _, n: n, n).result(PATIENCE) for n in range(300)]
+
+    assert in_threads(2, send) == [[*range(300)]] * 2
 
 
 def test_running_job_sees_its_cancellation(make, tmp_path):

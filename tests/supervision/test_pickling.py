@@ -33,6 +33,34 @@ def test_exceptions_keep_their_type_their_fields_and_their_traceback(supervised)
     assert [*map(type, group.exceptions)] == [Picky, KeyError]
 
 
+def test_a_function_sent_by_value_shows_its_source_in_a_traceback(supervised):
+    error = supervised(Echo).spawn(lambda _: {}["absent"]).exception()
+    assert __file__ in str(error.__cause__)
+    assert 'lambda _: {}["absent"]' in str(error.__cause__)
+
+
+def test_a_function_is_copied_anew_for_each_call(supervised):
+    echo, seen = supervised(Echo), []
+
+    def note(_):
+        seen.append("there")
+        return seen
+
+    assert echo.submit_blocking(note) == ["there"]
+    seen.append("here")
+    assert echo.submit_blocking(note) == ["here", "there"]
+
+
+def test_a_function_may_have_any_object_among_its_constants(supervised):
+    def constant(_):
+        return "placeholder"
+
+    code = constant.__code__
+    constants = tuple(range(3) if c == "placeholder" else c for c in code.co_consts)
+    constant.__code__ = code.replace(co_consts=constants)
+    assert supervised(Echo).submit_blocking(constant) == range(3)
+
+
 def test_what_cannot_cross_fails_only_its_own_call(supervised):
     echo = supervised(Echo, restarts=0)
     with pytest.raises(TypeError, match=r"Echo\.echo, or one of its arguments, .*lock"):
