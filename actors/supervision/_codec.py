@@ -25,7 +25,6 @@ received: set[type] = set()
 """Classes that came by value from another process."""
 
 # Every pickle of a function names the same few helpers, and cloudpickle is slow to look them up.
-_HELPERS_MODULES = "cloudpickle.", "gpuactors."
 _helpers: dict[int, object] = {id(marshal.loads): marshal.loads}
 
 served: list[DeviceHandle[Any]] = []
@@ -115,7 +114,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType:
             if (name := self._codec.methods.get(value)) is not None:
                 return method, (name,)
-            return self._reduce_definition(value)
+            return self._reduce_function(value)
         if kind is types.CodeType:
             return _reduce_code(value)
         if issubclass(kind, type):
@@ -129,14 +128,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"this {kind.__name__} is in GPU memory; copy it to the host first")
         return super().reducer_override(value)
 
-    def _reduce_definition(self, definition: Any) -> Any:
-        reduced = super().reducer_override(definition)
-        if reduced is NotImplemented and str(definition.__module__).startswith(_HELPERS_MODULES):
-            _helpers[id(definition)] = definition
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        reduced = super().reducer_override(function)
+        if reduced is NotImplemented and str(function.__module__).startswith("cloudpickle."):
+            _helpers[id(function)] = function
         return reduced
 
     def _reduce_class(self, cls: type) -> Any:
-        reduced = self._reduce_definition(cls)
+        reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if cls in self._codec.known:
@@ -150,10 +149,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _reduce_code(code: types.CodeType) -> Any:
     """Both ends are the same Python. This is faster, and keeps the file's name for tracebacks."""
-    try:
-        return marshal.loads, (marshal.dumps(code),)
-    except ValueError:
-        return NotImplemented  # Some tool has put an object among its constants.
+    # A tool may have put any object among its constants. marshal refuses most, and makes bytes of
+    # those that have a buffer.
+    with contextlib.suppress(ValueError):
+        if marshal.loads(data := marshal.dumps(code)) == code:
+            return marshal.loads, (data,)
+    return NotImplemented
 
 
 def _is_on_gpu(array: Any) -> bool:

@@ -79,7 +79,7 @@ class Job(Entry):
 
     def needs(self) -> list[Call[Any]]:
         given = (*self.task.args, *self.task.kwargs.values())
-        return [value for value in given if isinstance(value, Call)]
+        return [value for value in given if _is_call(value)]
 
     def fill_in(self) -> BaseException | None:
         """Replace its Call arguments, which have ended, with their results; or say why not."""
@@ -151,5 +151,10 @@ class Broadcast:
         whole._owner = None
 
 
+def _is_call(argument: object) -> bool:
+    # `isinstance` would ask a proxy for its class, and so run user code under the pool's lock.
+    return issubclass(type(argument), Call)
+
+
 def _value_of(argument: Any) -> Any:
-    return argument.result() if isinstance(argument, Call) else argument
+    return argument.result() if _is_call(argument) else argument

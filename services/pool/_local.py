@@ -28,6 +28,9 @@ from ._schedule import Place, Schedule
 from ._sites import Fate, Site, name_of
 from ._stats import Account, DeviceHealth, DeviceReport
 
+# A worker takes these in while its device stands idle.
+_MOST_UNREAD = 64
+
 
 class Worker:
     def __init__(self, station: Station) -> None:
@@ -113,15 +116,18 @@ class LocalEngine(Engine):
         return task is not None and any(s.serves(t) for t in task.enclosing() for s in sites)
 
     def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
+        if self._inbox:
+            self.ring()  # The search needs every job taken in, and its caller looks again.
         if isinstance(call, Job):
             return _deadlock.holders(self, call)
         return [worker.party for worker in self.workers if worker.job is not None]
 
     def _can_lie_unread(self, job: Job) -> bool:
-        # A worker becomes idle, then reads the inbox. But jobs on threads may be waiting for this
-        # one, which only a pool with no unread news can find out.
-        if not self._kills or any(station.idle for station in self.stations.values()):
+        # Only with processes is the dispatcher woken for each job: their workers give up the GIL.
+        if not self._kills or len(self._inbox) > _MOST_UNREAD:
             return False
+        if any(station.idle for station in self.stations.values()):
+            return False  # A worker becomes idle first, and then reads the inbox.
         may_fail_unrun = job.options.device or job.options.memory or job.needs()
         return not may_fail_unrun
 

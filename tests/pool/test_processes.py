@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import cloudpickle
@@ -140,6 +141,37 @@ def test_jobs_sent_while_every_worker_is_busy_are_counted_and_go_by_priority(mak
     assert pool.stats().pending == 2
     (tmp_path / "go").touch()
     assert high.result(PATIENCE) < low.result(PATIENCE)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_argument_that_raises_when_asked_its_class_harms_no_other_job(make, isolation):
+    pool = make(1, isolation=isolation)
+    earlier = pool.spawn(lambda _: 1)
+    dead = weakref.proxy(set())
+    odd = pool.spawn(lambda _, proxy, n: [*proxy], dead, earlier)
+    assert "no longer exists" in str(odd.exception(PATIENCE))
+    assert pool.spawn(lambda _: 2).result(PATIENCE) == 2
+
+
+def test_pickling_that_waits_for_its_own_pool_is_a_deadlock(make):
+    pool = make(1, isolation="process")
+
+    class Asks:
+        def __reduce__(self):
+            return int, (pool.spawn(pid).result(PATIENCE),)
+
+    assert isinstance(pool.spawn(pid, Asks()).exception().__cause__, ga.DeadlockError)
+
+
+def test_long_backlog_is_taken_in_while_every_worker_is_busy(make, tmp_path):
+    pool = make(1, isolation="process")
+    pool.spawn(wait_for, tmp_path / "go")
+    until((tmp_path / "go.started").exists)
+    for _ in range(500):
+        pool.spawn(pid)
+    until(lambda: len(pool._engine.jobs) > 400)
+    assert pool.report()["host:0"].jobs == 0
+    (tmp_path / "go").touch()
 
 
 def test_job_sent_just_as_a_worker_becomes_idle_is_not_missed(make):

@@ -51,14 +51,15 @@ def test_a_function_is_copied_anew_for_each_call(supervised):
     assert echo.submit_blocking(note) == ["here", "there"]
 
 
-def test_a_function_may_have_any_object_among_its_constants(supervised):
+@pytest.mark.parametrize("value", [range(3), np.float64(1.5), (np.int32(7),)], ids=repr)
+def test_a_function_may_have_any_object_among_its_constants(supervised, value):
     def constant(_):
         return "placeholder"
 
     code = constant.__code__
-    constants = tuple(range(3) if c == "placeholder" else c for c in code.co_consts)
+    constants = tuple(value if c == "placeholder" else c for c in code.co_consts)
     constant.__code__ = code.replace(co_consts=constants)
-    assert supervised(Echo).submit_blocking(constant) == range(3)
+    assert repr(supervised(Echo).submit_blocking(constant)) == repr(value)
 
 
 def test_what_cannot_cross_fails_only_its_own_call(supervised):
