@@ -27,6 +27,7 @@ from ._waits import (
     wait,
 )
 from .supervision import start_supervisor
+from .supervision._snapshot import Snapshot
 
 if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
@@ -37,6 +38,7 @@ __all__ = [
     "Party",
     "Record",
     "Slot",
+    "Snapshot",
     "add_note",
     "batching_of",
     "blockers",

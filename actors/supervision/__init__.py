@@ -13,6 +13,8 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
     worker.spawn(fn, args, kwargs, run_limit=5)
                          Like `handle.spawn`, with a limit of its own. It never waits for room,
                          but may wait a moment for the answer of an idle child.
+    worker.snapshot(fn)  A copy made now, which `spawn` takes in place of a function that is not
+                         batched. It suits every supervisor of the same service and args.
     worker.restarts      Children replaced so far. It grows before their calls fail.
     worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
                          Those over their limit have TimeoutError. Bystanders have WorkerLostError,

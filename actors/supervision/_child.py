@@ -27,9 +27,10 @@ from .._slot import Slot
 from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
-from ._codec import Codec, unpack
+from ._codec import Codec
 from ._ledger import LOADING, WAITING, Ledger
 from ._remote import pack_error, unsendable
+from ._snapshot import unpack
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.
@@ -150,8 +151,10 @@ class Server:
             for lane in self._lanes:
                 lane.flush(None)
             return self.slot
-        busy = [answer.slot for answer in self.unanswered.copy().values()]
         task.cast = functools.partial(_instance_of, self.slot, task.cast)
+        if len(self._lanes) == 1:
+            return self._lanes[0]
+        busy = [answer.slot for answer in self.unanswered.copy().values()]
         return min(self._lanes, key=busy.count)
 
     def send(
@@ -278,7 +281,11 @@ def _task_of(packet: Packet) -> Task:
     else:
         fn, cast, args, kwargs = unpack(packet.parts())
     role = EXCLUSIVE if packet.op == Op.EXCLUSIVE else CALL
-    task = Task(_codec.method(fn) if type(fn) is str else fn, args, kwargs, role, False)
+    if type(fn) is str:
+        fn = _codec.method(fn)
+    elif type(fn) is tuple:
+        fn = unpack(fn)  # A snapshot's parts.
+    task = Task(fn, args, kwargs, role, False)
     task.cast = cast
     return task
 

@@ -7,7 +7,7 @@ import io
 import marshal
 import pickle
 import types
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any
 
 import cloudpickle
@@ -47,8 +47,10 @@ class Codec:
 
     def pack(self, value: object, classes: set[type] | None = None) -> Parcel:
         """Copy a value. The classes that go by value are added to `classes`."""
-        if _is_plain(value):
-            return Parcel([pickle.dumps(value, 5)])
+        return Parcel([pickle.dumps(value, 5)] if _is_plain(value) else self.split(value, classes))
+
+    def split(self, value: object, classes: set[type] | None = None) -> list[Part]:
+        """Its pickle, then views of its large buffers."""
         parts: list[Part] = [b""]
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -61,7 +63,7 @@ class Codec:
         file = io.BytesIO()
         _Pickler(file, self, classes, in_band).dump(value)
         parts[0] = file.getvalue()
-        return Parcel(parts)
+        return parts
 
     def dumps(self, value: object) -> bytes:
         file = io.BytesIO()
@@ -87,12 +89,11 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     """Whether it is small and needs none of our pickler, which is slow to set up."""
     kind = type(value)
     if kind is tuple and depth and len(value) <= 8:
-        return all(type(item) in _ATOMS or _is_plain(item, depth - 1) for item in value)
+        for item in value:  # A loop is quicker than `all`.
+            if type(item) not in _ATOMS and not _is_plain(item, depth - 1):
+                return False
+        return True
     return kind in _ATOMS or (kind is dict and not value)
-
-
-def unpack(parts: Sequence[Part]) -> Any:
-    return pickle.loads(parts[0], buffers=parts[1:])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

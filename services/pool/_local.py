@@ -110,6 +110,9 @@ class LocalEngine(Engine):
     def width(self) -> int:
         return len(self.workers)
 
+    def snapshot(self, fn: Any) -> Any:
+        return self.workers[0].station.site.snapshot(fn)
+
     def is_inside_service(self) -> bool:
         task = this_party().task
         sites = [station.site for station in self.stations.values()]

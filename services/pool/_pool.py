@@ -190,6 +190,8 @@ class Pool(Generic[S]):
     ) -> Results[T | JobFailure]:
         """Stream `fn(gpu, item)` for each item, to `for` or `async for`. Nothing runs until then.
 
+        With processes or Dask, `fn` and what it refers to are copied now, once for all the items.
+
         Args:
             ordered: False yields results as they finish.
             ahead: The most items to have read and not yet yielded. By default, 32 for each job
@@ -200,9 +202,10 @@ class Pool(Generic[S]):
         check_function(fn, "a job")
         engine = self._engine
         engine.admit()
+        shared = engine.snapshot(fn)
         return Results(
             engine,
-            lambda item: Job(engine, self._options, fn, (item,), {}),
+            lambda item: Job(engine, self._options, shared, (item,), {}),
             items,
             ordered=ordered,
             ahead=_AHEAD * engine.width() if ahead is None else _whole("ahead", ahead, 1),

@@ -17,7 +17,7 @@ from gpuactors.actors import (
     DeviceId,
     DeviceNotFoundError,
 )
-from gpuactors.actors._internal import batching_of, start_supervisor, tasks, this_party
+from gpuactors.actors._internal import Snapshot, batching_of, start_supervisor, tasks, this_party
 
 from ..gpu import Gpu
 from ..gpu._devices import device_info, devices, find_device
@@ -97,6 +97,10 @@ class Site(abc.ABC):
 
     def restarts(self) -> int:
         return 0
+
+    def snapshot(self, fn: Any) -> Any:
+        """What many jobs, on any of the pool's sites, are to have as that function."""
+        return fn
 
     def serves(self, task: tasks.Task) -> bool:
         """Whether that is a call on its service, in this process."""
@@ -215,7 +219,9 @@ class ProcessSite(Site):
     def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
         child = self._child
         assert child is not None
-        fn = self._for_service(task) if self._service else WorkerJob(task.fn, task.name)
+        fn: Any = task.fn
+        if type(fn) is not Snapshot:
+            fn = self._wrapped(task)
         try:
             call = child.spawn(fn, task.args, task.kwargs, run_limit=run_limit)
         except BaseException as refusal:
@@ -225,6 +231,14 @@ class ProcessSite(Site):
         if child.lost(call):
             return None, error, Fate.OVERRAN if isinstance(error, TimeoutError) else Fate.CRASHED
         return None, error, self._judge(error)
+
+    def snapshot(self, fn: Any) -> Any:
+        assert self._child is not None
+        wrapped = self._wrapped(tasks.Task(fn))
+        return fn if wrapped is fn else self._child.snapshot(wrapped)
+
+    def _wrapped(self, task: tasks.Task) -> Any:
+        return self._for_service(task) if self._service else WorkerJob(task.fn, task.name)
 
     def _judge(self, error: BaseException) -> Fate:
         assert self._child is not None

@@ -113,6 +113,62 @@ def test_crashed_job_is_retried_on_another_device(make):
     assert call.result() == 1
 
 
+def test_map_copies_its_function_when_called_and_each_job_starts_from_that_copy(make):
+    small, large = [0], np.zeros(1 << 18)
+    frozen = np.ones(1 << 18)
+    frozen.flags.writeable = False
+
+    def job(gpu, n):
+        small[0] += n
+        large[:] += n
+        return small[0], large.mean(), frozen.flags.writeable
+
+    results = make(2, isolation="process").map(job, range(6))
+    small[0] = large[:] = 100
+    assert list(results) == [(n, n, False) for n in range(6)]
+
+
+def test_map_refuses_at_once_a_function_that_cannot_be_copied(make):
+    pool, lock = make(1, isolation="process"), threading.Lock()
+    with pytest.raises(TypeError, match=r"<lambda> cannot be sent to another process.*lock"):
+        pool.map(lambda gpu, n: lock, range(3))
+    assert pool.stats().jobs == 0
+
+
+def test_map_keeps_its_functions_name_and_classes_across_a_restart(make):
+    class Point:
+        pass
+
+    def trial(gpu, point):
+        if point is None:
+            crash(gpu)
+        return isinstance(point, Point), Point()
+
+    items = [None, Point(), threading.Lock()]
+    lost, (recognised, point), refused = make(1, isolation="process").map(
+        trial, items, return_failures=True
+    )
+    assert isinstance(lost.error, ga.WorkerLostError)
+    assert (recognised, type(point)) == (True, Point)
+    assert "trial, or one of its arguments" in str(refused.error)
+
+
+class Batcher(ga.GpuService):
+    @ga.batched(max_size=3, max_wait=10 * PATIENCE)
+    def size(self, items):
+        return [len(items)] * len(items)
+
+    def visit(self, n):
+        self.visits = getattr(self, "visits", 0) + n
+        return self.visits
+
+
+def test_map_reaches_a_services_plain_and_batched_methods(make):
+    pool = make(1, service=Batcher, isolation="process", jobs_per_device=3)
+    assert sorted(pool.map(Batcher.visit, [1] * 3)) == [1, 2, 3]
+    assert list(pool.map(Batcher.size, range(6))) == [3] * 6
+
+
 def wait_for(gpu, path):
     path.with_suffix(".started").touch()
     while not path.exists():
