@@ -27,7 +27,6 @@ from ._waits import (
     wait,
 )
 from .supervision import start_supervisor
-from .supervision._snapshot import Snapshot
 
 if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
@@ -38,7 +37,6 @@ __all__ = [
     "Party",
     "Record",
     "Slot",
-    "Snapshot",
     "add_note",
     "batching_of",
     "blockers",

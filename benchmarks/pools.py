@@ -45,6 +45,11 @@ def by_map(pool):
     return lambda count: pool.map(lambda _, n: n + 1, range(count))
 
 
+def with_lists(pool):
+    """Numbers let a map reuse its function's pickle. Lists do not, and nor does `spawn`."""
+    return lambda count: pool.map(lambda _, box: box[0] + 1, ([n] for n in range(count)))
+
+
 def fenced(pool):
     """An empty job needs no fence. This one does."""
     cells = pool.broadcast(lambda gpu: gpu.empty(1, "int64")).result()
@@ -112,6 +117,9 @@ def overhead(isolation, count):
         if isolation == "thread":
             took = microseconds_per_job(fenced(pool), count // 5)
             found.append(row(f"{name}, plus a fill and a fence", "gpuactors", took, "µs"))
+        else:
+            took = microseconds_per_job(with_lists(pool), count)
+            found.append(row(f"{name}, pickling the function each time", "gpuactors", took, "µs"))
     if importlib.util.find_spec("distributed"):
         # In a process of its own: Dask leaves threads behind, which would slow the later rows.
         command = [sys.executable, __file__, "--dask", isolation]

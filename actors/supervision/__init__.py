@@ -10,11 +10,10 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
     worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
     worker.ready         A Call: the first child has built the service, or why it could not.
     worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
-    worker.spawn(fn, args, kwargs, run_limit=5)
-                         Like `handle.spawn`, with a limit of its own. It never waits for room,
-                         but may wait a moment for the answer of an idle child.
-    worker.snapshot(fn)  A copy made now, which `spawn` takes in place of a function that is not
-                         batched. It suits every supervisor of the same service and args.
+    worker.spawn(fn, args, kwargs, run_limit=5, memo=[])
+                         Like `handle.spawn`, with a limit of its own, for a function that has been
+                         checked. It never waits for room, but may wait a moment for the answer of
+                         an idle child. Calls that share a memo may share one copy of `fn`.
     worker.restarts      Children replaced so far. It grows before their calls fail.
     worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
                          Those over their limit have TimeoutError. Bystanders have WorkerLostError,

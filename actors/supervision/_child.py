@@ -27,10 +27,9 @@ from .._slot import Slot
 from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
-from ._codec import Codec
+from ._codec import Codec, unpack
 from ._ledger import LOADING, WAITING, Ledger
 from ._remote import pack_error, unsendable
-from ._snapshot import unpack
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.
@@ -281,11 +280,9 @@ def _task_of(packet: Packet) -> Task:
     else:
         fn, cast, args, kwargs = unpack(packet.parts())
     role = EXCLUSIVE if packet.op == Op.EXCLUSIVE else CALL
-    if type(fn) is str:
-        fn = _codec.method(fn)
-    elif type(fn) is tuple:
-        fn = unpack(fn)  # A snapshot's parts.
-    task = Task(fn, args, kwargs, role, False)
+    if type(fn) is bytes:
+        fn = pickle.loads(fn)
+    task = Task(_codec.method(fn) if type(fn) is str else fn, args, kwargs, role, False)
     task.cast = cast
     return task
 

@@ -7,7 +7,7 @@ import io
 import marshal
 import pickle
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import cloudpickle
@@ -47,9 +47,21 @@ class Codec:
 
     def pack(self, value: object, classes: set[type] | None = None) -> Parcel:
         """Copy a value. The classes that go by value are added to `classes`."""
-        return Parcel([pickle.dumps(value, 5)] if _is_plain(value) else self.split(value, classes))
+        return Parcel([pickle.dumps(value, 5)] if _is_plain(value) else self._split(value, classes))
 
-    def split(self, value: object, classes: set[type] | None = None) -> list[Part]:
+    def recall(self, fn: object, args: object, memo: list[bytes]) -> object:
+        """The function's pickle, made once for each memo; or the function, if that will not do.
+
+        Other arguments may be objects that it refers to, and only one pickle keeps them the same.
+        """
+        if not _is_plain(args):
+            return fn
+        if not memo:
+            first, *buffers = self._split(fn, None)
+            memo.append(b"" if buffers or len(first) > INLINE_BYTES else bytes(first))
+        return memo[0] or fn
+
+    def _split(self, value: object, classes: set[type] | None) -> list[Part]:
         """Its pickle, then views of its large buffers."""
         parts: list[Part] = [b""]
 
@@ -94,6 +106,10 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
                 return False
         return True
     return kind in _ATOMS or (kind is dict and not value)
+
+
+def unpack(parts: Sequence[Part]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -21,11 +21,10 @@ from .._failures import add_note, detach
 from .._ids import ServiceId
 from . import _process
 from ._book import Book
-from ._codec import Codec
+from ._codec import Codec, unpack
 from ._ledger import LOADING, RUNNING, WAITING, Ledger
 from ._link import Link, Request
 from ._remote import caused_by, unpack_error
-from ._snapshot import unpack
 from ._wire import DONT_WAIT, EMPTY, Op, Packet, Parcel, receive
 
 # The pause before a restart doubles with each child in a row that completes no call.

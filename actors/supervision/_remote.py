@@ -8,8 +8,7 @@ import pickle
 import traceback
 
 from .._errors import Error
-from ._codec import Codec, bare_exception
-from ._snapshot import unpack
+from ._codec import Codec, bare_exception, unpack
 from ._wire import Packet, Parcel
 
 

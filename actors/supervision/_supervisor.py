@@ -30,7 +30,6 @@ from ._keeper import Keeper, greeting_for
 from ._ledger import RUNNING, Ledger
 from ._link import Request
 from ._remote import unsendable
-from ._snapshot import Snapshot
 from ._wire import EMPTY, Op
 
 # The ledger has lines for max_pending calls, up to a point, and for those that pass that limit.
@@ -125,27 +124,21 @@ class Supervisor(Target):
 
     def spawn(
         self,
-        fn: Any,
+        fn: Callable[..., Any],
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
         *,
         run_limit: float | None = None,
+        memo: list[bytes] | None = None,
     ) -> Call[Any]:
-        make = Task if type(fn) is Snapshot else self.handle._task
-        request = self._request_for(make(fn, args, kwargs or {}, CALL, False))
+        make = Task if batching_of(fn) is None else self.handle._task  # Which checks the item.
+        request = self._request_for(make(fn, args, kwargs or {}, CALL, False), memo)
         request.sender = None  # No flush will come for its failure.
         if run_limit is not None:
             request.limit = run_limit
         if not self._went_express(request, None):
             self._post(request, bounded=False)
         return request
-
-    def snapshot(self, fn: Callable[..., Any]) -> Snapshot:
-        name = Task(fn).name
-        try:
-            return Snapshot(name, self._codec.split(fn))
-        except Exception as error:
-            raise unsendable(name, error) from error
 
     def lost(self, call: Call[Any]) -> bool:
         return isinstance(call, Request) and call.lost
@@ -214,20 +207,20 @@ class Supervisor(Target):
         now = time.monotonic_ns()
         _failures.raise_first(*_failures.unobserved(this_party(), self._book, (), now))
 
-    def _request_for(self, task: Task) -> Request:
+    def _request_for(self, task: Task, memo: list[bytes] | None = None) -> Request:
         """Copy the task, and make the copy its call."""
         self._admit()
         codec, name = self._codec, task.name
-        fn: Any = task.fn
+        fn: object = task.fn
         if type(fn) is types.FunctionType:
             fn = codec.methods.get(fn, fn)
-        elif type(fn) is Snapshot:
-            fn = fn.parts  # Plain, as a method's name is, and so quick to pack.
         try:
             if task.role is not EXCLUSIVE and batching_of(task.fn) is not None:
                 op, parcel = Op.BATCHED, codec.pack((codec.dumps((fn, task.cast)), task.args))
             else:
                 op = Op.EXCLUSIVE if task.role is EXCLUSIVE else Op.CALL
+                if memo is not None:
+                    fn = codec.recall(fn, (*task.args, task.kwargs), memo)
                 parcel = codec.pack((fn, task.cast, task.args, task.kwargs))
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error

@@ -15,7 +15,6 @@ from typing import Any
 import attrs
 
 from gpuactors.actors import ClosedError, DeviceId, WorkerLostError
-from gpuactors.actors._internal import Snapshot, tasks
 
 from . import _dask_worker
 from ._engine import Engine, no_device_left
@@ -98,10 +97,6 @@ class DaskEngine(Engine):
     def report(self) -> dict[str, DeviceReport]:
         closed = self.closed._done()
         return {name: one.report(0, closed, None) for name, one in self.accounts.copy().items()}
-
-    def snapshot(self, fn: Any) -> Any:
-        name = tasks.Task(fn).name
-        return Snapshot(name, [_dask_worker.pack(fn, name, "a Dask worker")])
 
     def running(self) -> list[Job]:
         return []  # Dask does not tell a client when a task starts.

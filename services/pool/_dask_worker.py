@@ -81,7 +81,7 @@ def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
         site = _site(token, recipe, worker)
         task = tasks.Task(*pickle.loads(job))
         name, start = task.name, time.monotonic()
-        value, error, fate = site.attempt(task, None)
+        value, error, fate = site.attempt(task, None, None)
         if error is None:
             packed = pack(value, f"the result of {name}", "the client")
         else:

@@ -73,10 +73,6 @@ class Engine(abc.ABC):
     def width(self) -> int:
         """How many jobs can run at once."""
 
-    @abc.abstractmethod
-    def snapshot(self, fn: Any) -> Any:
-        """What a map's jobs are to have as that function: if it must be copied, one copy."""
-
     def is_inside_service(self) -> bool:
         """Whether the calling thread is running a call on one of its services."""
         return False

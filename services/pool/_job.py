@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 T_co = TypeVar("T_co", covariant=True)
+Memo = list[bytes]
+"""Where the jobs of one map keep their function's pickle."""
 
 
 @attrs.frozen(kw_only=True)
@@ -48,7 +50,7 @@ class Job(Entry):
 
     __slots__ = (
         *("attempts", "call", "device", "engine", "gate", "on_end", "options", "remote", "since"),
-        *("devices_lost", "name", "task"),
+        *("devices_lost", "memo", "name", "task"),
     )
 
     def __init__(
@@ -58,10 +60,12 @@ class Job(Entry):
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        memo: Memo | None = None,
     ) -> None:
         super().__init__(options.priority, options.memory)
         self.engine = engine
         self.options = options
+        self.memo = memo
         self.call: Call[Any] = PoolCall(self)
         self.task = tasks.Task(fn, args, kwargs)  # What `check_cancelled` finds.
         self.task.call = self.call

@@ -28,7 +28,7 @@ from ._schedule import Place, Schedule
 from ._sites import Fate, Site, name_of
 from ._stats import Account, DeviceHealth, DeviceReport
 
-# A worker takes these in while its device stands idle.
+# How many jobs may wait in the inbox for a worker, whose device is idle while it takes them in.
 _MOST_UNREAD = 64
 
 
@@ -110,9 +110,6 @@ class LocalEngine(Engine):
     def width(self) -> int:
         return len(self.workers)
 
-    def snapshot(self, fn: Any) -> Any:
-        return self.workers[0].station.site.snapshot(fn)
-
     def is_inside_service(self) -> bool:
         task = this_party().task
         sites = [station.site for station in self.stations.values()]
@@ -126,7 +123,7 @@ class LocalEngine(Engine):
         return [worker.party for worker in self.workers if worker.job is not None]
 
     def _can_lie_unread(self, job: Job) -> bool:
-        # Only with processes is the dispatcher woken for each job: their workers give up the GIL.
+        # Beside jobs on threads, which keep the GIL, the dispatcher wakes rarely as it is.
         if not self._kills or len(self._inbox) > _MOST_UNREAD:
             return False
         if any(station.idle for station in self.stations.values()):
@@ -309,7 +306,7 @@ class LocalEngine(Engine):
 
     def _run(self, worker: Worker, job: Job) -> None:
         station = worker.station
-        value, error, fate = station.site.attempt(job.task, job.options.run_limit)
+        value, error, fate = station.site.attempt(job.task, job.options.run_limit, job.memo)
         if error is None:
             job.task.forget()  # The arguments' finalisers must not run under the lock.
         else:

@@ -23,7 +23,7 @@ from gpuactors.actors import Call, DeadlockError, DeviceId
 from gpuactors.actors._internal import check_function, check_timeout, wait, wait_async
 
 from ._engine import GRACE, Engine, no_device_left
-from ._job import Broadcast, Job, Options
+from ._job import Broadcast, Job, Memo, Options
 from ._local import LocalEngine
 from ._results import JobFailure, Results
 from ._sites import ProcessSite, ThreadSite, choose
@@ -190,8 +190,6 @@ class Pool(Generic[S]):
     ) -> Results[T | JobFailure]:
         """Stream `fn(gpu, item)` for each item, to `for` or `async for`. Nothing runs until then.
 
-        With processes or Dask, `fn` and what it refers to are copied now, once for all the items.
-
         Args:
             ordered: False yields results as they finish.
             ahead: The most items to have read and not yet yielded. By default, 32 for each job
@@ -202,10 +200,10 @@ class Pool(Generic[S]):
         check_function(fn, "a job")
         engine = self._engine
         engine.admit()
-        shared = engine.snapshot(fn)
+        memo: Memo = []
         return Results(
             engine,
-            lambda item: Job(engine, self._options, shared, (item,), {}),
+            lambda item: Job(engine, self._options, fn, (item,), {}, memo),
             items,
             ordered=ordered,
             ahead=_AHEAD * engine.width() if ahead is None else _whole("ahead", ahead, 1),

@@ -17,12 +17,13 @@ from gpuactors.actors import (
     DeviceId,
     DeviceNotFoundError,
 )
-from gpuactors.actors._internal import Snapshot, batching_of, start_supervisor, tasks, this_party
+from gpuactors.actors._internal import batching_of, start_supervisor, tasks, this_party
 
 from ..gpu import Gpu
 from ..gpu._devices import device_info, devices, find_device
 from ..gpu._gpu import open_to_lend
 from ._fence import PoolWorker, ServiceJob, WorkerJob, run_fenced
+from ._job import Memo
 
 if TYPE_CHECKING:
     from gpuactors.actors._internal import Supervisor
@@ -85,7 +86,7 @@ class Site(abc.ABC):
     def open(self) -> None: ...
 
     @abc.abstractmethod
-    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+    def attempt(self, task: tasks.Task, run_limit: float | None, memo: Memo | None) -> Attempt:
         """Run a job to the end of its device work. It does not raise."""
 
     @abc.abstractmethod
@@ -97,10 +98,6 @@ class Site(abc.ABC):
 
     def restarts(self) -> int:
         return 0
-
-    def snapshot(self, fn: Any) -> Any:
-        """What many jobs, on any of the pool's sites, are to have as that function."""
-        return fn
 
     def serves(self, task: tasks.Task) -> bool:
         """Whether that is a call on its service, in this process."""
@@ -150,7 +147,7 @@ class ThreadSite(Site):
             name = f"pool {uuid.uuid4().hex[:12]}"
             self._handle = DeviceHandle(self._service, self.device_id, args=self._args, name=name)
 
-    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+    def attempt(self, task: tasks.Task, run_limit: float | None, memo: Memo | None) -> Attempt:
         if (reason := self.broken()) is not None:
             return None, reason, Fate.WRONGED
         me = this_party()
@@ -216,14 +213,12 @@ class ProcessSite(Site):
         self.memory = device_info(self.device_id).memory
         child.ready.result()
 
-    def attempt(self, task: tasks.Task, run_limit: float | None) -> Attempt:
+    def attempt(self, task: tasks.Task, run_limit: float | None, memo: Memo | None) -> Attempt:
         child = self._child
         assert child is not None
-        fn: Any = task.fn
-        if type(fn) is not Snapshot:
-            fn = self._wrapped(task)
+        fn = self._for_service(task) if self._service else WorkerJob(task.fn, task.name)
         try:
-            call = child.spawn(fn, task.args, task.kwargs, run_limit=run_limit)
+            call = child.spawn(fn, task.args, task.kwargs, run_limit=run_limit, memo=memo)
         except BaseException as refusal:
             return None, refusal, self._judge(refusal)
         if (error := self._follow(task, call)) is None:
@@ -231,14 +226,6 @@ class ProcessSite(Site):
         if child.lost(call):
             return None, error, Fate.OVERRAN if isinstance(error, TimeoutError) else Fate.CRASHED
         return None, error, self._judge(error)
-
-    def snapshot(self, fn: Any) -> Any:
-        assert self._child is not None
-        wrapped = self._wrapped(tasks.Task(fn))
-        return fn if wrapped is fn else self._child.snapshot(wrapped)
-
-    def _wrapped(self, task: tasks.Task) -> Any:
-        return self._for_service(task) if self._service else WorkerJob(task.fn, task.name)
 
     def _judge(self, error: BaseException) -> Fate:
         assert self._child is not None

@@ -81,15 +81,6 @@ def test_same_jobs_run_on_the_workers(make, client):
     assert sum(device.jobs for device in pool.report().values()) == pool.stats().jobs == 33
 
 
-def test_map_copies_its_function_when_called(make, client):
-    pool, base, lock = make("host:0", isolation=client), [10], threading.Lock()
-    results = pool.map(lambda _, n: base[0] + n, range(3))
-    base[0] = 20
-    assert list(results) == [10, 11, 12]
-    with pytest.raises(TypeError, match="<lambda> cannot be sent to a Dask worker"):
-        pool.map(lambda _, n: lock, range(3))
-
-
 def test_failures_keep_their_type_and_are_retried_on_another_worker(make, client):
     pool = make("host:0", isolation=client, retries=1)
     [failure] = pool.map(lambda _, n: 1 / n, [0], return_failures=True)

@@ -113,43 +113,60 @@ def test_crashed_job_is_retried_on_another_device(make):
     assert call.result() == 1
 
 
-def test_map_copies_its_function_when_called_and_each_job_starts_from_that_copy(make):
-    small, large = [0], np.zeros(1 << 18)
-    frozen = np.ones(1 << 18)
-    frozen.flags.writeable = False
+@pytest.mark.parametrize("size", [1, 1 << 18])
+def test_each_job_of_a_map_starts_from_a_fresh_copy_of_its_variables(make, size):
+    numbers, array = [0], np.zeros(size)
 
     def job(gpu, n):
-        small[0] += n
-        large[:] += n
-        return small[0], large.mean(), frozen.flags.writeable
+        numbers[0] += n
+        array[:] += n
+        return numbers[0], array.mean()
 
-    results = make(2, isolation="process").map(job, range(6))
-    small[0] = large[:] = 100
-    assert list(results) == [(n, n, False) for n in range(6)]
+    assert list(make(2, isolation="process").map(job, range(6))) == [(n, n) for n in range(6)]
 
 
-def test_map_refuses_at_once_a_function_that_cannot_be_copied(make):
+def test_function_is_copied_once_for_each_map_of_plain_items(make):
+    copies = []
+
+    class Counted:
+        def __reduce__(self):
+            copies.append(self)
+            return int, (len(copies),)
+
+    def job(gpu, item):
+        return counted
+
+    pool, counted = make(1, isolation="process"), Counted()
+    assert list(pool.map(job, [0, "a", (1.5, None)])) == [1, 1, 1]
+    assert list(pool.map(job, range(2))) == [2, 2]
+
+
+def test_item_stays_the_object_that_the_function_refers_to(make):
+    nothing = object()
+    names = {0: "plain", nothing: "nothing", pid: "pid"}
+    found = make(1, isolation="process").map(lambda gpu, item: names[item], names)
+    assert list(found) == ["plain", "nothing", "pid"]
+
+
+def test_function_that_cannot_be_copied_fails_each_job_of_its_map(make):
     pool, lock = make(1, isolation="process"), threading.Lock()
-    with pytest.raises(TypeError, match=r"<lambda> cannot be sent to another process.*lock"):
-        pool.map(lambda gpu, n: lock, range(3))
-    assert pool.stats().jobs == 0
+    failures = pool.map(lambda gpu, n: lock, range(2), return_failures=True)
+    assert ["cannot be sent" in str(failure.error) for failure in failures] == [True, True]
 
 
 def test_map_keeps_its_functions_name_and_classes_across_a_restart(make):
     class Point:
         pass
 
-    def trial(gpu, point):
-        if point is None:
+    def trial(gpu, item):
+        if item is None:
             crash(gpu)
-        return isinstance(point, Point), Point()
+        return Point()
 
-    items = [None, Point(), threading.Lock()]
-    lost, (recognised, point), refused = make(1, isolation="process").map(
-        trial, items, return_failures=True
-    )
+    items = [None, 0, threading.Lock()]
+    lost, point, refused = make(1, isolation="process").map(trial, items, return_failures=True)
     assert isinstance(lost.error, ga.WorkerLostError)
-    assert (recognised, type(point)) == (True, Point)
+    assert type(point) is Point
     assert "trial, or one of its arguments" in str(refused.error)
 
 
