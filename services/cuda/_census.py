@@ -12,6 +12,7 @@ from typing import Any
 
 from gpuactors.actors import DeviceNotFoundError
 
+from ..gpu._devices import visible_devices
 from ._driver import bindings, has_driver, initialise, ok
 
 _PATIENCE = 120  # Seconds. A driver's first start on a large machine can take most of a minute.
@@ -32,13 +33,15 @@ def ask_driver() -> list[dict[str, Any]]:
         cu = initialise()
     except DeviceNotFoundError:
         return []
+    # Only the second version tells MIG instances apart. cuda-bindings 13 gives it the plain name.
+    get_uuid = getattr(cu, "cuDeviceGetUuid_v2", None) or cu.cuDeviceGetUuid
     found = []
     for ordinal in range(ok(cu.cuDeviceGetCount())):
         device = ok(cu.cuDeviceGet(ordinal))
         found.append(
             {
                 "name": ok(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode().strip(),
-                "uuid": str(uuid.UUID(bytes=bytes(ok(cu.cuDeviceGetUuid(device)).bytes))),
+                "uuid": str(uuid.UUID(bytes=bytes(ok(get_uuid(device)).bytes))),
                 "memory": ok(cu.cuDeviceTotalMem(device)),
             }
         )
@@ -64,6 +67,7 @@ def _ask_child(_settings: object) -> list[dict[str, Any]]:
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
         said = getattr(error, "stderr", None) or error
         raise DeviceNotFoundError(
-            f"the process that asks the driver for its GPUs failed. Check nvidia-smi.\n{said}"
+            f"the process that asks the driver for its GPUs failed, and {visible_devices()}. "
+            f"Check nvidia-smi.\n{said}"
         ) from error
     return found

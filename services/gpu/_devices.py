@@ -5,7 +5,8 @@ from __future__ import annotations
 import numbers
 import os
 import re
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex
 
 import attrs
 
@@ -13,8 +14,6 @@ from gpuactors.actors import DeviceId, DeviceNotFoundError
 
 if TYPE_CHECKING:
     from ._backend import Backend
-
-DeviceName = DeviceId | str | int | None
 
 PARTITION = "green"
 partitions: dict[DeviceId, tuple[int, int]] = {}
@@ -31,6 +30,24 @@ class DeviceInfo:
     name: str
     uuid: str | None
     memory: int
+
+
+class TorchDevice(Protocol):
+    """A `torch.device`, for type checkers that lack PyTorch."""
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
+DeviceName = DeviceId | DeviceInfo | TorchDevice | str | SupportsIndex | None
+
+
+def visible_devices() -> str:
+    """A clause for any error about a missing GPU: `CUDA_VISIBLE_DEVICES is '0,1'`."""
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"CUDA_VISIBLE_DEVICES is {'unset' if value is None else repr(value)}"
 
 
 def devices() -> list[DeviceInfo]:
@@ -51,7 +68,11 @@ def find_device(device: DeviceName) -> DeviceId:
     if device is None:
         device = os.environ.get("GPUACTORS_DEVICE", "").strip() or "cuda:0"
     if isinstance(device, numbers.Integral) and not isinstance(device, bool):
-        device = str(device)
+        device = str(int(device))
+    elif isinstance(device, DeviceInfo):
+        device = device.id
+    elif isinstance(device, getattr(sys.modules.get("torch"), "device", ())):
+        device = _torch_name(device)
     if isinstance(device, str):
         device = device.strip()
         if device == "auto":
@@ -68,12 +89,23 @@ def find_device(device: DeviceName) -> DeviceId:
     return found
 
 
+def _torch_name(device: Any) -> str:
+    if device.type == "cpu":
+        return f"host:{device.index or 0}"
+    cuda = sys.modules["torch"].cuda
+    if device.type == "cuda" and device.index is None and cuda.is_initialized():
+        return f"cuda:{cuda.current_device()}"  # Where PyTorch would put a tensor.
+    return f"{device.type}:{device.index or 0}"
+
+
 def _find_uuid(given: str, prefix: str) -> DeviceId:
     gpus = devices()
     matches = [gpu.id for gpu in gpus if gpu.uuid and gpu.uuid.lower().startswith(prefix)]
     if len(matches) != 1:
         known = ", ".join(f"{gpu.id} is {gpu.uuid}" for gpu in gpus) or "it shows none"
-        raise DeviceNotFoundError(f"{given} matches {len(matches)} of the driver's GPUs: {known}.")
+        raise DeviceNotFoundError(
+            f"{given} matches {len(matches)} of the driver's GPUs: {known}. {visible_devices()}."
+        )
     return matches[0]
 
 
@@ -85,8 +117,8 @@ def device_info(device: DeviceId) -> DeviceInfo:
     ordinal, gpus = cuda_ordinal(device), devices()
     if ordinal is None or ordinal >= len(gpus):
         raise DeviceNotFoundError(
-            f"there is no {device}: the driver shows {len(gpus)} GPUs. "
-            'Check CUDA_VISIBLE_DEVICES, or use "host:0" to run on the CPU.'
+            f"there is no {device}: the driver shows {len(gpus)} GPUs, and {visible_devices()}. "
+            'Use one that gpuactors.devices() lists, or "host:0" to run on the CPU.'
         )
     return attrs.evolve(gpus[ordinal], id=device)
 
