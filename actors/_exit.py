@@ -74,6 +74,11 @@ def exit_timeout() -> float:
     return _seconds(os.environ.get("GPUACTORS_EXIT_TIMEOUT", "").strip())
 
 
+def is_draining() -> bool:
+    """True from the first moment of an exit, or of a signal's drain."""
+    return _refusing
+
+
 def check_open(what: object) -> None:
     """Raise if it is too late to start anything. Accepted work may, while the drain can see it."""
     if _refusing:

@@ -8,13 +8,19 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from gpuactors._native import Failure
 
 from . import _errors, _notifier
+from ._inspection import add_note as add_note
+from ._inspection import as_call_failure as as_call_failure
+from ._inspection import detach as detach
+from ._inspection import frames_of
+from ._inspection import name_of as name_of
+from ._inspection import text_of as text_of
+from ._inspection import traceback_of as traceback_of
 from ._waits import Party
 
 # A thread that never flushes must not gather failures for ever. They are logged either way.
@@ -88,7 +94,7 @@ class Failed:
 
     def __init__(self, error: BaseException, record: Record | None = None) -> None:
         self.error = error
-        self.traceback = error.__traceback__
+        self.traceback = frames_of(error)
         self.record = record
         if record is not None:
             _held.add(weakref.ref(record, _held.discard))
@@ -97,7 +103,7 @@ class Failed:
         if self.record is not None:
             self.record.observe()
         # Every raise adds the waiter's frames; start each from the same place.
-        return self.error.with_traceback(self.traceback)
+        return BaseException.with_traceback(self.error, self.traceback)
 
     def __del__(self) -> None:
         if self.record is not None:
@@ -154,57 +160,3 @@ def raise_first(records: list[Record], first: Failed | None) -> None:
             raise first.take()
         finally:
             del first  # This frame is now part of the exception.
-
-
-def detach(error: BaseException) -> BaseException:
-    """Make an exception's tracebacks keep their text but not their frames' variables.
-
-    Those variables may be device buffers. Clearing the frames is not enough: a frame also holds
-    its function's closure, and its callers.
-    """
-    for member in _family(error):
-        if isinstance(member, AttributeError):
-            vars(AttributeError)["obj"].__set__(member, None)  # A subclass may refuse assignment.
-        places = []
-        traceback = member.__traceback__
-        while traceback is not None:
-            places.append((traceback.tb_frame, traceback.tb_lineno or 0))
-            traceback = traceback.tb_next
-        for frame, line in reversed(places):
-            traceback = types.TracebackType(traceback, _blank(frame, line), 0, line)
-        BaseException.with_traceback(member, traceback)
-    return error
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """As the method of that name, which a frozen exception refuses."""
-    vars(error).setdefault("__notes__", []).append(note)
-
-
-def _family(error: BaseException) -> Iterator[BaseException]:
-    seen = set()
-    pending: list[BaseException | None] = [error]
-    while pending:
-        member = pending.pop()
-        if member is not None and id(member) not in seen:
-            seen.add(id(member))
-            yield member
-            pending += [member.__cause__, member.__context__]
-            if isinstance(member, BaseExceptionGroup):
-                pending += member.exceptions
-
-
-def _stand_in() -> Iterator[None]:
-    yield
-
-
-def _blank(frame: types.FrameType, line: int) -> types.FrameType:
-    code = frame.f_code
-    blank = _stand_in.__code__.replace(
-        co_filename=code.co_filename,
-        co_name=code.co_name,
-        co_qualname=code.co_qualname,
-        co_firstlineno=line,
-    )
-    made: types.FrameType = types.FunctionType(blank, frame.f_globals)().gi_frame
-    return made

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
-from types import CoroutineType, FunctionType
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MOST_WRAPPERS = 100  # `__wrapped__` may lead in a circle.
+_CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 _REMEDY = "nothing would await it. Use a plain function; async code can `await handle.run(fn)`."
 
 
@@ -19,6 +23,32 @@ def check_function(fn: object, role: str) -> None:
         raise TypeError(f"{role} must be callable, and {fn!r} is not. Pass the function itself.")
     if is_async:
         raise TypeError(f"{getattr(fn, '__qualname__', fn)} is async, and as {role} {_REMEDY}")
+
+
+def is_generator_function(fn: Any, *, wrapped: bool = True) -> bool:
+    """Looks through partials, bound methods, callable objects and `functools.wraps`.
+
+    A wrapper may return something else, such as a list. Without `wrapped`, True is certain.
+    """
+    if type(fn) is FunctionType and not fn.__dict__:
+        return bool(fn.__code__.co_flags & inspect.CO_GENERATOR)
+    with contextlib.suppress(Exception):
+        for _ in range(_MOST_WRAPPERS):
+            if isinstance(fn, functools.partial):
+                fn = fn.func
+            elif type(fn) is MethodType:
+                fn = fn.__func__
+            elif type(fn) is FunctionType:
+                if fn.__code__.co_flags & inspect.CO_GENERATOR:
+                    return True
+                if not wrapped or fn.__code__ is _CONTEXT_MANAGER:
+                    return False
+                fn = fn.__dict__["__wrapped__"]
+            elif type(call := type(fn).__call__) is FunctionType:
+                fn = getattr(fn, "__dict__", {}).get("__wrapped__", call) if wrapped else call
+            else:
+                break
+    return False
 
 
 def check_result(value: Any) -> None:

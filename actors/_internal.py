@@ -7,11 +7,22 @@ from . import _notifier as notifier
 from . import _task as tasks
 from ._batching import batching_of
 from ._call import forked
+from ._checks import seconds, whole_number
 from ._device import OnFull
-from ._failures import Record, add_note, claim_first, detach
-from ._functions import check_function, check_result
+from ._failures import Record, claim_first
+from ._functions import check_function, check_result, is_generator_function
 from ._handle import handle_of
 from ._holding import holding
+from ._inspection import (
+    add_note,
+    as_call_failure,
+    detach,
+    is_instance,
+    name_of,
+    text_of,
+    traceback_of,
+    type_name,
+)
 from ._join import chain, derive
 from ._loops import wait as wait_async
 from ._slot import Slot
@@ -38,6 +49,7 @@ __all__ = [
     "Record",
     "Slot",
     "add_note",
+    "as_call_failure",
     "batching_of",
     "blockers",
     "chain",
@@ -52,12 +64,20 @@ __all__ = [
     "forked",
     "handle_of",
     "holding",
+    "is_generator_function",
+    "is_instance",
+    "name_of",
     "notifier",
     "parties",
+    "seconds",
     "start_supervisor",
     "tasks",
+    "text_of",
     "this_party",
     "time_left",
+    "traceback_of",
+    "type_name",
     "wait",
     "wait_async",
+    "whole_number",
 ]
