@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +16,19 @@ from ..gpu._signature import Image
 from ..gpu._source import Source
 from ._census import ask_driver
 from ._compiler import compile_source
-from ._driver import OUT_OF_MEMORY, DriverError, current, initialise, ok
+from ._driver import OUT_OF_MEMORY, DriverError, beside_captures, current, initialise, ok
 from ._library import CudaLibrary
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
 _POOL_RESERVE = 512 << 20
+_PROBE_BYTES = 1 << 20
 _LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
 
 # The primary context is retained once and for good, as the CUDA runtime does: other libraries
 # share it, and memory that was lent to them outlives the server.
 _contexts: dict[int, Any] = {}
+_peer_verdicts: dict[tuple[int, int], bool] = {}  # By the source's ordinal and the reader's.
 _loop_steps: dict[int, int] = {}
 _shared_streams: dict[tuple[int, int], int] = {}
 
@@ -41,7 +46,8 @@ def primary_context(ordinal: int) -> Any:
             "or newer is needed. Update the driver."
         )
     if ordinal not in _contexts:
-        _contexts[ordinal] = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(ordinal))))
+        with beside_captures():
+            _contexts[ordinal] = ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(ordinal))))
     return _contexts[ordinal]
 
 
@@ -121,13 +127,43 @@ class CudaDevice:
         if reader.ordinal == self.ordinal:
             return True
         with current(self._context) as cu:
-            if not self._pool or not ok(cu.cuDeviceCanAccessPeer(reader.ordinal, self.ordinal)):
+            reaches = ok(cu.cuDeviceCanAccessPeer(reader.ordinal, self.ordinal))
+            if not (self._pool and reader._pool and reaches):
                 return False
             access = cu.CUmemAccessDesc()
             access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
             access.location.id = reader.ordinal
             access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            return not int(cu.cuMemPoolSetAccess(self._pool, [access], 1)[0])
+            if int(cu.cuMemPoolSetAccess(self._pool, [access], 1)[0]):
+                return False
+        if (pair := (self.ordinal, reader.ordinal)) not in _peer_verdicts:
+            try:
+                _peer_verdicts[pair] = self.copies_arrive_at(reader)
+            except DriverError:
+                return False  # Perhaps only for want of memory, so ask again next time.
+        return _peer_verdicts[pair]
+
+    def copies_arrive_at(self, reader: CudaDevice) -> bool:
+        """Try one copy. Behind an IOMMU, the driver can report peer access and lose the data."""
+        sent, got = os.urandom(_PROBE_BYTES), bytearray(_PROBE_BYTES)
+        with self._scratch() as (cu, stream, source):
+            ok(cu.cuMemcpyHtoDAsync(source, sent, _PROBE_BYTES, stream))
+            ok(cu.cuStreamSynchronize(stream))
+            with reader._scratch() as (cu, stream, target):
+                ok(cu.cuMemcpyAsync(target, source, _PROBE_BYTES, stream))
+                ok(cu.cuMemcpyDtoHAsync(got, target, _PROBE_BYTES, stream))
+                ok(cu.cuStreamSynchronize(stream))
+        return got == sent
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[tuple[Any, Any, Any]]:
+        """The driver with this context current, a stream, and memory from the pool."""
+        with current(self._context) as cu, contextlib.ExitStack() as stack:
+            stream = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            stack.callback(cu.cuStreamDestroy, stream)
+            memory = ok(cu.cuMemAllocFromPoolAsync(_PROBE_BYTES, self._pool, stream))
+            stack.callback(cu.cuMemFreeAsync, memory, stream)
+            yield cu, stream, memory
 
     def compile(self, source: Source) -> Image:
         return compile_source(source, self._arch)

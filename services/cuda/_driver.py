@@ -72,13 +72,25 @@ def ok(result: tuple[Any, ...]) -> Any:
 @contextlib.contextmanager
 def current(context: Any) -> Iterator[Any]:
     """Make a context current, and put the caller's own back afterwards."""
+    with beside_captures() as driver:
+        ok(driver.cuCtxPushCurrent(context))
+        try:
+            yield driver
+        finally:
+            driver.cuCtxPopCurrent()
+
+
+@contextlib.contextmanager
+def beside_captures() -> Iterator[Any]:
+    """Keep this thread's calls from being refused by, and spoiling, any capture of a graph."""
     from cuda.bindings import driver
 
-    ok(driver.cuCtxPushCurrent(context))
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = ok(driver.cuThreadExchangeStreamCaptureMode(relaxed))
     try:
         yield driver
     finally:
-        driver.cuCtxPopCurrent()
+        driver.cuThreadExchangeStreamCaptureMode(before)
 
 
 def ordinal_of(address: int) -> int | None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Loan, dlpack_offer
+from gpuactors.actors._internal import notifier
 
 from . import _frameworks
 from ._dtypes import name_of
@@ -15,8 +18,24 @@ if TYPE_CHECKING:
     from ._buffer import Buffer
 
 # DLPack's numbers for devices, and for NumPy's kinds of dtype.
-CPU, CUDA = 1, 2
+CPU, CUDA, PINNED = 1, 2, 3
 KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+
+
+class _LoanBesideJax:
+    """JAX may let go of an array while its work on it is still queued."""
+
+    def __init__(self, loan: Loan, ordinal: int | None) -> None:
+        self._end = functools.partial(_end_after_jax, loan, ordinal)
+
+    def __del__(self) -> None:
+        # Not from here: JAX drops arrays while it holds locks of its own.
+        if notifier.is_serving():
+            notifier.defer(self._end)
+
+
+def _end_after_jax(loan: Loan, ordinal: int | None) -> None:
+    _frameworks.follow_jax(ordinal)
 
 
 def dlpack_device(buffer: Buffer) -> tuple[int, int]:
@@ -58,7 +77,7 @@ def to_interface(buffer: Buffer) -> dict[str, Any]:
     }
 
 
-def _lend(buffer: Buffer, asked: list[int]) -> Loan:
+def _lend(buffer: Buffer, asked: list[int]) -> object:
     """Return once the consumer's streams wait for all earlier work on the buffer."""
     if buffer._kind == MODULE:
         raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
@@ -66,10 +85,13 @@ def _lend(buffer: Buffer, asked: list[int]) -> Loan:
     # The consumer's own handle may be gone by the time it lets go; these are known to last.
     lasting = {} if link.ordinal is None else _frameworks.current_streams(link.ordinal)
     streams = [] if link.ordinal is None else list({*asked, *lasting})
+    beside_jax = link.ordinal is not None and "jax" in sys.modules
+    if beside_jax:
+        lasting.setdefault(LEGACY_STREAM, None)
     try:
         loan = Loan(buffer, list(lasting), lasting)
     except KeyError:
         raise freed() from None
     step = make_step(link, TOUCH, [(buffer, -1, UPDATE)])
     link.hand_over([step], streams, keep=lasting, until_done=not asked or link.ordinal is None)
-    return loan
+    return _LoanBesideJax(loan, link.ordinal) if beside_jax else loan

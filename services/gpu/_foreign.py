@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,8 @@ from gpuactors._native import dlpack_accept
 
 from ._buffer import Buffer
 from ._dtypes import DType, as_dtype
-from ._export import CPU, CUDA, KINDS
-from ._frameworks import LEGACY_STREAM, portable
+from ._export import CPU, CUDA, KINDS, PINNED
+from ._frameworks import LEGACY_STREAM, portable, torch_device
 from ._refusals import Code, shown
 from ._work import FOREIGN
 
@@ -71,6 +72,7 @@ def _library_of(array: object) -> str:
 def _by_dlpack(link: Link, array: Any, library: str) -> Buffer:
     try:
         kind, index = map(int, array.__dlpack_device__())
+        kind = CPU if kind == PINNED else kind
         _check_place(link, library, index if kind in (CUDA, _CUDA_MANAGED) else None, kind)
         if library == "torch":
             if array.is_neg():
@@ -81,10 +83,12 @@ def _by_dlpack(link: Link, array: Any, library: str) -> Buffer:
         options = {} if link.ordinal is None else {"stream": stream}
         if library == "jax" and link.ordinal is None:
             array.block_until_ready()
-        try:
-            capsule = array.__dlpack__(max_version=(1, 0), copy=False, **options)
-        except TypeError:  # From before DLPack 1.0.
-            capsule = array.__dlpack__(**options)
+        switches = library == "torch" and link.ordinal is not None
+        with torch_device(index) if switches else contextlib.nullcontext():
+            try:
+                capsule = array.__dlpack__(max_version=(1, 0), copy=False, **options)
+            except TypeError:  # From before DLPack 1.0.
+                capsule = array.__dlpack__(**options)
         owner, address, count, code, bits, contiguous, read_only = dlpack_accept(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
         raise Code.NOT_A_BUFFER(

@@ -1,4 +1,4 @@
-"""The current streams of PyTorch and CuPy. Neither is ever imported from here."""
+"""The streams, devices and caches of PyTorch, CuPy and JAX. None is ever imported from here."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,7 +48,61 @@ def current_stream(library: str, ordinal: int) -> Streams:
 def current_streams(ordinal: int) -> Streams:
     """Where this thread may use a buffer that it has exported."""
     streams = current_stream("torch", ordinal) | current_stream("cupy", ordinal)
-    return streams or {LEGACY_STREAM: None}
+    return streams if streams and not uses_jax() else {LEGACY_STREAM: None, **streams}
+
+
+def uses_jax() -> bool:
+    """Whether JAX has started. Asking it anything else would start it, and take most of the GPU."""
+    bridge = _loaded("jax._src.xla_bridge", "backends_are_initialized")
+    return bridge is not None and bool(bridge.backends_are_initialized())
+
+
+def follow_jax(ordinal: int | None) -> None:
+    """Make the legacy stream wait for JAX's unfinished work on the device; on the host, wait here.
+
+    JAX does not show its streams. But any work that can matter leads to an array that is alive.
+    """
+    if not uses_jax():
+        return
+    jax = sys.modules["jax"]
+    for array in jax.live_arrays("cpu" if ordinal is None else None):
+        with contextlib.suppress(RuntimeError):  # It was donated or failed, which JAX reports.
+            if array.is_ready():
+                continue
+            if ordinal is not None and len(array.devices()) == 1:
+                with contextlib.suppress(RuntimeError, TypeError, BufferError):  # An odd dtype.
+                    array.__dlpack__(stream=LEGACY_STREAM)
+                    continue
+            array.block_until_ready()
+
+
+def any_in_use() -> bool:
+    torch = _loaded("torch", "cuda")
+    return bool((torch and torch.cuda.is_initialized()) or _loaded("cupy", "cuda") or uses_jax())
+
+
+def jax_default_device(ordinal: int) -> AbstractContextManager[object]:
+    """JAX alone does not take its device from CUDA's current context."""
+    if (jax := _loaded("jax", "default_device")) and (ordinal or uses_jax()):
+        for device in jax.local_devices():
+            if device.platform == "gpu" and device.local_hardware_id == ordinal:
+                chosen: AbstractContextManager[object] = jax.default_device(device)
+                return chosen
+    return contextlib.nullcontext()
+
+
+def torch_device(ordinal: int) -> AbstractContextManager[object]:
+    """PyTorch exports a tensor only while the tensor's GPU is the thread's current one."""
+    chosen: AbstractContextManager[object] = sys.modules["torch"].cuda.device(ordinal)
+    return chosen
+
+
+def empty_caches() -> None:
+    """Give the driver back the memory that PyTorch and CuPy keep for reuse."""
+    if (torch := _loaded("torch", "cuda")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if cupy := _loaded("cupy", "cuda"):
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def streams_for(ordinal: int | None, buffers: Iterable[Buffer]) -> Streams:

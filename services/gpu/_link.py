@@ -76,6 +76,7 @@ class Link:
             Call,
             Buffer,
             self._send_slowly,
+            self.ordinal or 0,
         )
 
     def check_open(self) -> None:
@@ -88,6 +89,8 @@ class Link:
         line. So with one, this returns only once that library's streams wait for the command.
         """
         shared = [buffer for buffer in work.buffers if buffer._origin or buffer._exported]
+        if any(buffer._exported for buffer in shared):
+            _frameworks.follow_jax(self.ordinal)
         streams = _frameworks.streams_for(self.ordinal, shared) if shared else {}
         keep = (work.keep, streams) if work.keep or streams else None
         if shared and patient:

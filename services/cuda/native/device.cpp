@@ -53,6 +53,19 @@ void Device::destroy_stream(Stream stream) {
   if (stream != shared_) cu_.cuStreamDestroy(stream);
 }
 
+bool Device::is_capturing(Stream stream) {
+  // The legacy stream answers this while any blocking stream is capturing.
+  constexpr Status kImplicitCapture = 906;
+  int state = 0;
+  Status status = cu_.cuStreamIsCapturing(stream, &state);
+  return status == kImplicitCapture || (status == kOk && state != 0);
+}
+
+Status Device::synchronize(Stream stream) {
+  if (!stream) return cu_.cuCtxSynchronize();
+  return is_capturing(stream) ? kOk : cu_.cuStreamSynchronize(stream);
+}
+
 Status Device::create_event(bool timed, Event* out) {
   return cu_.cuEventCreate(out, timed ? 0 : kNoTiming);
 }

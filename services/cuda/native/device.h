@@ -30,6 +30,8 @@ class Device final : public Backend {
   Status wait(Stream stream, Event event) override {
     return cu_.cuStreamWaitEvent(stream, event, 0);
   }
+  bool is_capturing(Stream) override;
+  Status synchronize(Stream) override;
 
   Status create_event(bool timed, Event* out) override;
   void destroy_event(Event event) override { cu_.cuEventDestroy(event); }
@@ -39,7 +41,6 @@ class Device final : public Backend {
 
   Status allocate(std::size_t bytes, Address* out) override;
   void free(Address) override;
-  void synchronize() override { cu_.cuCtxSynchronize(); }
   void trim() override {
     if (pool_) cu_.cuMemPoolTrimTo(pool_, 0);
   }

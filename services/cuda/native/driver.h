@@ -51,6 +51,7 @@ struct WhileNode {  // CUgraphNodeParams, holding CUDA_CONDITIONAL_NODE_PARAMS
   X(cuGreenCtxStreamCreate, 12050, Stream*, Handle, unsigned, int)                               \
   X(cuStreamDestroy, 4000, Stream)                                                               \
   X(cuStreamSynchronize, 2000, Stream)                                                           \
+  X(cuStreamIsCapturing, 10000, Stream, int*)                                                    \
   X(cuStreamWaitEvent, 3020, Stream, Event, unsigned)                                            \
   X(cuEventCreate, 2000, Event*, unsigned)                                                       \
   X(cuEventDestroy, 4000, Event)                                                                 \

@@ -20,10 +20,12 @@ using Status = int;
 inline constexpr Status kOk = 0;
 inline constexpr Status kInvalidValue = 1;
 inline constexpr Status kOutOfMemory = 2;
+inline constexpr Status kNoThread = 304;
 inline constexpr Status kNotReady = 600;
 inline constexpr Status kAssert = 710;
 inline constexpr Status kLaunchFailed = 719;
 inline constexpr Status kNotSupported = 801;
+inline constexpr Status kCapturing = 900;
 
 // A sticky error ends the device: from then on every call that returns a Status returns it.
 constexpr bool is_sticky(Status s) {
@@ -74,6 +76,11 @@ class Backend {
   virtual void destroy_stream(Stream) = 0;
   // Later work on the stream waits for what the event had captured at the time of this call.
   virtual Status wait(Stream, Event) = 0;
+  // Whether using the stream now would join or spoil another library's capture of a graph.
+  virtual bool is_capturing(Stream) { return false; }
+  // Waits for another library's stream, unless it is capturing. Null waits for the whole device,
+  // which spoils any capture on it.
+  virtual Status synchronize(Stream) { return kOk; }
 
   // An event may be recorded again, or destroyed, while a stream still waits on it.
   virtual Status create_event(bool timed, Event* out) = 0;
@@ -88,8 +95,6 @@ class Backend {
   // Aligned to 256 bytes and usable on any stream at once. Freed only when no work uses it.
   virtual Status allocate(std::size_t bytes, Address* out) = 0;
   virtual void free(Address) = 0;
-  // Waits for all work on the device, other libraries' too.
-  virtual void synchronize() {}
   // Gives back whatever it has been keeping for reuse.
   virtual void trim() {}
   virtual Status allocate_pinned(std::size_t bytes, void** out) = 0;

@@ -25,9 +25,6 @@ struct Pinned {
   void* memory;
 };
 
-// The engine whose service stream this thread's commands go to, while it runs a GpuService call.
-thread_local std::uintptr_t serving = 0;
-
 Command& command_of(nb::handle call) {
   Message& message = ticket_of(call);
   if (!message.native) throw nb::type_error("not a device command");
@@ -36,6 +33,12 @@ Command& command_of(nb::handle call) {
 
 void check(Engine& engine, Status status) {
   if (status == kOutOfMemory) throw std::bad_alloc();
+  if (status == kNoThread) {
+    nb::object closed = nb::module_::import_("gpuactors.actors").attr("ClosedError");
+    PyErr_Format(closed.ptr(), "no thread could be started for %s. Check `ulimit -u` and `-v`.",
+                 engine.options.device.c_str());
+    throw nb::python_error();
+  }
   if (status != kOk) throw std::runtime_error(engine.backend->describe(status));
 }
 
@@ -152,7 +155,7 @@ nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued
   Command::Extras& extras = command->extended();
   extras.steps.reserve(steps.size());
   for (nb::handle step : steps) extras.steps.push_back(nb::cast<StepHandle&>(step).step);
-  for (std::uintptr_t stream : foreign) extras.foreign.push_back(reinterpret_cast<Stream>(stream));
+  extras.foreign = streams_of(foreign);
   if (!issued.is_none()) extras.issued = Ref<Ticket>(&ticket_of(issued));
   extras.replayed = replayed;
   extras.timed = timed;
@@ -198,7 +201,7 @@ nb::object download(Client& self, const View& view, nb::handle array) {
 void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
                  int policy, int streams, bool chains, std::vector<int> caches, Mailbox& mailbox,
                  nb::object port, bool queues, nb::object runner, nb::object call_type,
-                 nb::object buffer_type, nb::object send_slowly) {
+                 nb::object buffer_type, nb::object send_slowly, int ordinal) {
   auto* backend =
       static_cast<std::shared_ptr<Backend>*>(PyCapsule_GetPointer(table.ptr(), kBackendCapsule));
   if (!backend) throw nb::python_error();
@@ -220,7 +223,8 @@ void make_client(Client* self, nb::capsule table, std::string device, std::size_
                     runner,
                     call_type,
                     buffer_type,
-                    send_slowly};
+                    send_slowly,
+                    ordinal};
 }
 
 // The client refers back to the Python object that holds it.
@@ -326,6 +330,13 @@ void bind_client(nb::module_& m) {
              WithoutGil released;
              Entered entered(*self.engine->backend);
              self.engine->heap->empty_cache();
+             self.engine->backend->trim();
+           })
+      .def("await_foreign",
+           [](Client& self, std::vector<std::uintptr_t> handles) {
+             std::vector<Stream> streams = streams_of(handles);
+             WithoutGil released;
+             self.engine->await_foreign(streams);
            })
       .def("enter", [](Client& self) { return self.engine->backend->enter() == kOk; })
       .def("leave", [](Client& self) { self.engine->backend->leave(); })

@@ -21,11 +21,65 @@ void Lease::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject
   command->only.kind = Step::kFree;
   command->only.uses.reset(1);
   command->only.uses[0].block = std::move(hold);
-  if (auto mailbox = mailbox_.lock()) mailbox->post(*command, always_open, {.bounded = false});
+  if (block->heap->origin.inherited()) return;
+  auto mailbox = mailbox_.lock();
+  if (!mailbox || mailbox->post(*command, always_open, {.bounded = false}) != Mailbox::kAccepted) {
+    command->reject(nullptr);
+  }
+}
+
+namespace {
+
+// PyTorch's current stream on this thread. Null if that is the default, or PyTorch is not in use.
+Stream torch_stream(int ordinal) {
+  static PyObject* const module_name = PyUnicode_InternFromString("torch._C");
+  static std::atomic<PyObject*> known{nullptr};
+  PyObject* getter = known.load();
+  if (!getter) {
+    if (PyDict_Contains(PyImport_GetModuleDict(), module_name) != 1) return nullptr;
+    nb::object module = nb::steal(PyImport_GetModule(module_name));
+    if (!module) return PyErr_Clear(), nullptr;
+    // A build for the CPU has none.
+    known.store(getter =
+                    nb::getattr(module, "_cuda_getCurrentRawStream", nb::none()).release().ptr());
+  }
+  if (getter == Py_None) return nullptr;
+  nb::object handle = nb::steal(PyObject_CallOneArg(getter, nb::int_(ordinal).ptr()));
+  if (!handle) return PyErr_Clear(), nullptr;
+  return PyLong_AsVoidPtr(handle.ptr());
+}
+
+}  // namespace
+
+bool Client::check_not_capturing(const Command& command) {
+  if (command[0].kind == Step::kAllocate) return true;  // No graph is expected to repeat that.
+  bool writes = false;
+  for (std::size_t i = 0; i < command.size() && !writes; ++i) {
+    writes = command[i].code || command[i].kind == Step::kCopy || command[i].kind == Step::kFill;
+  }
+  auto is_capturing = [this](Stream stream) {
+    return stream && engine->backend->is_capturing(stream);
+  };
+  bool in_service = serving == reinterpret_cast<std::uintptr_t>(engine.get());
+  if (!(writes && is_capturing(torch_stream(ordinal))) &&
+      !(in_service && command[0].uses.size() + writes &&
+        is_capturing(engine->opened_service_stream())) &&
+      !(command.extras && std::ranges::any_of(command.extras->foreign, is_capturing))) {
+    return true;
+  }
+  nb::object error = nb::module_::import_("gpuactors.actors")
+                         .attr("LaunchError")(
+                             "this thread is capturing a CUDA graph, which would not include this "
+                             "work. Send it before or "
+                             "after the capture, or make a graph of your own with gpu.record.",
+                             "E1025");
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  return false;
 }
 
 PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   Command& command = *owned;
+  if (on_gpu && !engine->heap->origin.inherited() && !check_not_capturing(command)) return nullptr;
   if (on_gpu) command.set(Ticket::kOnGpu);
   if (engine->tracing()) command.sent_at = now();
   if (thread_local unsigned sent = 0; ++sent % 16 == 0 && engine->follows()) {

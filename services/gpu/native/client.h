@@ -44,6 +44,9 @@ struct Client {
   // Wraps the command in a Call and sends it. Null, with an error set, if it was refused.
   PyObject* send(Ref<Command>, PyTypeObject* type);
 
+  // False, with an error set, if this thread is capturing a graph that would miss the command.
+  bool check_not_capturing(const Command&);
+
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Mailbox> mailbox;
   Port* port;
@@ -51,7 +54,17 @@ struct Client {
   bool on_gpu;
   nb::object port_owner, runner, call_type, buffer_type;
   nb::object send_slowly;  // Does all that a plain post cannot: run inline, wait, or raise.
+  int ordinal;
 };
+
+// The engine whose service stream this thread's commands go to, while it runs a GpuService call.
+inline thread_local std::uintptr_t serving = 0;
+
+inline std::vector<Stream> streams_of(const std::vector<std::uintptr_t>& handles) {
+  std::vector<Stream> streams;
+  for (std::uintptr_t handle : handles) streams.push_back(reinterpret_cast<Stream>(handle));
+  return streams;
+}
 
 void bind_exchange(nb::module_&);
 void bind_launcher(nb::module_&);

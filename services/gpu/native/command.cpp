@@ -73,6 +73,9 @@ void Command::operator delete(void* memory) {
 }
 
 void Command::reject(FailurePtr failure) {
+  if (only.kind == Step::kFree && extras && !has(kIssued) && only.uses.size()) {
+    only.uses[0].block->heap->await_if_closed(extras->foreign);
+  }
   only.uses.reset();
   only.code = {};
   if (extras) {

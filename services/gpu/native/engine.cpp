@@ -34,7 +34,11 @@ Status Engine::start() {
       entered.status ? entered.status : backend->allocate_pinned(Arena::kBytes, &pinned);
   if (status != kOk) return status;
   arena_ = std::make_shared<Arena>(heap, pinned);
-  flight_.start(heap);
+  try {
+    flight_.start(heap);
+  } catch (const std::system_error&) {
+    return kNoThread;
+  }
   return kOk;
 }
 
@@ -315,8 +319,17 @@ Status Engine::service_stream(Stream* out) {
   std::lock_guard lock(flight_.issuing);
   Entered entered(*backend);
   Status status = streams_.open(Streams::kService);
-  *out = streams_[Streams::kService];
+  service_stream_.store(*out = streams_[Streams::kService]);
   return status;
+}
+
+void Engine::await_foreign(std::span<const Stream> streams) {
+  Entered entered(*backend);
+  for (Stream stream : streams) {
+    if (Status status = backend->synchronize(stream); is_sticky(status)) {
+      return flight_.notice(status);
+    }
+  }
 }
 
 void Engine::skip_waits() {

@@ -45,6 +45,10 @@ class Engine final : public Executor {
   bool try_issue(Command&);
   void await_progress(Nanos longest, std::size_t commands_seen);
   Status service_stream(Stream* out);
+  // Null until a service has asked for it.
+  Stream opened_service_stream() const { return service_stream_.load(); }
+  // Waits for other libraries' streams, as `Backend::synchronize`. A fault there is the device's.
+  void await_foreign(std::span<const Stream>);
   void skip_waits();
 
   std::vector<Unobserved> unobserved();
@@ -94,6 +98,7 @@ class Engine final : public Executor {
   Follower follower_;
   std::optional<Entered> attending_;
 
+  std::atomic<Stream> service_stream_{nullptr};
   std::atomic<bool> tracing_{false}, abandoned_{false};
 
   // Under the issue lock.

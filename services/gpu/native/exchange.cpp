@@ -22,8 +22,7 @@ void lend(Loan* self, View& view, std::vector<std::uintptr_t> streams, nb::objec
   Ref<Block> hold = view.lease->block->try_hold();
   if (!hold) throw nb::key_error("freed");
   hold->exported.store(true);
-  new (self) Loan{view.lease, std::move(hold), {}, std::move(keep)};
-  for (std::uintptr_t stream : streams) self->streams.push_back(reinterpret_cast<Stream>(stream));
+  new (self) Loan{view.lease, std::move(hold), streams_of(streams), std::move(keep)};
 }
 
 auto offer(nb::handle owner, std::uintptr_t address, std::vector<std::size_t> shape,

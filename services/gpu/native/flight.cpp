@@ -41,7 +41,7 @@ std::function<void()> Flight::waker() const {
 void Flight::start(std::shared_ptr<Heap> heap) {
   heap_ = std::move(heap);
   told_ = backend_->notify_with(waker());
-  if (told_) backend_->create_event(false, &probe_);
+  backend_->create_event(false, &probe_);
   thread_ = start_native_thread("ga-completer", [this] { watch(); });
 }
 
@@ -89,11 +89,9 @@ void Flight::add(int stream, Event event, std::uint64_t step, std::vector<Ref<Co
     Lane& lane = lanes_[stream];
     commands_ += commands.size();
     for (Ref<Command>& command : commands) lane.commands.push_back(std::move(command));
-    if (event) {
-      lane.markers.push_back({event, step});
-      lane.busy.store(true);
-      ++markers_;
-    }
+    lane.markers.push_back({event, step});
+    lane.busy.store(true);
+    ++markers_;
   }
   commands.clear();
   if (lost()) lose(loss());
@@ -160,15 +158,21 @@ Status Flight::collect(std::uint64_t* reached, std::size_t* markers) {
         std::unique_lock lock(mutex_);
         Marker head = lane.markers.front();
         lock.unlock();
-        Status status = backend_->query(head.event);
+        Status status = backend_->query(head.event ? head.event : probe_);
         if (status == kNotReady) break;
-        if (status != kOk) return status;
+        if (is_sticky(status)) return status;
+        FailurePtr unknown;
+        if (status != kOk) {
+          std::string text = " cannot tell whether this work ended: " + backend_->describe(status);
+          unknown = make_failure("LaunchError", {device_ + text + ".", "E1020"});
+        }
         lock.lock();
         lane.markers.pop_front();
         lane.busy.store(!lane.markers.empty());
-        spare_events_[false].push_back(head.event);
+        if (head.event) spare_events_[false].push_back(head.event);
         for (; !lane.commands.empty() && lane.commands.front()->step <= head.step;
              lane.commands.pop_front()) {
+          if (unknown) lane.commands.front()->outcome = unknown;
           ended_.push_back(std::move(lane.commands.front()));
         }
         reached[s] = head.step;
@@ -209,7 +213,7 @@ bool Flight::reap() {
 
 void Flight::notice(Status status) {
   std::lock_guard lock(issuing);
-  fault(status);
+  if (!lost()) fault(status);
 }
 
 void Flight::finish(Command& command) {
@@ -295,7 +299,9 @@ std::vector<Ref<Command>> Flight::take_all() {
   for (Lane& lane : lanes_) {
     for (Ref<Command>& command : std::exchange(lane.commands, {})) all.push_back(command);
     markers_ -= lane.markers.size();
-    for (Marker& m : std::exchange(lane.markers, {})) spare_events_[false].push_back(m.event);
+    for (Marker& m : std::exchange(lane.markers, {})) {
+      if (m.event) spare_events_[false].push_back(m.event);
+    }
     lane.busy.store(false);
   }
   std::ranges::sort(all, {}, [](const Ref<Command>& c) { return c->order; });

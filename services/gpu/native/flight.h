@@ -26,7 +26,7 @@ class Flight {
   // By the issuer, with the backend entered.
   Status take_event(bool timed, Event* out);
   void recycle(Event, bool timed);
-  // `event` may be null only if the device is about to be lost.
+  // A null `event` stands for work that has already ended, or is about to be lost.
   void add(int stream, Event event, std::uint64_t step, std::vector<Ref<Command>>& commands);
   void add_fence(Ref<Command>);
   // The event of the first marker at or after the stamp, and its step; null if there is none.
@@ -50,6 +50,8 @@ class Flight {
 
   // Ends all work, now and to come, with a device fault. Under the issue lock.
   void fault(Status);
+  // The same, taking that lock.
+  void notice(Status fault);
   // The same with any failure.
   void lose(FailurePtr);
   FailurePtr loss();
@@ -86,7 +88,6 @@ class Flight {
   };
 
   void watch();
-  void notice(Status fault);
   Status collect(std::uint64_t* reached, std::size_t* markers);
   void finish(Command&);
   void finish_fences();
@@ -99,8 +100,8 @@ class Flight {
   const std::string device_;
   const std::shared_ptr<Signals> signals_ = std::make_shared<Signals>();
   std::shared_ptr<Heap> heap_;
-  bool told_ = false;  // Whether the backend says when to look.
-  Event probe_ = nullptr;
+  bool told_ = false;      // Whether the backend says when to look.
+  Event probe_ = nullptr;  // Never recorded, so querying it tells only of a fault.
   std::thread thread_;
   Bell progress_;
   std::atomic<bool> stopping_{false}, dormant_{false}, lost_{false};

@@ -83,7 +83,6 @@ void Heap::release(Block& block) {
   if (closed_) {
     lock.unlock();
     Entered entered(*backend);
-    backend->synchronize();  // The library that had it may still have kernels running.
     backend->free(block.address);
     return;
   }
@@ -145,6 +144,13 @@ void Heap::sweep_pinned() {
     if (!frozen_) litter.swap(pinned_litter_);
   }
   for (void* memory : litter) backend->free_pinned(memory);
+}
+
+void Heap::await_if_closed(std::span<const Stream> foreign) {
+  if (origin.inherited()) return;
+  if (std::lock_guard lock(mutex_); !closed_) return;
+  Entered entered(*backend);
+  for (Stream stream : foreign) backend->synchronize(stream);
 }
 
 void Heap::freeze() {

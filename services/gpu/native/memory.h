@@ -99,6 +99,8 @@ class Heap {
   void doom(Block&);  // Only unfinished work holds it now.
   void release(Block&);
   void release_pinned(void*);
+  // Once it is closed, no engine is left to keep lent memory for the streams that may still use it.
+  void await_if_closed(std::span<const Stream> foreign);
 
   // Work that was failed may still be running: from now on, free nothing until close().
   void freeze();

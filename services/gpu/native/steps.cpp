@@ -59,6 +59,9 @@ Status Engine::run_steps(Command& command, std::size_t* done) {
   Status status = kOk;
   for (std::size_t i = 0; extras && i < extras->foreign.size() && status == kOk; ++i) {
     status = streams_.bridge(stream, extras->foreign[i]);
+    // PyTorch waits for the device before it captures, so no work is left that could use the
+    // memory.
+    if (status == kCapturing && command[0].kind == Step::kFree) status = kOk;
   }
   if (status == kOk && extras && extras->timed) {
     // Time spent waiting for other streams is not the command's own.

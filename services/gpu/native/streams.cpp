@@ -74,6 +74,7 @@ Status Streams::join(int stream, int other) {
 }
 
 Status Streams::bridge(Stream waiter, Stream other) {
+  if (backend_.is_capturing(waiter) || backend_.is_capturing(other)) return kCapturing;
   Event event = nullptr;
   Status status = flight_.take_event(false, &event);
   if (status == kOk) status = backend_.record(event, other);
@@ -94,12 +95,17 @@ void Streams::mark(int stream) {
   if (lane.marked == lane.issued) return;
   lane.marked = lane.issued;
   Event event = nullptr;
-  Status status = flight_.take_event(false, &event);
+  // Only the service stream is another library's to capture. An event there would join the graph.
+  bool captured = stream == kService && backend_.is_capturing(lane.handle);
+  Status status = captured ? kCapturing : flight_.take_event(false, &event);
   if (status == kOk) status = backend_.record(event, lane.handle);
-  if (status != kOk) flight_.recycle(std::exchange(event, nullptr), false);
+  if (status != kOk) {
+    flight_.recycle(std::exchange(event, nullptr), false);
+    // With no event to tell when this work ends, wait for it here.
+    if (!is_sticky(status)) status = backend_.synchronize(lane.handle);
+  }
   flight_.add(stream, event, lane.marked, lane.unmarked);
-  // Without a marker nobody could ever learn that this work has ended.
-  if (status != kOk) flight_.fault(status);
+  if (is_sticky(status)) flight_.fault(status);
 }
 
 void Streams::latest(std::uint64_t sender, std::uint64_t* steps) {

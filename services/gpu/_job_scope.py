@@ -1,0 +1,84 @@
+"""What a pool's job needs of a device when it uses PyTorch, CuPy or JAX and no `GpuService`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+from gpuactors.actors import DeviceFaultError, Error, OutOfMemoryError
+
+from . import _frameworks
+from ._link import Link
+
+_WHOLE_DEVICE = 0
+# How the frameworks and their libraries say it, where they have no class for it.
+_OUT_OF_MEMORY_WORDS = "out of memory", "resource_exhausted", "_alloc_failed"
+
+
+@contextlib.contextmanager
+def job_scope(link: Link, alone: bool = False) -> Iterator[None]:
+    """Make the device the frameworks' current one, and at the end wait for their work on it.
+
+    A fault in that work faults the device, and is raised as DeviceFaultError.
+
+    Args:
+        alone: Nothing else runs in this process, so wait for every stream. Beside other threads
+            that would spoil their captures, so only the default and current streams are waited for.
+    """
+    if link.ordinal is None or not link.client.enter():
+        yield
+        return
+    try:
+        with _frameworks.jax_default_device(link.ordinal):
+            yield
+    except Exception as error:
+        if (fault := _finish(link, alone)) and not isinstance(error, DeviceFaultError):
+            raise fault from error
+        raise
+    else:
+        if fault := _finish(link, alone):
+            raise fault
+    finally:
+        link.client.leave()
+
+
+def _finish(link: Link, alone: bool) -> DeviceFaultError | None:
+    assert link.ordinal is not None
+    if _frameworks.any_in_use():
+        _frameworks.follow_jax(link.ordinal)
+        streams = {_frameworks.LEGACY_STREAM: None, **_frameworks.current_streams(link.ordinal)}
+        link.client.await_foreign([_WHOLE_DEVICE] if alone else list(streams))
+    elif alone and not link.needs_fence(own=False):
+        link.client.await_foreign([_WHOLE_DEVICE])  # It may have used the driver itself.
+    return link.slot.device.fault
+
+
+def release_unused_memory(link: Link) -> None:
+    """Give the driver back what garbage and caches hold, the frameworks' and ours."""
+    gc.collect()
+    with contextlib.suppress(Error):  # The job that comes next meets a close or a fault itself.
+        link.fence(own=True).exception()  # Memory that was lent comes back by a message.
+    if link.client.enter():
+        try:
+            if link.ordinal is not None:
+                with contextlib.suppress(RuntimeError):
+                    _frameworks.empty_caches()
+            link.client.empty_cache()
+        finally:
+            link.client.leave()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether it, or an error behind it, says that memory ran out, in any library's words."""
+    seen: dict[int, BaseException] = {}
+    cause: BaseException | None = error
+    with contextlib.suppress(Exception):  # The user's exception may refuse to be read.
+        while cause is not None and id(cause) not in seen:
+            seen[id(cause)] = cause
+            if isinstance(cause, OutOfMemoryError | MemoryError):
+                return True
+            if any(words in str(cause).lower() for words in _OUT_OF_MEMORY_WORDS):
+                return True
+            cause = cause.__cause__ or cause.__context__
+    return False
