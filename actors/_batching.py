@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Set
+from types import FunctionType
 from typing import Any, TypeVar
 
 import attrs
 
+from gpuactors._native import Failure
+
+from ._call import Call
+from ._checks import LONGEST_SECONDS, whole_number
 from ._errors import DeviceFaultError
 from ._functions import check_function
+from ._inspection import is_instance
 from ._task import Task
 from ._waits import Party
 
 S = TypeVar("S")
 Item = TypeVar("Item")
 Row = TypeVar("Row")
-
-_LONGEST_WAIT = 10**9  # Seconds. A runner's clock counts nanoseconds in 64 bits.
 
 
 @attrs.frozen(eq=False)
@@ -58,11 +63,10 @@ def batched(
     run again one by one, so that only the bad one fails: the method must be safe to repeat. A
     device fault fails the whole batch.
     """
-    if isinstance(max_size, bool) or not isinstance(max_size, int) or max_size < 1:
-        raise ValueError(f"max_size is a whole number from 1 up, not {max_size!r}")
+    max_size = whole_number("max_size", max_size, 1)
     if not 0 <= max_wait < math.inf:
         raise ValueError(f"max_wait is a finite number of seconds from 0 up, not {max_wait!r}")
-    nanos = int(float(min(max_wait, _LONGEST_WAIT)) * 1e9)
+    nanos = int((float(min(max_wait, LONGEST_SECONDS))) * 1e9)
 
     def decorate(method: Callable[[S, list[Item]], Iterable[Any]]) -> Callable[[S, Item], Row]:
         check_function(method, "a batched method")
@@ -70,7 +74,7 @@ def batched(
         @functools.wraps(method)
         def single(service: S, item: Item) -> Any:
             (row,) = vars(single)["_batching"].rows(service, [item])
-            if isinstance(row, Exception):
+            if is_instance(row, Exception):
                 raise row
             return row
 
@@ -81,9 +85,9 @@ def batched(
 
 
 def batching_of(fn: object) -> Batching | None:
-    batching = getattr(fn, "_batching", None)
+    batching = fn.__dict__.get("_batching") if type(fn) is FunctionType else None
     # A decorator on top copies the attribute, and must not be bypassed.
-    return batching if isinstance(batching, Batching) and batching.single is fn else None
+    return batching if type(batching) is Batching and batching.single is fn else None
 
 
 class Batches:
@@ -102,6 +106,11 @@ class Batches:
                 self._run(key, me)
         # An overdue batch still takes what is already queued for it; under load, all are overdue.
         self.run_due(me, task.sent_at, spare=key)
+
+    def abandon(self, failure: Failure) -> None:
+        for task in self.tasks():
+            task.call._reject(failure)
+        self.gathering.clear()
 
     def next_due(self) -> int:
         return min(map(self._due, self.gathering))
@@ -124,29 +133,40 @@ class Batches:
         del self.gathering[key]  # Only now, so that a drain sees the runner busy.
 
 
+def _end_with(row: object, task: Task, device_work: Call[Any] | None) -> None:
+    if is_instance(row, Exception):
+        task.fail(row)
+        return
+    try:
+        row = task.checked(row)
+    except TypeError as error:
+        task.fail(error)
+    else:
+        task.succeed(row, device_work)
+
+
 def _run_batch(tasks: list[Task], batching: Batching, me: Party) -> None:
     first = tasks[0]
 
-    @functools.wraps(batching.method)
     def rows(service: object) -> list[Any]:
         return batching.rows(service, [task.args[0] for task in tasks])
 
     whole = Task(rows)
+    whole.name = first.name
     whole.slot, whole.cast, whole.context = first.slot, first.cast, first.context
     whole.sender, whole.sent_at = first.sender, first.sent_at
+    for task in tasks:
+        task.started_at = time.monotonic_ns()
     try:
         results, device_work = whole.perform(me)
     except BaseException as error:
-        if len(tasks) == 1 or isinstance(error, DeviceFaultError):
+        if len(tasks) == 1 or is_instance(error, DeviceFaultError):
             for task in tasks:
                 task.fail(error)
             return
     else:
         for task, row in zip(tasks, results, strict=True):
-            if isinstance(row, Exception):
-                task.fail(row)
-            else:
-                task.succeed(row, device_work)
+            _end_with(row, task, device_work)
         return
     for task in tasks:
         _run_batch([task], batching, me)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from gpuactors._native import Outcome
@@ -11,6 +12,7 @@ from . import _loops, _notifier, _waits
 from ._errors import CancelledError, ClosedError
 from ._failures import Failed, Record, detach, error_of
 from ._functions import check_function
+from ._inspection import as_call_failure, is_for_this_thread, type_name
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -31,8 +33,10 @@ class Call(Outcome, Generic[T_co]):
     A time-out, or cancelling an `await`, ends only that wait.
     """
 
-    __slots__ = ("__weakref__", "_made_error")
+    __slots__ = ("__weakref__", "_made_error", "_name", "_place")
     _made_error: Failed
+    _name: str  # Its function's, and where that runs. Either may be unset.
+    _place: object
 
     def done(self) -> bool:
         """Whether it has ended, in any way. Device work ends when the device has finished it."""
@@ -56,12 +60,14 @@ class Call(Outcome, Generic[T_co]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait as `result` does, then return what that would raise, or None."""
         if timeout is not None:
-            _waits.check_timeout(timeout)
+            timeout = _waits.check_timeout(timeout)
         if not self._done():
             if self._inherited:
                 return forked("this call")
             if not _waits.wait(self, timeout):
-                raise TimeoutError(f"the call did not end within {timeout:g} s; it goes on")
+                raise TimeoutError(
+                    f"{self._describe()} did not end within {timeout:g} s; it goes on"
+                )
         return self._verdict()
 
     def cancel(self) -> bool:
@@ -77,20 +83,22 @@ class Call(Outcome, Generic[T_co]):
         All callbacks share that thread, so keep them short. Their exceptions are logged.
         """
         check_function(fn, "a done-callback")
-        once = {0: (fn, self)}  # pop() is atomic.
-
-        def deliver() -> None:
-            if (due := once.pop(0, None)) is not None:
-                due[0](due[1])
-
+        if type(fn) is FunctionType and fn.__module__ == "asyncio.tasks":
+            raise TypeError(
+                "asyncio.wait takes asyncio's own futures, and a Call is not one. "
+                "Pass asyncio.ensure_future(call)."
+            )
+        deliver = _notifier.Callback(fn, self)
         if not self.done():
             self._notify(deliver)
             if not self._done() or _notifier.is_serving():
                 return
         try:
             deliver()  # Also if it ended just now, and the notifier with it.
-        except Exception:
-            _notifier.log.exception("a done-callback failed")
+        except BaseException as error:
+            if is_for_this_thread(error):
+                raise
+            _notifier.log.error("a done-callback failed", exc_info=as_call_failure(error))
 
     def as_future(self) -> concurrent.futures.Future[T_co]:
         """A `concurrent.futures.Future` of it. Cancelling that calls `cancel()`."""
@@ -124,11 +132,23 @@ class Call(Outcome, Generic[T_co]):
         if not self._done():
             return "<Call pending>"
         if self._error is not None:
-            return f"<Call failed: {type(self._error.error).__name__}>"
+            return f"<Call failed: {type_name(self._error.error).rpartition('.')[2]}>"
         return "<Call done>" if self._failure is None else f"<Call failed: {self._failure.type}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a Call belongs to its process and cannot be pickled; send its result")
+
+    def _describe(self) -> str:
+        """What a time-out calls it."""
+        owner = self._owner
+        if (describe := getattr(owner, "describe", None)) is not None:
+            return str(describe(self))
+        if (name := getattr(self, "_name", None)) is not None:
+            place = getattr(self, "_place", None)
+            return f"the call of {name}" + ("" if place is None else f" on {place}")
+        if (device := getattr(owner, "device", None)) is not None and hasattr(device, "id"):
+            return f"{self._label or 'a device command'} on {device.id}"
+        return self._label or "the call"
 
     def _verdict(self) -> BaseException | None:
         """The exception of a call that has ended. Asking counts as observing it."""
@@ -147,10 +167,13 @@ class Call(Outcome, Generic[T_co]):
     def _resolve(self, value: object) -> bool:
         return self._settle(value, None)
 
-    def _fail(self, error: BaseException, what: str | None = None) -> bool:
+    def _fail(
+        self, error: BaseException, what: str | None = None, detached: Iterable[BaseException] = ()
+    ) -> bool:
         """End it with an error. Given `what` it was, a failure that nobody reads is logged."""
+        error = as_call_failure(error)
         record = None if what is None else Record(error, what)
-        failed = Failed(detach(error), record)
+        failed = Failed(detach(error, detached), record)
         if not (settled := self._settle(None, failed)):
             failed.record = None
         return settled

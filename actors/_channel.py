@@ -59,7 +59,7 @@ class ChannelSlot(Slot):
             self.admit(me)
             task.run(me)
         elif (admission := self.post(task.call, task, me)) is not None:
-            self.runner.await_room(admission, timeout)
+            self.runner.await_room(admission, timeout, task.name)
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
         me = this_party()
@@ -71,7 +71,7 @@ class ChannelSlot(Slot):
 
     def flush(self, timeout: float | None) -> None:
         self._refuse_upstream_wait(this_party())
-        self.chore(_nothing, timeout)
+        self.chore(_nothing, timeout, "flush_queue")
 
     def _send_downstream(self, task: Task, timeout: float | None) -> None:
         me, downstream = task.sender, self._runner_of(Stage.DOWNSTREAM)
@@ -83,7 +83,7 @@ class ChannelSlot(Slot):
         self.flush(timeout)
         downstream.start()
         if (admission := self.post(task.call, task, me, downstream)) is not None:
-            downstream.await_room(admission, time_left(deadline))
+            downstream.await_room(admission, time_left(deadline), task.name)
 
     def _refuse_upstream_wait(self, me: Party) -> None:
         if self.stage is Stage.UPSTREAM and me.runner is self.device.runners.get(

@@ -200,6 +200,8 @@ class Device:
             hardware.abandon(failure)
         for slot in slots:
             slot.closed._reject(failure)
+            for generator in slot.generators.copy():
+                generator.stopped._reject(failure)
         return left
 
     def end(self, timeout: float | None) -> None:

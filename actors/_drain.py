@@ -17,10 +17,10 @@ from gpuactors._native import Failure, Outcome
 from . import _notifier
 from ._device import Device
 from ._errors import DeadlockError
-from ._ids import DeviceId, ServiceId
+from ._ids import DeviceId, ServiceId, identify_device
 from ._locks import LockSlot
 from ._slot import CLOSING, Slot
-from ._waits import Party, deadline_after, this_party, time_left, wait
+from ._waits import Party, check_timeout, deadline_after, this_party, time_left, wait
 
 
 class Supervised(Protocol):
@@ -47,15 +47,16 @@ _SECONDS_FOR_SHARED_CALLBACKS = 1.0
 _SHORTEST_POLL, _LONGEST_POLL = 0.00005, 0.005
 
 
-def shutdown(device: DeviceId | str | None = None, timeout: float | None = None) -> None:
+def shutdown(device: DeviceId | str | int | None = None, timeout: float | None = None) -> None:
     """Close one device, or all, and join their threads. A later handle starts afresh.
 
     Sends from outside are refused at once, and accepted calls finish. Services then close:
     upstream ones first, then the newest first, then supervised ones. After `timeout` seconds
     every pending call is failed, and TimeoutError names what was abandoned.
     """
+    timeout = check_timeout(timeout)
     deadline = deadline_after(timeout)
-    wanted = None if device is None else DeviceId.parse(device)
+    wanted = None if device is None else identify_device(device)
     chosen = [d for d in devices.copy().values() if wanted in (None, d.id)]
     me = this_party()
     for task in me.task.enclosing() if me.task else ():

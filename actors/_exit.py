@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,18 +17,26 @@ import attrs
 
 from gpuactors._native import Outcome
 
-from . import _failures
+from . import _failures, _notifier
 from ._drain import devices, drain
-from ._errors import ClosedError
-from ._waits import deadline_after, this_party, time_left
+from ._errors import ClosedError, Error
+from ._logs import say
+from ._waits import this_party
 
 DEFAULT_TIMEOUT = 30.0
 _LONGEST_TIMEOUT = 1e9  # Stands for infinity, which waits and arithmetic do not take.
+# Shares of the deadline. Clients stay open for what done-callbacks send until the first. A stuck
+# client is given up at the second, which leaves the devices time to close.
+_PATIENCE_FOR_CALLBACKS, _PATIENCE_FOR_CLIENTS = 0.5, 0.8
+_GRACE = 0.2  # Seconds past the deadline, for the callbacks of the calls that it fails.
 _WHY = "is closed: the process is exiting."
 
 
 class Client(Protocol):
-    """Something outside the registry that has accepted work: a pool, or a supervised service."""
+    """Something outside the registry that has accepted work: a pool, or a supervised service.
+
+    With an `is_idle()` method, it is kept open while done-callbacks send it more.
+    """
 
     def begin_exit(self) -> None:
         """Refuse new work from outside, without blocking."""
@@ -66,7 +76,7 @@ def _seconds(text: str) -> float:
         seconds = math.nan
     if seconds >= 0:
         return min(seconds, _LONGEST_TIMEOUT)
-    _say(f"GPUACTORS_EXIT_TIMEOUT={text!r} is not a number of seconds; using {DEFAULT_TIMEOUT:g}")
+    say(f"GPUACTORS_EXIT_TIMEOUT={text!r} is not a number of seconds; using {DEFAULT_TIMEOUT:g}")
     return DEFAULT_TIMEOUT
 
 
@@ -81,6 +91,7 @@ def is_draining() -> bool:
 
 def check_open(what: object) -> None:
     """Raise if it is too late to start anything. Accepted work may, while the drain can see it."""
+    _notifier.refuse_green_threads()
     if _refusing:
         me = this_party()
         if _drained or (me.task is None and not me.insider):
@@ -108,7 +119,7 @@ def drain_everything() -> None:
             _drain_to_deadline()
         else:
             _drains[0]._wait(None)
-        _failures.report_unread()
+            _failures.report_unread()  # Those that the program has made since.
     finally:
         mine._settle(None, None)
 
@@ -120,29 +131,66 @@ def _is_refused_daemon(info: threading.ExceptHookArgs) -> bool:
 def _drain_to_deadline() -> None:
     global _drained
     timeout = exit_timeout()
-    deadline = deadline_after(timeout)
+    start = time.monotonic()
+
+    def left(share: float = 1.0) -> float:
+        return max(start + timeout * share - time.monotonic(), 0.0)
+
     abandoned: list[str] = []
     try:
         stop_intake()
+        if _notifier.is_serving() or _notifier.idle_mark() < 0 or _failures.any_unread():
+            # Logs go through the notifier to the end, so that no handler can hold this thread.
+            with contextlib.suppress(Error):
+                _notifier.retain(_drains)
+        if clients:
+            comes_true(_clients_are_quiet, left(_PATIENCE_FOR_CALLBACKS))
         for client in reversed(clients.copy()):
-            # A stuck client must leave the devices time to close.
-            abandoned += client.finish_exit(max((time_left(deadline) or 0) - timeout / 5, 0))
-        abandoned += drain(None, time_left(deadline), _WHY)
+            abandoned += client.finish_exit(left(_PATIENCE_FOR_CLIENTS))
+        abandoned += drain(None, left(), _WHY)
         _drained = True
-        abandoned += drain(None, time_left(deadline), _WHY)  # Whatever slipped in meanwhile.
+        abandoned += drain(None, left(), _WHY)  # Whatever slipped in meanwhile.
+        abandoned += _finish_callbacks(max(left(), _GRACE))
     except KeyboardInterrupt:
         _drained = True
         for client in reversed(clients.copy()):
             abandoned += client.finish_exit(0)
-        _say("interrupted at exit; abandoned:", abandoned + drain(None, 0, _WHY))
+        abandoned += drain(None, 0, _WHY)
+        say("interrupted at exit; abandoned:", abandoned + _finish_callbacks(_GRACE))
     else:
         if abandoned:
-            _say(f"gave up at exit after {timeout:g} s; abandoned:", abandoned)
+            say(f"gave up at exit after {timeout:g} s; abandoned:", abandoned)
+    finally:
+        _notifier.release(_drains, 0)
 
 
-def _say(headline: str, lines: list[str] | None = None) -> None:
-    if sys.stderr is not None and not sys.stderr.closed:
-        print(f"gpuactors: {headline}", *lines or (), sep="\n  ", file=sys.stderr, flush=True)
+def _clients_are_quiet() -> bool:
+    """Whether no client has work, and no done-callback is left that could send it more."""
+    mark = _notifier.idle_mark()
+    idle = all(getattr(client, "is_idle", lambda: True)() for client in clients.copy())
+    return idle and mark >= 0 and mark == _notifier.idle_mark()
+
+
+def _finish_callbacks(timeout: float) -> list[str]:
+    """Wait for done-callbacks, then for the logs of unread failures. Says what was cut off."""
+    deadline = time.monotonic() + timeout
+
+    def is_idle() -> bool:
+        return not _notifier.is_serving() or _notifier.idle_mark() >= 0
+
+    comes_true(is_idle, timeout)  # First, since a callback may read a failure.
+    _failures.report_unread()
+    return [] if comes_true(is_idle, deadline - time.monotonic()) else _notifier.give_up()
+
+
+def comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 0.0001
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.01)
+    return True
 
 
 def arm() -> None:

@@ -102,6 +102,9 @@ class Failed:
     def take(self) -> BaseException:
         if self.record is not None:
             self.record.observe()
+        return self.rewound()
+
+    def rewound(self) -> BaseException:
         # Every raise adds the waiter's frames; start each from the same place.
         return BaseException.with_traceback(self.error, self.traceback)
 
@@ -114,11 +117,14 @@ def _held_records() -> list[Record]:
     return [record for held in _held.copy() if (record := held()) is not None]
 
 
+def any_unread() -> bool:
+    return any(record.error is not None and not record.logged for record in _held_records())
+
+
 def report_unread() -> None:
-    """At exit: log every failure that nobody has read, without relying on the notifier."""
+    """At exit: queue a log for every failure that nobody has read."""
     for record in sorted(_held_records(), key=lambda record: record.when):
         record.report()
-    _notifier.write_logs()
 
 
 def _leave_to_parent() -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from types import CoroutineType, FunctionType, MethodType
+from types import AsyncGeneratorType, CoroutineType, FunctionType, MethodType
 from typing import Any
+
+from ._inspection import name_of
 
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MOST_WRAPPERS = 100  # `__wrapped__` may lead in a circle.
@@ -18,11 +20,13 @@ def check_function(fn: object, role: str) -> None:
     if type(fn) is FunctionType:  # Nearly always, and `inspect` would cost as much as the send.
         is_async = bool(fn.__code__.co_flags & _ASYNC)
     elif callable(fn):
-        is_async = inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn)
+        is_async = False
+        with contextlib.suppress(Exception):  # Its attributes may raise. `check_result` remains.
+            is_async = inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn)
     else:
         raise TypeError(f"{role} must be callable, and {fn!r} is not. Pass the function itself.")
     if is_async:
-        raise TypeError(f"{getattr(fn, '__qualname__', fn)} is async, and as {role} {_REMEDY}")
+        raise TypeError(f"{name_of(fn)} is async, and as {role} {_REMEDY}")
 
 
 def is_generator_function(fn: Any, *, wrapped: bool = True) -> bool:
@@ -55,4 +59,6 @@ def check_result(value: Any) -> None:
     """Catch an async function that was called through a plain one."""
     if type(value) is CoroutineType:
         value.close()
-        raise TypeError(f"{value.__qualname__} is async, and on a service {_REMEDY}")
+    elif type(value) is not AsyncGeneratorType:
+        return
+    raise TypeError(f"{value.__qualname__} is async, and on a service {_REMEDY}")

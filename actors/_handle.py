@@ -6,19 +6,22 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _loops, _registry, _signals
+from . import _loops, _redefined, _registry, _signals
 from ._batching import batching_of
 from ._call import Call
 from ._device import OnFull
 from ._errors import DeadlockError, DeviceFaultError, ServiceExistsError
-from ._functions import check_function
+from ._functions import check_function, is_generator_function
 from ._ids import DeviceId, ServiceId
+from ._inspection import frames_of
+from ._iteration import IterableCall, Iteration
 from ._service import DeviceService
+from ._slot import Slot
 from ._target import HandleStats, Kind, Target
-from ._task import CALL, EXCLUSIVE, Role, Task
+from ._task import CALL, EXCLUSIVE, Role, Task, never_iterated
 from ._waits import check_timeout, deadline_after, time_left, wait
 
 S = TypeVar("S")
@@ -44,7 +47,7 @@ class DeviceHandle(Generic[S]):
     def __init__(
         self,
         service: type[S],
-        device: DeviceId | str,
+        device: DeviceId | str | int,
         *,
         args: tuple[Any, ...] | None = None,
         name: str | None = None,
@@ -67,12 +70,13 @@ class DeviceHandle(Generic[S]):
             _registry.check_args(slot, given)
         self._target, self._cast, self._timeout = slot, None, None
         self._created = os.getpid() if created else 0
+        _redefined.note_handle(slot, self)
 
     @classmethod
     def insert(
         cls,
         instance: V,
-        device: DeviceId | str,
+        device: DeviceId | str | int,
         *,
         name: str | None = None,
         kind: Kind | None = None,
@@ -104,6 +108,8 @@ class DeviceHandle(Generic[S]):
         """
         caller = sys._getframe(1)
         task = self._task(fn, a, k, CALL, False)
+        if is_generator_function(fn) and batching_of(fn) is None:
+            raise never_iterated(task.name)
         task.site = caller.f_code.co_filename, caller.f_lineno
         del fn, a, k, caller
         self._send(task)
@@ -111,6 +117,11 @@ class DeviceHandle(Generic[S]):
     def spawn(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> Call[T]:
         """Send `fn(service, *a, **k)` and return its Call. On the lock kinds it has run by then."""
         task = self._task(fn, a, k, CALL, False)
+        if is_generator_function(fn) and batching_of(fn) is None:
+            if is_generator_function(fn, wrapped=False):
+                return IterableCall.of(self._target.iterate(task, self._timeout))
+            task.call = IterableCall()
+            task.call._name, task.call._place = task.name, self.service_id
         del fn, a, k
         return self._send(task)
 
@@ -119,6 +130,8 @@ class DeviceHandle(Generic[S]):
     ) -> T:
         """Run `fn(service, *a, **k)`, and return its result or raise its exception."""
         task = self._task(fn, a, k, CALL, True)
+        if is_generator_function(fn, wrapped=False):
+            return self._target.iterate(task, self._timeout)  # type: ignore[return-value]
         # A kept exception holds this frame. That must hold neither device memory, nor the call,
         # which would make a cycle that keeps the caller's frames until the next collection.
         del fn, a, k
@@ -131,6 +144,9 @@ class DeviceHandle(Generic[S]):
     async def run(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> T:
         """The async `submit_blocking`. It never blocks the loop; cancelling it cancels the call."""
         task = self._task(fn, a, k, CALL, True)
+        if is_generator_function(fn, wrapped=False):
+            await _loops.stop_if_cancelled()
+            return self._target.iterate(task, self._timeout)  # type: ignore[return-value]
         del fn, a, k
         try:
             await _loops.stop_if_cancelled()
@@ -146,6 +162,19 @@ class DeviceHandle(Generic[S]):
         finally:
             del task
         return result
+
+    def iterate(
+        self, fn: Callable[Concatenate[S, P], Iterator[T]], /, *a: P.args, **k: P.kwargs
+    ) -> Iteration[T]:
+        """The items of the generator `fn(service, *a, **k)`, for `for` or `async for`.
+
+        Each step is a call on the owner, and other calls may run between steps. It runs a few items
+        ahead, and a failure arrives after the items before it. Closing, cancelling or dropping the
+        iterator runs the generator's `finally` on the owner, as closing the service does.
+        """
+        if batching_of(fn) is not None:
+            raise TypeError(f"{fn.__qualname__} is batched, and gives one result. Use spawn.")
+        return self._target.iterate(self._task(fn, a, k, CALL, True), self._timeout)
 
     def exclusive(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> T:
         """Run `fn(*a, **k)` after earlier calls and their device work, with others held off.
@@ -165,7 +194,7 @@ class DeviceHandle(Generic[S]):
 
         Raises this thread's first unobserved failure on the device, once. Any others are logged.
         """
-        check_timeout(timeout)
+        timeout = check_timeout(timeout)
         self._target.flush(self._timeout if timeout is None else timeout)
         self._target.raise_unobserved()
 
@@ -174,7 +203,8 @@ class DeviceHandle(Generic[S]):
     ) -> Task:
         check_function(fn, "a service's call")
         task = Task(fn, args, kwargs, role, blocking)
-        task.cast = self._cast
+        task.cast, task.timeout = self._cast, self._timeout
+        task.call._place = self._target.service_id
         if role is CALL and batching_of(fn) is not None:
             if self.is_blocking:
                 raise TypeError(
@@ -192,7 +222,7 @@ class DeviceHandle(Generic[S]):
             # Room may have come just as the wait for it failed; a refused call must not run.
             if task.call._cancel() or task.call._done():
                 task.forget()
-            traceback.clear_frames(error.__traceback__)
+            traceback.clear_frames(frames_of(error))
             raise
         return task.call
 
@@ -203,7 +233,9 @@ class DeviceHandle(Generic[S]):
         deadline = deadline_after(self._timeout)
         call = self._send(task)
         if not call._done() and not wait(call, time_left(deadline)):
-            raise TimeoutError(f"{self.service_id} did not answer within {self._timeout:g} s")
+            raise TimeoutError(
+                f"{self.service_id} did not answer {task.name} within {self._timeout:g} s"
+            )
         return call
 
     # Other views of the same service.
@@ -213,7 +245,7 @@ class DeviceHandle(Generic[S]):
 
         A call that was already accepted goes on.
         """
-        check_timeout(timeout)
+        timeout = check_timeout(timeout)
         return handle_of(self._target, cast=self._cast, timeout=timeout)
 
     def seen_as(self, cast: Callable[[S], V]) -> DeviceHandle[V]:
@@ -261,7 +293,7 @@ class DeviceHandle(Generic[S]):
         From a place that the close would have to wait for, such as one of the service's calls,
         it returns at once and the service closes afterwards.
         """
-        check_timeout(timeout)
+        timeout = check_timeout(timeout)
         closed = self._target.begin_close()
         try:
             if not wait(closed, self._timeout if timeout is None else timeout):
@@ -300,7 +332,7 @@ class DeviceHandle(Generic[S]):
         raise TypeError(f"{self!r} belongs to this process. Make another handle in the other one.")
 
 
-def identify(service: type, device: DeviceId | str, name: str | None) -> ServiceId:
+def identify(service: type, device: DeviceId | str | int, name: str | None) -> ServiceId:
     if not isinstance(name, str | None):
         raise TypeError(f"a service's name is a string, not {name!r}")
     base = service if issubclass(service, DeviceService) else DeviceService
@@ -325,6 +357,8 @@ def handle_of(
     handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
     handle._target, handle._cast, handle._timeout = target, cast, timeout
     handle._created = os.getpid() if created else 0
+    if isinstance(target, Slot):
+        _redefined.note_handle(target, handle)
     return handle
 
 

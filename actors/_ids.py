@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 import re
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 
 from ._errors import DeviceNotFoundError
+
+
+def _plain_integer(value: Any) -> Any:
+    return operator.index(value) if hasattr(type(value), "__index__") else value
 
 
 @attrs.frozen(order=True)
@@ -14,7 +21,10 @@ class DeviceId:
     """A backend's name and an index. It prints as `cuda:0`."""
 
     backend: str = attrs.field(validator=attrs.validators.matches_re(r"[A-Za-z_][\w.-]*"))
-    index: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
+    index: int = attrs.field(
+        converter=_plain_integer,
+        validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)],
+    )
 
     @classmethod
     def parse(cls, device: DeviceId | str) -> DeviceId:
@@ -32,6 +42,20 @@ class DeviceId:
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
+
+
+device_finders: list[Callable[[Any], DeviceId]] = []
+"""What reads a backend's other ways to give a device, such as an index or a UUID."""
+
+
+def identify_device(device: Any) -> DeviceId:
+    """The device that is given in any of the ways that `open` takes, or by any backend's name."""
+    try:
+        return DeviceId.parse(device)
+    except (TypeError, DeviceNotFoundError):
+        if device is None or not device_finders:
+            raise
+    return device_finders[0](device)
 
 
 @attrs.frozen

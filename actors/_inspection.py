@@ -10,7 +10,7 @@ import contextlib
 import functools
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard, TypeVar
 
 from ._errors import Error
@@ -18,6 +18,8 @@ from ._errors import Error
 T = TypeVar("T")
 
 _SLOTS = vars(BaseException)
+ENDS_PROCESS = "_ends_process"
+"""The attribute that marks a SystemExit as meant for the process."""
 
 
 def is_instance(value: object, kind: type[T]) -> TypeGuard[T]:
@@ -79,19 +81,38 @@ def as_call_failure(error: BaseException) -> BaseException:
     return failure
 
 
+def is_for_this_thread(error: BaseException) -> bool:
+    """Whether what a function raised must unwind the user's thread that it ran on, as Ctrl-C must.
+
+    A SystemExit must only if a signal handler or a fault hook raised it.
+    """
+    if not is_instance(error, SystemExit):
+        return not is_instance(error, Exception)
+    if _SLOTS["__dict__"].__get__(error).get(ENDS_PROCESS):
+        return True
+    frames = frames_of(error)
+    while frames is not None and frames.tb_next is not None:
+        # A signal handler is known by its argument: the frame that it interrupted.
+        interrupted, frames = frames.tb_frame, frames.tb_next
+        for value in list(frames.tb_frame.f_locals.values()):
+            if any(one is interrupted for one in (value if type(value) is tuple else (value,))):
+                return True
+    return False
+
+
 def add_note(error: BaseException, note: str) -> None:
     """As the method of that name, which a frozen exception refuses."""
     with contextlib.suppress(BaseException):
         _SLOTS["__dict__"].__get__(error).setdefault("__notes__", []).append(note)
 
 
-def detach(error: BaseException) -> BaseException:
+def detach(error: BaseException, done: Iterable[BaseException] = ()) -> BaseException:
     """Make an exception's tracebacks keep their text but not their frames' variables.
 
     Those variables may be device buffers. Clearing the frames is not enough: a frame also holds
-    its function's closure, and its callers.
+    its function's closure, and its callers. Those in `done` have been through this before.
     """
-    for member in _family(error):
+    for member in _family(error, done):
         if is_instance(member, AttributeError):
             vars(AttributeError)["obj"].__set__(member, None)
         places = []
@@ -105,8 +126,8 @@ def detach(error: BaseException) -> BaseException:
     return error
 
 
-def _family(error: BaseException) -> Iterator[BaseException]:
-    seen = set()
+def _family(error: BaseException, done: Iterable[BaseException]) -> Iterator[BaseException]:
+    seen = set(map(id, done))
     pending: list[Any] = [error]
     while pending:
         member = pending.pop()

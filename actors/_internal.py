@@ -17,12 +17,14 @@ from ._inspection import (
     add_note,
     as_call_failure,
     detach,
+    is_for_this_thread,
     is_instance,
     name_of,
     text_of,
     traceback_of,
     type_name,
 )
+from ._iteration import AHEAD, End, Feed, IterableCall, Iteration
 from ._join import chain, derive
 from ._loops import wait as wait_async
 from ._slot import Slot
@@ -43,6 +45,11 @@ if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
 
 __all__ = [
+    "AHEAD",
+    "End",
+    "Feed",
+    "IterableCall",
+    "Iteration",
     "Kind",
     "OnFull",
     "Party",
@@ -64,6 +71,7 @@ __all__ = [
     "forked",
     "handle_of",
     "holding",
+    "is_for_this_thread",
     "is_generator_function",
     "is_instance",
     "name_of",

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from gpuactors._native import Outcome
 
 from ._call import Call
+from ._inspection import is_for_this_thread
 from ._notifier import Notifier
-from ._waits import Party, blockers, this_party
+from ._waits import this_party
 
 T = TypeVar("T")
 
@@ -18,13 +19,20 @@ T = TypeVar("T")
 class _Parts(Notifier):
     """The owner of a call that waits for others, and then for a callback."""
 
-    def __init__(self, calls: Sequence[Call[Any]]) -> None:
+    def __init__(self, calls: Sequence[Call[Any]], what: str) -> None:
         self._calls = calls
+        self._what = what
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        yield from super().blockers(call)
-        for part in self._calls:
-            yield from blockers(part)
+    def describe(self, call: Outcome) -> str:
+        part = next((part for part in self._calls if not part._done()), None)
+        if part is None:
+            return self._what
+        inner = part._owner  # One level only: joins may nest to any depth.
+        awaited = inner._what if type(inner) is _Parts else part._describe()
+        return f"{self._what}, waiting for {awaited},"
+
+    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+        return self._calls
 
 
 def derive(calls: Sequence[Call[Any]], finish: Callable[[], T], what: str) -> Call[T]:
@@ -53,7 +61,7 @@ def _after(
 ) -> None:
     pending = [call for call in calls if not call.done()]
     remaining = list(range(len(pending) + 1))  # pop() is atomic, with or without the GIL.
-    whole._owner = _Parts(pending)
+    whole._owner = _Parts(pending, what)
 
     def arrive(_: object) -> None:
         if remaining.pop() == 0:
@@ -61,9 +69,13 @@ def _after(
             try:
                 step()
             except BaseException as error:
-                if not isinstance(error, Exception) and not this_party().insider:
+                if not this_party().insider and is_for_this_thread(error):
                     raise  # Ctrl-C, on the thread that is making this call.
-                whole._fail(error, what)
+                # Taking a part's failure restores its traceback. Left to grow at each link of a
+                # chain, or gone through again, that would cost the square of the chain's length.
+                failures = [call._error or getattr(call, "_made_error", None) for call in calls]
+                errors = [failed.rewound() for failed in failures if failed is not None]
+                whole._fail(error, what, detached=errors)
 
     for call in pending:
         call.add_done_callback(arrive)

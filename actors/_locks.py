@@ -73,10 +73,17 @@ class LockSlot(Slot):
         self._refuse_reentry(task)
         self.admit(me)
         deadline = deadline_after(timeout)
-        if task.role is EXCLUSIVE:
-            self.flush(timeout)
-        work = functools.partial(self._if_alive, task.run, me)
-        self.hold(work, deadline, whole_device=task.role is EXCLUSIVE)
+        try:
+            if task.role is EXCLUSIVE:
+                self.flush(timeout)
+            work = functools.partial(self._if_alive, task.run, me)
+            self.hold(work, deadline, whole_device=task.role is EXCLUSIVE)
+        except TimeoutError:
+            if timeout is None:
+                raise
+            raise TimeoutError(
+                f"{self} was still busy after {timeout:g} s, so nothing ran of {task.name}"
+            ) from None
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
         self.admit(this_party())
@@ -109,7 +116,7 @@ class LockSlot(Slot):
         else:
             # Through the helper, to come after the async calls that are waiting there.
             self.post(task.call, task, task.sender)
-            task.call.result(timeout)
+            self.await_chore(task, timeout, "flush_queue")
 
     def pending(self) -> int:
         return super().pending() + (self.lock or self.device.lock).gate.waiting()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Outcome, Waker
 
-from ._waits import LONGEST_RECHECK, refuse_cycle, this_party
+from ._waits import refuse_cycle, this_party
 
 if TYPE_CHECKING:
     import asyncio
@@ -86,9 +86,9 @@ async def wait(call: Outcome, timeout: float | None = None) -> bool:
         return call._done()
     left = math.inf if timeout is None else timeout
     while True:
-        refuse_cycle(call)
-        await sleep(call, min(left, LONGEST_RECHECK))
-        left -= LONGEST_RECHECK
+        rest = refuse_cycle(call)
+        await sleep(call, min(left, rest))
+        left -= rest
         if call._done() or left <= 0:
             return call._done()
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import attrs
 
-from . import _exit
+from . import _exit, _redefined
+from ._checks import whole_number
 from ._device import DEFAULT_MAX_PENDING, Device, OnFull
 from ._drain import devices, drain
 from ._errors import ClosedError, ServiceExistsError
@@ -25,21 +26,22 @@ from ._target import Kind
 from ._waits import this_party, wait
 
 
+def _mailbox_limit(limit: int | None) -> int | None:
+    return None if limit is None else whole_number("max_pending", limit, 1, 2**62 - 1)
+
+
 @attrs.frozen(kw_only=True)
 class Options:
     """What a device's first handle fixes. None means: whatever the device has."""
 
     kind: Kind | None = None
-    max_pending: int | None = None
+    max_pending: int | None = attrs.field(default=None, converter=_mailbox_limit)
     on_full: OnFull | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, value, choices in ("kind", self.kind, Kind), ("on_full", self.on_full, OnFull):
             if value is not None and value not in typing.get_args(choices):
                 raise ValueError(f"{name} is one of {typing.get_args(choices)}, not {value!r}")
-        limit = self.max_pending
-        if limit is not None and (type(limit) is not int or not 0 < limit < 2**62):
-            raise ValueError(f"max_pending is a whole number from 1 up, not {limit!r}")
 
 
 def _device(device_id: DeviceId, options: Options) -> Device:
@@ -86,6 +88,7 @@ def find_or_build(
             continue
         if slot.built:
             return slot, False
+        _redefined.close_unused()  # First, so that the new service has the old one's memory.
         try:
             return slot, slot.chore(functools.partial(slot.build, make, args), None)
         except ClosedError:

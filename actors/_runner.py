@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -11,8 +12,9 @@ from gpuactors._native import Failure, Mailbox, Outcome, Port
 
 from . import _notifier, _waits
 from ._batching import Batches, batching_of
-from ._errors import OverloadedError
+from ._errors import DeadlockError, OverloadedError
 from ._failures import error_of
+from ._inspection import detach, text_of, type_name
 from ._task import CALL, CHORE, Task
 from ._waits import Party, this_party
 
@@ -26,6 +28,8 @@ _EVEN_AFTER_A_FAULT = 3  # The reach of a close: the last state that a port has.
 # therefore stir, or the results and failures that it has handed out would never be freed.
 _FREE_THREADED = "t" in sys.abiflags
 _STIR_NANOS = 200_000_000
+_CALLBACK_ALLOWANCE = 4096  # Messages past max_pending.
+_THROTTLE_SECONDS = 0.002
 
 
 class Runner:
@@ -68,13 +72,28 @@ class Runner:
         verdict = self.mailbox.post(call, task, port, reach, True, admission)
         return admission if verdict == FULL else verdict
 
-    def await_room(self, admission: Outcome, timeout: float | None) -> None:
+    def throttle(self) -> None:
+        """Hold back a done-callback that has sent far past the limit, unless that would deadlock.
+
+        Callbacks pass a full mailbox, since all the others wait while one does.
+        """
+        limit = self.device.max_pending
+        if self.mailbox.size() > limit + _CALLBACK_ALLOWANCE:
+            with contextlib.suppress(DeadlockError):
+                while self.mailbox.size() > limit + _CALLBACK_ALLOWANCE // 2:
+                    _waits.wait(Outcome(self), _THROTTLE_SECONDS)
+
+    def await_room(
+        self, admission: Outcome, timeout: float | None, what: str = "a command"
+    ) -> None:
         try:
             _waits.wait(admission, timeout)
         finally:
             withdrawn = not admission._done() and self.mailbox.withdraw(admission)
         if withdrawn:
-            raise TimeoutError(f"{self.name} had no room within {timeout:g} s; nothing was sent")
+            raise TimeoutError(
+                f"{self.name} had no room for {what} within {timeout:g} s; nothing was sent"
+            )
         if (failure := admission._failure) is not None:
             raise error_of(failure)
 
@@ -98,11 +117,32 @@ class Runner:
             task.call._reject(failure)
 
     def _serve(self) -> None:
-        mailbox, batches, alarm = self.mailbox, self._batches, self.device.alarm
-        if not mailbox.claim():
+        if not self.mailbox.claim():
             return
         me = self.party = this_party()
         me.runner, me.insider = self, True
+        while True:
+            try:
+                return self._run_messages(me)
+            except BaseException as error:
+                self._break_down(error, me)
+
+    def _break_down(self, error: BaseException, me: Party) -> None:
+        """An error came between calls, so one may be lost. Fail all, and stay for the closes."""
+        cause = f"{type_name(error)}: {text_of(error)}"
+        message = f"the thread of {self.name} failed ({cause}). Shut {self.device.id} down."
+        failure = Failure("DeviceFaultError", [message, cause])
+        me.task = me.waiting = None
+        self.device.alarm._reject(failure)
+        self.mailbox.fail_taken(failure)
+        self._batches.abandon(failure)
+        _notifier.log_failure(f"the thread of {self.name}", detach(error))
+        for slot in self.device.closing_order():
+            if slot.runner is self:
+                slot.resume_close()
+
+    def _run_messages(self, me: Party) -> None:
+        mailbox, batches, alarm = self.mailbox, self._batches, self.device.alarm
         # A call may fork and return. The child must not go on to run its parent's queue.
         while not alarm._inherited:
             if batches.gathering:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self, TypeVar
 
 from ._call import Call
-from ._ids import DeviceId
+from ._ids import DeviceId, identify_device
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class DeviceService:
 
     @classmethod
     def _find_device(cls, device: Any) -> DeviceId:
-        return DeviceId.parse(device)
+        return identify_device(device)
 
     @classmethod
     def _build(cls, device_id: DeviceId, args: tuple[Any, ...]) -> Self:

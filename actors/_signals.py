@@ -20,7 +20,8 @@ from gpuactors import _native
 
 from . import _exit, _notifier
 from ._errors import ClosedError, DeviceFaultError
-from ._exit import Hush
+from ._exit import Hush, comes_true
+from ._inspection import ENDS_PROCESS, text_of
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 # How long the program gets to take each step by itself once the devices have drained.
@@ -56,7 +57,8 @@ def exit_if_asked(hook: Callable[[DeviceFaultError], object], fault: DeviceFault
     except SystemExit as request:
         status = request.code or 0
         if not isinstance(status, int):
-            print(status, file=sys.stderr)
+            with contextlib.suppress(Exception):
+                print(text_of(status), file=sys.stderr)
             status = 1
         _begin(status)
         try:
@@ -64,6 +66,7 @@ def exit_if_asked(hook: Callable[[DeviceFaultError], object], fault: DeviceFault
         except ClosedError:
             _see_out(status)
         if not _notifier.is_current():
+            vars(request)[ENDS_PROCESS] = True
             raise
 
 
@@ -89,7 +92,9 @@ def _raise_exit() -> None:
         with contextlib.suppress(trio.RunFinishedError):
             trio.lowlevel.current_trio_token().run_sync_soon(cancel)
     else:
-        raise SystemExit(_status[0])
+        request = SystemExit(_status[0])
+        vars(request)[ENDS_PROCESS] = True
+        raise request
 
 
 def _is_our_doing(error: BaseException | None) -> bool:
@@ -121,15 +126,15 @@ def _see_out(status: int) -> NoReturn:
         _begin(status)
         deadline = time.monotonic() + _exit.exit_timeout()
         _exit.drain_everything()
-        if not _comes_true(_main_has_returned, _GRACE):
+        if not comes_true(_main_has_returned, _GRACE):
             if not _evict():
                 _leave()
-            _comes_true(_main_has_returned, max(deadline - time.monotonic(), _GRACE))
+            comes_true(_main_has_returned, max(deadline - time.monotonic(), _GRACE))
         if _main_has_returned():
-            if not _comes_true(lambda: not has_company(), _GRACE) and not _evict():
+            if not comes_true(lambda: not has_company(), _GRACE) and not _evict():
                 _leave()
             # The atexit handlers are running, and the process normally ends during this wait.
-            _comes_true(lambda: False, max(deadline - time.monotonic(), _GRACE))
+            comes_true(lambda: False, max(deadline - time.monotonic(), _GRACE))
     finally:
         _leave()
 
@@ -157,15 +162,6 @@ def _is_joining(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.01)
-    return True
 
 
 def _leave() -> NoReturn:

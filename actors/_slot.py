@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Outcome, Port
 
-from . import _loops
+from . import _loops, _notifier, _redefined
 from ._call import Call, forked
 from ._errors import ClosedError, DeadlockError, DeviceFaultError
 from ._functions import check_result
+from ._generators import ServiceGenerator
 from ._ids import ServiceId
+from ._iteration import Iteration
 from ._runner import ACCEPTED, Runner
 from ._service import DeviceService, Stage
 from ._target import HandleStats, Target
@@ -47,6 +50,7 @@ class Slot(Target, abc.ABC):
         self.skips_close = False
         self.closed: Call[None] = Call(self)
         self.closed._start()
+        self.closed._name, self.closed._place = "close", service_id
         self.calls = self.failures = self._waited = self._ran = 0
         self._utilities: object = None
         self._building = False
@@ -54,6 +58,11 @@ class Slot(Target, abc.ABC):
         self._close_begun = False
         # Not a stack: an upstream service's `exclusive` runs beside its calls.
         self._running: dict[Task, None] = {}
+        # The names and starts of calls that have returned, with their device work; oldest first.
+        self._on_device: collections.deque[tuple[str, int, Outcome]] = collections.deque()
+        self._close_queued = False
+        self.generators: dict[ServiceGenerator, None] = {}  # Those that have begun and not ended.
+        self.handles = _redefined.handle_set_for(service_id.service_type)
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -96,18 +105,37 @@ class Slot(Target, abc.ABC):
         return ClosedError(f"{self} {self.device.why_closed}")
 
     def post(
-        self, call: Outcome, task: Task | None, me: Party, to: Runner | None = None
+        self,
+        call: Outcome,
+        task: Task | None,
+        me: Party,
+        to: Runner | None = None,
+        *,
+        bounded: bool = True,
     ) -> Outcome | None:
         """Queue a message. Returns its admission if it must wait for room."""
         runner = me.runner
         privileged = runner.device is self.device if isinstance(runner, Runner) else me.insider
-        bounded = not privileged and (task is None or task.role is not CHORE)
+        if privileged and runner is None and _notifier.is_current():
+            (to or self.runner).throttle()
+        bounded = bounded and not privileged and (task is None or task.role is not CHORE)
         verdict = (to or self.runner).post(call, task, self.port, self.reach(me), bounded)
         if verdict == ACCEPTED:
             return None
         if isinstance(verdict, int):
             raise self.refusal()
         return verdict
+
+    def post_essential(self, task: Task) -> bool:
+        """Queue a chore that must run even after a fault. False if the runner has ended."""
+        task.slot = self
+        return self.runner.post(task.call, task, self.port, CLOSED, False) == ACCEPTED
+
+    def source(self, task: Task) -> ServiceGenerator:
+        return ServiceGenerator(self, task)
+
+    def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
+        return Iteration(self.source(task), timeout)
 
     async def run(self, task: Task, timeout: float | None) -> None:
         task.slot = self
@@ -118,16 +146,25 @@ class Slot(Target, abc.ABC):
         try:
             ended = await _loops.wait(task.call, timeout)
         finally:
-            if admission is not None:
+            if admission is not None and not admission._done():
                 self.runner.mailbox.withdraw(admission)
         if not ended:
-            raise TimeoutError(f"{self} did not answer within {timeout:g} s")
+            raise TimeoutError(f"{self} did not answer {task.name} within {timeout:g} s")
 
-    def chore(self, fn: Callable[[], object], timeout: float | None) -> Any:
+    def chore(self, fn: Callable[[], object], timeout: float | None, name: str = "") -> Any:
         """Run the library's own function on the owner, in its turn, and wait for it."""
         task = Task(fn, role=CHORE)
         self.send(task, timeout)
-        return task.call.result(timeout)
+        return self.await_chore(task, timeout, name or task.name)
+
+    def await_chore(self, task: Task, timeout: float | None, name: str) -> Any:
+        task.call._name, task.call._place = name, self
+        try:
+            return task.call.result(timeout)
+        finally:
+            # Chores pass a full mailbox, so those that nobody waits for must not gather there.
+            if timeout is not None and task.call._cancel():
+                self.runner.mailbox.remove(task.call)
 
     def raise_unobserved(self) -> None:
         self.device.raise_unobserved(this_party())
@@ -153,6 +190,20 @@ class Slot(Target, abc.ABC):
             self.calls += 1
             self._waited += task.started_at - task.sent_at
             self._ran += time.monotonic_ns() - task.started_at
+
+    def run_as_call(self, fn: Callable[[Any], Any]) -> tuple[Any, Call[Any] | None]:
+        """Run `fn(service)` inside the service's hooks, even after a fault."""
+        return self._through_service(functools.partial(self._wrapped, fn, None, (), {}))
+
+    def adopt(self, task: Task, generator: Iterator[Any]) -> Iteration[Any]:
+        """An iterator that keeps on the owner a generator that a call has returned."""
+        return Iteration(ServiceGenerator(self, task, generator), task.timeout)
+
+    def note_device_work(self, task: Task, work: Outcome) -> None:
+        calls = self._on_device
+        while calls and calls[0][2]._done():
+            calls.popleft()
+        calls.append((task.name, task.started_at, work))
 
     def _wrapped(self, fn: Any, cast: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         service = self.instance
@@ -197,20 +248,27 @@ class Slot(Target, abc.ABC):
         if self.closed._inherited:
             raise forked(self)
         self.port.advance(CLOSING)
-        if not self.closed._done():
+        if not self.closed._done() and not self._close_queued:
             try:
                 self.runner.start()
             except ClosedError:
                 self.finish()  # It never had a thread, so it was never built.
                 return self.closed
-            task = Task(self._close_in_turn, role=CHORE, blocking=False)
-            task.slot = self
-            self.runner.post(task.call, task, self.port, CLOSED, False)
+            self._queue_close()
         return self.closed
+
+    def _queue_close(self) -> None:
+        self.post_essential(Task(self._close_in_turn, role=CHORE, blocking=False))
+        self._close_queued = True
+
+    def resume_close(self) -> None:
+        """Queue the close again, if there was one, since the runner may have lost it."""
+        if self.port.state == CLOSING:
+            self._queue_close()
 
     def _close_in_turn(self) -> None:
         if self.runner.mailbox.holds(self.port) and not self.device.ended:
-            self.begin_close()  # Its last calls sent more; go behind those.
+            self._queue_close()  # Its last calls sent more; go behind those.
         else:
             self.finish()
 
@@ -218,6 +276,8 @@ class Slot(Target, abc.ABC):
         """Run the service's `close`, once, and leave the registry. Repeating it is harmless."""
         failure = None
         try:
+            while self.generators:
+                self.generators.popitem()[0].finish()
             begun, self._close_begun = self._close_begun, True
             close = getattr(self.instance, "close", None)
             if close is not None and not begun and not self.skips_close:
@@ -229,6 +289,7 @@ class Slot(Target, abc.ABC):
             failure = error
         self.port.advance(CLOSED)
         self.instance = self.args = None
+        self._on_device.clear()
         self.device.remove(self)
         if failure is None:
             self.closed._resolve(None)
@@ -249,23 +310,34 @@ class Slot(Target, abc.ABC):
             raise forked(self)
         self.device.on_fault(hook)
 
+    def is_in_use(self) -> bool:
+        # In the order that work moves, so that none slips by.
+        return bool(
+            self.handles or self.runner.mailbox.holds(self.port) or self._running or self.generators
+        )
+
+    def _oldest_running(self) -> tuple[str | None, int]:
+        task = next(reversed(self._running.copy()), None)
+        for name, started_at, work in self._on_device.copy():
+            if not work._done():
+                return name, started_at
+        return (None, 0) if task is None else (task.name, task.started_at)
+
     def pending(self) -> int:
         return self.runner.pending()
 
     def stats(self) -> HandleStats:
         if self.closed._inherited:
             raise forked(self)
-        running, fault = next(reversed(self._running.copy()), None), self.device.fault
+        (running, started_at), fault = self._oldest_running(), self.device.fault
         closed = self.port.state == CLOSED or self.device.ended
         state = "healthy" if self.port.state == OPEN else "closing"
         return HandleStats(
             health="closed" if closed else "faulted" if fault else state,  # type: ignore[arg-type]
             fault=fault,
             pending=self.pending(),
-            running=None if running is None else running.name,
-            running_for=0.0
-            if running is None
-            else (time.monotonic_ns() - running.started_at) / 1e9,
+            running=running,
+            running_for=0.0 if running is None else (time.monotonic_ns() - started_at) / 1e9,
             calls=self.calls,
             failures=self.failures,
             wait_time=self._waited / 1e9,

@@ -10,6 +10,7 @@ import attrs
 from ._call import Call
 from ._errors import DeviceFaultError
 from ._ids import ServiceId
+from ._iteration import Iteration
 from ._task import Task
 
 Kind = Literal["channel", "mutex", "reentrant"]
@@ -23,7 +24,8 @@ class HandleStats:
     Attributes:
         fault: The device's fault, if it has one.
         pending: Messages waiting for the service's runner or lock, whoever they are for.
-        running: The name of the function it is running, if any.
+        running: The name of the function it is running, if any. On a GpuService, a call runs
+            until its device work ends, and this is the oldest such call.
         calls: Functions it has run, failed ones included. A batch counts once.
         wait_time: How long those waited to start, in all.
         run_time: How long they ran, in all.
@@ -52,6 +54,10 @@ class Target(Protocol):
 
     async def run(self, task: Task, timeout: float | None) -> None:
         """Send without blocking the loop, and wait until the call has ended."""
+
+    def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
+        """Accept a task whose function makes a generator, without blocking; or raise."""
+        raise TypeError(f"{self.service_id} cannot run generators. Return a list instead.")
 
     def flush(self, timeout: float | None) -> None:
         """Wait until everything sent so far has run or been issued."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextvars
 import enum
-import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from types import FunctionType, GeneratorType
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ._call import Call
 from ._errors import CancelledError
 from ._failures import Failed, Record, detach
 from ._functions import check_result
+from ._inspection import as_call_failure, is_for_this_thread, is_instance, name_of, type_name
 from ._waits import Party, this_party
 
 if TYPE_CHECKING:
@@ -37,9 +38,10 @@ class Task:
 
     __slots__ = (
         *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
-        *("sender", "sent_at", "site", "slot", "started_at", "stays"),
+        *("sender", "sent_at", "site", "slot", "started_at", "stays", "name", "timeout"),
     )
     slot: Slot
+    reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
 
     def __init__(
         self,
@@ -51,6 +53,8 @@ class Task:
     ) -> None:
         self.call: Call[Any] = Call()
         self.fn = fn
+        self.name = self.call._name = fn.__qualname__ if type(fn) is FunctionType else name_of(fn)
+        self.timeout: float | None = None  # Its handle's, for the steps of a generator.
         self.args = args
         self.kwargs = kwargs or {}
         self.role = role
@@ -62,13 +66,6 @@ class Task:
         self.sender = this_party()
         self.sent_at = self.started_at = time.monotonic_ns()
         self.outer: Task | None = None  # The call it runs inside.
-
-    @property
-    def name(self) -> str:
-        fn = self.fn
-        while isinstance(fn, functools.partial):
-            fn = fn.func
-        return str(getattr(fn, "__qualname__", type(fn).__qualname__))
 
     def enclosing(self) -> Iterator[Task]:
         """This task and those it runs inside, innermost first."""
@@ -83,16 +80,25 @@ class Task:
             return
         try:
             value, device_work = self.perform(me)
-            check_result(value)
+            value = self.checked(value)
         except BaseException as error:
-            if me.runner is None and not isinstance(error, Exception):
+            if me.runner is None and is_for_this_thread(error):
                 # Ctrl-C is for the calling thread, even if that only meant to submit.
                 self.forget()
-                self.call._fail(CancelledError(f"the call was ended by {type(error).__name__}"))
+                self.call._fail(CancelledError(f"the call was ended by {type_name(error)}"))
                 raise
             self.fail(error)
         else:
             self.succeed(value, device_work, me.runner is not None and self.outer is None)
+
+    def checked(self, value: object) -> object:
+        """The call's result for what its function returned. A generator stays on the owner."""
+        if type(value) is not GeneratorType or self.role is not CALL:
+            check_result(value)
+            return value
+        if self.site is not None:
+            raise never_iterated(self.name)
+        return self.slot.adopt(self, value)
 
     def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
         self.outer = me.task
@@ -113,17 +119,19 @@ class Task:
             self.call._settle(value, None, last)
         else:
             self.call._value = value
+            self.slot.note_device_work(self, device_work)
             self.call._follow(device_work)
 
     def fail(self, error: BaseException) -> None:
+        error = as_call_failure(error)
         site = f", submitted at {self.site[0]}:{self.site[1]}," if self.site else ""
         record = Record(detach(error), f"the call of {self.name} on {self.slot}{site}")
         record.device = self.slot.device
         self.slot.failures += self.role is CALL
         self.forget()
-        if isinstance(error, CancelledError) and self.call._cancel_requested:
+        if is_instance(error, CancelledError) and self.call._cancel_requested:
             record.observe()  # Its sender asked for this.
-        elif self.role is not CHORE:
+        elif self.role is not CHORE and self.reaches_flush:
             record.file(self.sender)
         if self.site:
             record.report()
@@ -132,6 +140,12 @@ class Task:
     def forget(self) -> None:
         # Before the waiter wakes, so that it finds the arguments' memory released.
         self.fn, self.args, self.kwargs = _forgotten, (), {}
+
+
+def never_iterated(name: str) -> TypeError:
+    return TypeError(
+        f"{name} makes a generator, and after submit nothing would run it. Use handle.iterate."
+    )
 
 
 def _forgotten() -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from gpuactors._native import Outcome, thread_serial
 
+from ._checks import LONGEST_SECONDS
 from ._errors import DeadlockError
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
 _FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
+# A search through many calls is slow, so a waiter rests this many times as long as it searched.
+_REST_PER_SEARCH = 20
 
 
 class Party:
@@ -41,10 +44,14 @@ class Party:
 
 
 class Owner(Protocol):
-    """Whatever is to settle a call."""
+    """Whatever is to settle a call.
+
+    It may also have `depends_on(call)`, the other calls that must end first, and `describe(call)`,
+    what a time-out calls it.
+    """
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        """The threads that must move before the call can end."""
+        """Its own threads that must move before the call can end."""
 
 
 _local = threading.local()
@@ -69,24 +76,39 @@ os.register_at_fork(after_in_child=_forget_parent)
 
 
 def blockers(call: Outcome) -> list[Party]:
-    owner: Owner | None = call._owner
-    if owner is None or call._issued:
-        return []
-    return [party for party in owner.blockers(call) if party is not None]
+    """The threads that must move before the call can end, through all that it depends on."""
+    found: dict[Party | None, None] = {}
+    seen, heads = {call}, [call]
+    while heads:
+        head = heads.pop()
+        if (owner := head._owner) is None or head._issued:
+            continue
+        found.update(dict.fromkeys(owner.blockers(head)))
+        if (depends_on := getattr(owner, "depends_on", None)) is not None:
+            for other in depends_on(head):
+                if other not in seen:
+                    seen.add(other)
+                    heads.append(other)
+    return [party for party in found if party is not None]
 
 
-def check_timeout(timeout: float | None) -> None:
+def check_timeout(timeout: float | None) -> float | None:
+    """The timeout as a float that any wait takes."""
     if timeout is None:
-        return
+        return None
     if not isinstance(timeout, float | int | numbers.Real):
         raise TypeError(f"a timeout is None or a number of seconds, not {timeout!r}")
     if not timeout >= 0:
         raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
+    try:
+        return min(float(timeout), LONGEST_SECONDS)
+    except OverflowError:
+        return LONGEST_SECONDS
 
 
 def deadline_after(timeout: float | None) -> float | None:
-    check_timeout(timeout)
-    return None if timeout is None else time.monotonic() + timeout
+    checked = check_timeout(timeout)
+    return None if checked is None else time.monotonic() + checked
 
 
 def time_left(deadline: float | None) -> float | None:
@@ -96,6 +118,8 @@ def time_left(deadline: float | None) -> float | None:
 def wait(call: Outcome, timeout: float | None) -> bool:
     """Block until the call ends, and say whether it did. Ctrl-C interrupts it."""
     me = this_party()
+    if timeout is not None:
+        timeout = check_timeout(max(timeout, 0))
     if me.task is None and not me.insider:
         return call._wait(timeout)  # Nobody can be waiting for this thread.
     deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -103,13 +127,15 @@ def wait(call: Outcome, timeout: float | None) -> bool:
     try:
         me.waiting = call
         while True:
-            left = deadline - time.monotonic()
-            if left > 0 and (cycle := _find_cycle(me)):
+            began = time.thread_time()
+            if deadline > time.monotonic() and (cycle := _find_cycle(me)):
                 me.waiting = None  # So that the others in the cycle see it broken.
                 raise DeadlockError(_describe(cycle))
-            if call._wait(min(left, recheck)):
+            left = deadline - time.monotonic()
+            rest = max(recheck, (time.thread_time() - began) * _REST_PER_SEARCH)
+            if call._wait(min(left, rest)):
                 return True
-            if left <= recheck:
+            if left <= rest:
                 return False
             recheck = min(recheck * 4, LONGEST_RECHECK)
     finally:
@@ -133,14 +159,16 @@ def wait_in_line(request: Outcome, timeout: float | None) -> bool:
         me.waiting = outer
 
 
-def refuse_cycle(call: Outcome) -> None:
+def refuse_cycle(call: Outcome) -> float:
     """Raise if the call cannot end before this thread moves, for an event loop inside a call.
 
     The wait shows only during this look. At other times another of the loop's tasks may hold a
     lock that it is about to give back, and whoever waited for that would see a cycle.
+
+    Returns how long to wait before looking again.
     """
     me = this_party()
-    outer = me.waiting
+    outer, began = me.waiting, time.thread_time()
     try:
         me.waiting = call
         cycle = None if call._done() else _find_cycle(me)
@@ -148,6 +176,7 @@ def refuse_cycle(call: Outcome) -> None:
         me.waiting = outer
     if cycle:
         raise DeadlockError(_describe(cycle))
+    return max(LONGEST_RECHECK, (time.thread_time() - began) * _REST_PER_SEARCH)
 
 
 def _find_cycle(me: Party) -> list[Party] | None:

@@ -55,6 +55,22 @@ bool Mailbox::withdraw(const Ticket& admission) {
   return true;
 }
 
+void Mailbox::remove(const Message& message) {
+  if (origin.inherited()) return;
+  Ref<Message> taken;
+  std::unique_lock lock(mutex_);
+  auto found = std::find_if(queue_.rbegin(), queue_.rend(),
+                            [&](const Ref<Message>& queued) { return queued.get() == &message; });
+  if (found == queue_.rend()) return;
+  taken = std::move(*found);
+  queue_.erase(std::next(found).base());
+  admit(lock);
+}
+
+void Mailbox::fail_taken(const FailurePtr& failure) {
+  if (taken_) taken_->reject(failure);
+}
+
 void Mailbox::fail_pending(const FailurePtr& failure) {
   // Settling fires watchers, which may come back to this mailbox, so take the orphans out first.
   std::vector<Ref<Message>> orphans;
@@ -134,7 +150,10 @@ PyObject* Mailbox::take_task() {
     Ref<Message> message = std::move(queue_.front());
     queue_.pop_front();
     admit(lock);
-    if (PyObject* task = message->take_kept()) return task;  // A cancelled call has none.
+    if (PyObject* task = message->take_kept()) {  // A cancelled call has none.
+      taken_ = std::move(message);
+      return task;
+    }
   }
 }
 

@@ -24,6 +24,8 @@ struct Message : Ticket {
   explicit Message(bool native = false) : Ticket(native ? +kStarted : 0), native(native) {}
   // Ends a message that will never run.
   virtual void reject(FailurePtr failure) { settle(std::move(failure)); }
+  // What a time-out calls it. Any thread may ask, while it runs too.
+  virtual std::string label() const { return {}; }
 
   const bool native;
   bool essential = false;      // Survives a fault and a missed deadline: a service's close.
@@ -62,7 +64,11 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   int await_answer(Message& message) { return message.wait(kForever, &bell_); }
   // Takes back a message that is still waiting for room. True if it was.
   bool withdraw(const Ticket& admission);
+  // Takes a cancelled message out of the queue, if it is still there.
+  void remove(const Message&);
   void fail_pending(const FailurePtr&);
+  // By the runner: ends the Python call that it took last, which an error has made it lose.
+  void fail_taken(const FailurePtr&);
   // The runner stops once the queue is empty.
   void close();
 
@@ -116,6 +122,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // The runner's own.
   alignas(kCacheLine) std::shared_ptr<Executor> executor_;
   std::vector<Ref<Message>> batch_;
+  Ref<Message> taken_;
   Spinner spinner_;
 };
 

@@ -70,6 +70,8 @@ void bind_mailbox(nb::module_& m) {
           },
           "deadline"_a.none())
       .def("fail_pending", [](Mailbox& self, FailureHandle& f) { self.fail_pending(f.failure); })
+      .def("fail_taken", [](Mailbox& self, FailureHandle& f) { self.fail_taken(f.failure); })
+      .def("remove", [](Mailbox& self, nb::handle call) { self.remove(ticket_of(call)); })
       .def("close", &Mailbox::close)
       .def("claim", &Mailbox::claim)
       .def("holds", &Mailbox::holds)
@@ -117,17 +119,26 @@ void bind_notifier(nb::module_& m) {
   m.def("notifier_has_users", [] { return Notifier::current->has_users(); });
   m.def("notifier_claim", [] { return Notifier::current->claim(); });
   m.def("notifier_idle_mark", [] { return Notifier::current->idle_mark(); });
-  m.def("notifier_take", []() -> nb::object {
-    Notifier::Item item;
-    if (Notifier::current->has_items()) {
-      item = Notifier::current->take();
-    } else {
-      WithoutGil released;
-      item = Notifier::current->take();
-    }
-    if (!item.object) return nb::none();
-    return nb::make_tuple(nb::steal(item.object), item.call);
+  m.def("notifier_backlog", [] {
+    nb::list callbacks;
+    for (PyObject* callback : Notifier::current->backlog()) callbacks.append(nb::steal(callback));
+    return callbacks;
   });
+  m.def(
+      "notifier_take",
+      [](std::optional<Nanos> deadline) -> nb::object {
+        std::optional<Notifier::Item> item;
+        if (Notifier::current->has_items()) {
+          item = Notifier::current->take(kForever);
+        } else {
+          WithoutGil released;
+          item = Notifier::current->take(deadline.value_or(kForever));
+        }
+        if (!item) return nb::make_tuple(nb::none(), false);
+        if (!item->object) return nb::none();
+        return nb::make_tuple(nb::steal(item->object), item->call);
+      },
+      "deadline"_a.none());
 }
 
 void bind_packets(nb::module_& m) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <set>
+#include <vector>
 
 #include "process.h"
 
@@ -53,8 +55,8 @@ class Notifier {
     return !std::exchange(served_, true);
   }
 
-  // Waits, without the GIL. An empty item gives up the claim.
-  Item take() {
+  // Waits, without the GIL. An empty item gives up the claim; at the deadline there is none.
+  std::optional<Item> take(Nanos deadline) {
     for (;;) {
       {
         std::lock_guard lock(mutex_);
@@ -66,14 +68,26 @@ class Notifier {
         }
         if (users_.empty()) {
           served_ = false;
-          return {};
+          return Item{};
         }
       }
-      bell_.sleep(kForever, [this] {
+      Nanos left = deadline - now();
+      if (left <= 0) return std::nullopt;
+      bell_.sleep(left, [this] {
         std::lock_guard lock(mutex_);
         return !items_.empty() || users_.empty();
       });
     }
+  }
+
+  // With the GIL. New references to the callbacks that are waiting.
+  std::vector<PyObject*> backlog() {
+    std::lock_guard lock(mutex_);
+    std::vector<PyObject*> callbacks;
+    for (const Item& item : items_) {
+      if (item.call) callbacks.push_back(Py_NewRef(item.object));
+    }
+    return callbacks;
   }
 
   bool has_items() {

@@ -111,6 +111,11 @@ PyObject* failure(PyObject* self, void*) {
   return nb::cast(FailureHandle{ticket(self).failure()}).release().ptr();
 }
 
+PyObject* label(PyObject* self, void*) {
+  std::string text = of(self).ticket->label();
+  return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
+}
+
 template <std::uint32_t flags>
 PyObject* flag(PyObject* self, void*) {
   return PyBool_FromLong(ticket(self).has(flags));
@@ -139,6 +144,7 @@ PyMemberDef members[] = {{"_value", T_OBJECT, offsetof(Outcome, value), 0, nullp
 
 PyGetSetDef properties[] = {
     {"_failure", failure, nullptr, nullptr, nullptr},
+    {"_label", label, nullptr, nullptr, nullptr},
     {"_issued", flag<Ticket::kIssued | Ticket::kClaimed>, nullptr, nullptr, nullptr},
     {"_cancel_requested", flag<Ticket::kCancelRequested>, nullptr, nullptr, nullptr},
     {"_may_be_brief", may_be_brief, nullptr, nullptr, nullptr},

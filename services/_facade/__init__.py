@@ -34,6 +34,11 @@ from gpuactors.actors import (
     shutdown,
     supervise,
 )
+from gpuactors.actors._ids import device_finders as _device_finders
+
+_device_finders.append(
+    lambda device: importlib.import_module("gpuactors.services.gpu._devices").find_device(device)
+)
 
 if typing.TYPE_CHECKING:
     from gpuactors import ops

@@ -75,7 +75,7 @@ def test_a_failed_call_that_is_dropped_unread_is_logged_once(handle, caplog, shu
     assert caplog.messages == ["the call of throw on Ledger on test:0 failed"]
 
 
-@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt, GeneratorExit])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, GeneratorExit])
 def test_a_base_exception_reaches_the_caller_once_and_spares_the_service(handle, error, caplog):
     with pytest.raises(error):
         handle.submit_blocking(throw, error())

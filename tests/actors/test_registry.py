@@ -123,7 +123,7 @@ def test_the_first_handle_fixes_the_devices_options_until_shutdown(kind, ledger)
 @pytest.mark.parametrize(
     ("error", "changes"),
     [
-        (ga.DeviceNotFoundError, {"device": "cuda"}),
+        (ga.DeviceNotFoundError, {"device": "gpu"}),
         (ga.DeviceNotFoundError, {"device": "cuda:-1"}),
         (TypeError, {"device": None}),
         (TypeError, {"service": Sized(None)}),
