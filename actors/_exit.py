@@ -161,7 +161,7 @@ def _drain_to_deadline() -> None:
         if abandoned:
             say(f"gave up at exit after {timeout:g} s; abandoned:", abandoned)
     finally:
-        _notifier.release(_drains, 0)
+        _notifier.release(_drains, 0 if abandoned else max(left(), _GRACE))
 
 
 def _clients_are_quiet() -> bool:

@@ -29,6 +29,10 @@ def note_handle(slot: Slot, handle: object) -> None:
             _notifier.poll(close_unused)
 
 
+def forget(slot: Slot) -> None:
+    _watched.pop(slot, None)
+
+
 def handle_set_for(service: type) -> weakref.WeakSet[object] | None:
     """None unless `__main__` has the class under its own name. A factory's classes it has not."""
     return weakref.WeakSet() if _now_named_as(service) is service else None

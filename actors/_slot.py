@@ -291,6 +291,7 @@ class Slot(Target, abc.ABC):
         self.instance = self.args = None
         self._on_device.clear()
         self.device.remove(self)
+        _redefined.forget(self)
         if failure is None:
             self.closed._resolve(None)
         else:
