@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpuactors.services.gpu import _copies
 from gpuactors.services.gpu._buffer import Buffer
-from gpuactors.services.gpu._operation import Operation, device_operation, fixed_part
+from gpuactors.services.gpu._operation import Operation, copy_across, device_operation
 from gpuactors.services.gpu._refusals import Code, releasing, shown
+from gpuactors.services.gpu._stages import Fixed
 from gpuactors.services.gpu._work import Work
 
 __all__ = ["copy", "download", "fill", "write"]
@@ -21,10 +22,10 @@ def copy(source: Buffer, target: Buffer) -> Operation[None]:
     _check("copy", source)
     source._check_copy(target)
     if source._link is not target._link:
-        return download(source).then(lambda array: write(target, array.reshape(target.shape)))
+        return copy_across(source, target)
     work = Work(source._link)
     _copies.add_copy(work, source, target)
-    return device_operation(work.link, fixed_part(work.steps, work.buffers), "copy")
+    return device_operation(work.link, Fixed(work.steps, work.buffers), "copy")
 
 
 @releasing
@@ -33,7 +34,7 @@ def fill(buffer: Buffer, value: object) -> Operation[None]:
     _check("fill", buffer)
     work = Work(buffer._link)
     _copies.add_fill(work, buffer, _copies.pattern_of(buffer.dtype, value))
-    return device_operation(work.link, fixed_part(work.steps, work.buffers), "fill")
+    return device_operation(work.link, Fixed(work.steps, work.buffers), "fill")
 
 
 @releasing
@@ -41,12 +42,12 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
     """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
     _check("write", buffer)
     _copies.source_for(buffer, array)
-    return device_operation(
-        buffer._link,
-        lambda work: _copies.add_upload(work, buffer, _copies.source_for(buffer, array)),
-        "write",
-        reads=array,
-    )
+
+    def part(work: Work, values: list[Any]) -> None:
+        _copies.add_upload(work, buffer, _copies.source_for(buffer, array))
+        values.append(None)
+
+    return device_operation(buffer._link, part, "write", reads=array)
 
 
 @releasing
@@ -55,9 +56,11 @@ def download(buffer: Buffer, out: NDArray[Any] | None = None) -> Operation[NDArr
     _check("download", buffer)
     if out is not None:
         _copies.check_out(buffer, out)
-    return device_operation(
-        buffer._link, lambda work: _copies.add_download(work, buffer, out), "download", writes=out
-    )
+
+    def part(work: Work, values: list[Any]) -> None:
+        values.append(_copies.add_download(work, buffer, out))
+
+    return device_operation(buffer._link, part, "download", writes=out)
 
 
 def _check(verb: str, buffer: object) -> None:

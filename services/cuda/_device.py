@@ -12,6 +12,7 @@ from gpuactors import _cuda
 from gpuactors.actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
 
 from ..gpu._backend import Limits
+from ..gpu._devices import visible_devices
 from ..gpu._signature import Image
 from ..gpu._source import Source
 from ._census import ask_driver
@@ -38,7 +39,7 @@ def primary_context(ordinal: int) -> Any:
     if not 0 <= ordinal < (count := ok(cu.cuDeviceGetCount())):
         raise DeviceNotFoundError(
             f"there is no cuda:{ordinal}: the driver shows {count}, from cuda:0 up. "
-            "gpuactors.devices() lists them; CUDA_VISIBLE_DEVICES may hide some."
+            f"gpuactors.devices() lists them; {visible_devices()}."
         )
     if (version := ok(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
         raise DeviceNotFoundError(

@@ -9,6 +9,8 @@ from typing import Any
 
 from gpuactors.actors import DeviceNotFoundError, Error
 
+from ..gpu._devices import visible_devices
+
 _USE_THE_HOST = 'To run on the CPU instead, open "host:0", or "auto" to take whichever is there.'
 OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 
@@ -36,7 +38,8 @@ def bindings() -> Any:
     """The driver's module. This does not initialise CUDA."""
     if not has_driver():
         raise DeviceNotFoundError(
-            f"no NVIDIA driver was found (libcuda.so.1). Install one. {_USE_THE_HOST}"
+            f"no NVIDIA driver was found (libcuda.so.1); {visible_devices()}. Install one. "
+            + _USE_THE_HOST
         )
     from cuda.bindings import driver
 
@@ -54,9 +57,11 @@ def initialise() -> Any:
                 'only after the fork, or use the "spawn" start method.'
             )
         elif error.status == _NO_DEVICE:
-            reason = f"the driver shows no GPU. Check CUDA_VISIBLE_DEVICES. {_USE_THE_HOST}"
+            reason = f"the driver shows no GPU, and {visible_devices()}. {_USE_THE_HOST}"
         else:
-            reason = f"the NVIDIA driver cannot start: {error}. {_USE_THE_HOST}"
+            reason = (
+                f"the NVIDIA driver cannot start: {error}; {visible_devices()}. {_USE_THE_HOST}"
+            )
         raise DeviceNotFoundError(reason) from error
     return cu
 

@@ -17,6 +17,7 @@ from gpuactors.actors._internal import wait
 
 from . import _copies, _export
 from ._dtypes import DType, as_dtype, name_of, number_of
+from ._overdraft import current_overdraft
 from ._refusals import Code, about, releasing, shown
 from ._work import ALLOCATE, MODULE, OVERWRITE, OWNED, READ, TOUCH, Work
 
@@ -121,9 +122,9 @@ class Buffer(View):
         """
         self._check_copy(target)
         if target._link is not self._link:
-            from ._peers import copy_across
+            from ._peers import CopyBetween
 
-            return copy_across(self, target)
+            return CopyBetween(self, target).deliver()
         work = Work(self._link)
         _copies.add_copy(work, self, target)
         return self._link.send(work)
@@ -246,9 +247,16 @@ class Buffer(View):
 
     def _send_upload(self, work: Work, source: NDArray[Any], borrow: bool) -> Call[None]:
         _copies.add_upload(work, self, source)
-        call = self._link.send(work)
-        if work.borrows and not borrow:
-            wait(call, None)
+        if borrow or not work.borrows:
+            return self._link.send(work)
+        overdraft = current_overdraft()
+        if overdraft and self._link.is_busy() and overdraft.has_room_for_a_copy():
+            # Waiting for the work ahead of it would stop an event loop.
+            del work.steps[-1], work.keep[-1]
+            _copies.add_upload(work, self, source.copy())
+            overdraft.add_copy(call := self._link.send(work), source.nbytes)
+        else:
+            wait(call := self._link.send(work), None)
         return call
 
     def _aliases(self, other: Buffer) -> bool:

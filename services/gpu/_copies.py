@@ -3,51 +3,21 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gpuactors.actors import LaunchError
 
-from ._dtypes import DType, as_dtype, name_of, number_type
+from ._conversion import convert, from_list, host_array, of_objects
+from ._dtypes import DType, name_of, number_type
 from ._refusals import Code, about, shown
 from ._scalars import pack_number
 from ._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 
 if TYPE_CHECKING:
     from ._buffer import Buffer
-
-
-def host_array(array: ArrayLike, dtype: DTypeLike | None = None) -> NDArray[Any]:
-    """The data as the device needs it: contiguous, and in this machine's byte order."""
-    if isinstance(array, bytes | bytearray):
-        array = np.frombuffer(array, np.uint8)
-    found = np.asarray(array) if dtype is None else np.asarray(array, as_dtype(dtype))
-    return np.asarray(found, as_dtype(found.dtype), order="C")
-
-
-def from_list(values: Sequence[Any], dtype: DType, subject: str) -> NDArray[Any]:
-    """An array of that dtype, if that loses only precision; otherwise of the values' own."""
-    source = np.asarray(values)
-    if not source.size:
-        return host_array(source, dtype)
-    if dtype.kind in "iu":
-        if source.dtype.kind in "fO":  # Also what NumPy makes of integers from 2**63 up.
-            exact = np.asarray(values, object)
-            whole = all(isinstance(value, numbers.Integral) for value in exact.flat)
-            source = exact if whole else host_array(source)
-        fits = source.dtype.kind in "biuO"
-    else:
-        fits = np.can_cast(source.dtype, dtype, "same_kind")
-    if not fits:
-        return host_array(source)
-    if dtype.kind in "iuf":
-        bounded = source[np.isfinite(source)] if source.dtype.kind == "f" else source
-        for extreme in (bounded.min(), bounded.max()) if bounded.size else ():
-            pattern_of(dtype, extreme, subject)
-    return host_array(source, dtype)
 
 
 def source_for(buffer: Buffer, array: ArrayLike) -> NDArray[Any]:
@@ -95,7 +65,11 @@ def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") ->
         return b"\0"
     else:
         try:
-            data = np.array(value, dtype).reshape(()).tobytes()
+            if dtype.names and isinstance(value, numbers.Number):
+                value = np.array(value, of_objects(dtype))  # The same in every member.
+            data = convert(value, dtype, subject, truncates=False).reshape(()).tobytes()
+        except LaunchError:
+            raise
         except (TypeError, ValueError, OverflowError) as error:
             raise Code.VALUE(f"{subject} is {shown(value)}. Pass one {dtype}.") from error
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -17,8 +18,9 @@ from ._signature import Category, CType
 DType = np.dtype[Any]
 Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a value.
 
-BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
-"""Stands in for the type that NumPy lacks, unless ml_dtypes has been imported."""
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+OLD_BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
+"""What arrays that the first release downloaded have in its place."""
 
 _CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
 _KINDS = {category: kind for kind, category in _CATEGORIES.items()}
@@ -36,12 +38,9 @@ def as_dtype(dtype: DTypeLike) -> DType:
     """A dtype that a buffer can have."""
     if dtype is None:
         raise TypeError('a dtype is needed, such as "float32"')
-    try:
-        found = np.dtype(dtype)
-    except TypeError:
-        if dtype == "bfloat16":
-            return BFLOAT16
-        raise
+    found = np.dtype(dtype)
+    if found.fields is not None and found == OLD_BFLOAT16:
+        return BFLOAT16
     if found.hasobject or not found.itemsize or found.subdtype:
         raise TypeError(f"a buffer cannot hold {found}. Use numbers, or records of numbers.")
     return found if found.isnative else found.newbyteorder("=")
@@ -55,14 +54,24 @@ def number_of(dtype: DType) -> int:
 
 
 def name_of(dtype: DType) -> str:
-    return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+    return "bfloat16" if dtype == OLD_BFLOAT16 else str(dtype)
+
+
+def kind_of(dtype: DType) -> str:
+    """As `dtype.kind`, which does not tell for ml_dtypes' numbers."""
+    if dtype.isbuiltin != 2:
+        return dtype.kind
+    kinds = {"int": "i", "uint": "u", "float": "f", "bfloat": "f"}
+    return next((kind for stem, kind in kinds.items() if dtype.name.startswith(stem)), "V")
 
 
 @functools.lru_cache  # Naming a dtype costs NumPy more than the rest of a fill.
 def number_type(dtype: DType) -> CType | None:
     """The type that one element is packed as, if it is a plain number."""
     name = name_of(dtype)
-    category: Category | None = "bfloat" if name == "bfloat16" else _CATEGORIES.get(dtype.kind)
+    category: Category | None = "bfloat" if name == "bfloat16" else None
+    if dtype.isbuiltin != 2:
+        category = _CATEGORIES.get(dtype.kind, category)
     return CType(name, category, dtype.itemsize, 1) if category and dtype.itemsize <= 8 else None
 
 
@@ -77,7 +86,7 @@ def dtype_of(ctype: CType) -> DType | None:
     if ctype.category in _KINDS and ctype.size <= 8:
         return np.dtype(f"{_KINDS[ctype.category]}{ctype.size}")
     if ctype.category == "bfloat":
-        return as_dtype("bfloat16")
+        return BFLOAT16
     if ctype.category == "pointer":
         return np.dtype("uint64")
     if ctype.category == "array" and element is not None:
@@ -172,7 +181,7 @@ def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
     elif dtype.kind == "S":
         yield from ((start + index, "int", 1) for index in range(dtype.itemsize))
     else:
-        known = dtype.isnative and dtype.kind in _CATEGORIES
+        known = dtype.isnative and dtype.kind in _CATEGORIES and dtype.isbuiltin != 2
         yield start, _CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
 
 

@@ -53,7 +53,7 @@ def to_dlpack(
     device, dtype = dlpack_device(buffer), buffer.dtype
     if copy or (dl_device is not None and tuple(dl_device) != device):
         raise BufferError("a Buffer is shared where it is, never copied. Use download or copy_to.")
-    if (code := KINDS.get(name_of(dtype), KINDS.get(dtype.kind))) is None:
+    if (code := KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
         raise BufferError(f"DLPack has no type for {dtype}. Export a view of another dtype.")
     loan = _lend(buffer, [] if stream == -1 else [_frameworks.portable(stream)])
     address = buffer._base + buffer._offset

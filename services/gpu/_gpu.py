@@ -23,7 +23,7 @@ from gpuactors.actors import (
 from gpuactors.actors._internal import Kind, OnFull
 
 from ._buffer import Buffer, allocate, as_shape, upload
-from ._copies import host_array
+from ._conversion import host_array
 from ._devices import DeviceName, find_device
 from ._dtypes import as_dtype
 from ._link import Link
@@ -124,6 +124,8 @@ class Gpu:
         self, array: ArrayLike, dtype: DTypeLike | None = None, *, borrow: bool = False
     ) -> Buffer:
         """A buffer with the array's contents, converted to `dtype` if that is given.
+
+        Converting rounds, and truncates to integers. A value out of range raises LaunchError.
 
         Returns once the array has been read. With `borrow` it returns at once, and the array must
         not change until later work on the buffer, or a fence, has ended.

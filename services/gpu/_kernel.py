@@ -17,9 +17,10 @@ from ._arguments import Packer, offsets_of
 from ._backend import Function
 from ._buffer import Buffer
 from ._geometry import Geometry, LaunchConfig, Shape
-from ._operation import Operation, device_operation, fixed_part
+from ._operation import Operation, device_operation
 from ._refusals import Code, about, releasing
 from ._signature import Parameter, Signature
+from ._stages import Fixed
 from ._work import LAUNCH, Uses, Work, make_step
 
 if TYPE_CHECKING:
@@ -219,7 +220,7 @@ class LaunchBuilder:
             )
         geometry = kernel._read(config, self._cluster, self._cooperative)
         step, buffers = kernel._prepare(self._args, geometry, checked=checked)
-        return device_operation(kernel._link, fixed_part([step], buffers), f"launch {kernel.name}")
+        return device_operation(kernel._link, Fixed([step], buffers), f"launch {kernel.name}")
 
     def __repr__(self) -> str:
         return f"<LaunchBuilder of {self._kernel.signature}, with {len(self._args)} arguments>"

@@ -17,6 +17,7 @@ from ._backend import Backend, Library
 from ._buffer import Buffer
 from ._caches import caches_to_follow
 from ._devices import cuda_ordinal
+from ._overdraft import current_overdraft
 from ._refusals import Code
 from ._work import FENCE, Work
 
@@ -130,6 +131,9 @@ class Link:
         fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
         return fence
 
+    def is_busy(self) -> bool:
+        return -1 in self.slot.device.idle_marks()
+
     def needs_fence(self, own: bool) -> bool:
         """False only if a fence would succeed at once. Asking takes no trip to the runner."""
         device, me = self.slot.device, this_party()
@@ -152,7 +156,11 @@ class Link:
 
     def _send_slowly(self, call: Call[Any]) -> None:
         me = this_party()
-        if type(call) is not _Unhurried or me.task is not None:
+        if self.queues and me.runner is not self.slot.runner and self._overdraws(call):
+            slot = self.slot
+            if slot.runner.post(call, None, slot.port, slot.reach(me), False):
+                raise slot.refusal()
+        elif type(call) is not _Unhurried or me.task is not None:
             self.slot.send_command(call, self._issue)
         elif self.queues:
             self.slot.post(call, None, me)
@@ -162,6 +170,13 @@ class Link:
             errand.slot = self.slot
             self.slot.post(errand.call, errand, me)
             errand.call.add_done_callback(functools.partial(self._end_if_unsent, call))
+
+    def _overdraws(self, call: Call[Any]) -> bool:
+        device = self.slot.device
+        if device.on_full == "raise" or type(call) is _Unhurried:
+            return False
+        overdraft = current_overdraft()
+        return overdraft is not None and overdraft.takes_command(call, device.max_pending)
 
     def _end_if_unsent(self, call: Call[Any], errand: Call[Any]) -> None:
         if (error := errand.exception()) is not None:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
-from gpuactors._native import Step, device_seconds
 from gpuactors.actors import Call
-from gpuactors.actors._internal import (
-    chain,
-    check_function,
-    deadline_after,
-    derive,
-    this_party,
-    time_left,
-)
+from gpuactors.actors._internal import check_function, deadline_after, this_party
 
+from . import _stages
 from ._refusals import Code, releasing
-from ._work import Work, freed
+from ._run import Run
+from ._stages import Both, Command, CopyAcross, Hold, Map, Part, Proceed, Stage, drop, pair
 
 if TYPE_CHECKING:
     from ._buffer import Buffer
@@ -30,73 +22,6 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
-Part = Callable[[Work], object]
-"""Adds its steps to a command, and returns what its value will be once that has ended."""
-Pick = int | tuple["Pick", "Pick"]
-"""Which parts' values are the result, counted from the end so that prepending changes nothing."""
-
-_WHAT = "an operation"
-
-
-@attrs.frozen
-class _Fixed:
-    """A part whose steps are the same every time."""
-
-    steps: Sequence[Step]
-    buffers: Sequence[Buffer]
-    recorded: bool = False
-
-    def __call__(self, work: Work) -> None:
-        if not self.recorded and any(step.freed for step in self.steps):
-            raise freed()
-        work.steps += self.steps
-        work.buffers += self.buffers
-
-
-def fixed_part(steps: Sequence[Step], buffers: Sequence[Buffer]) -> Part:
-    return _Fixed(steps, buffers)
-
-
-@attrs.frozen
-class _Command:
-    """A stage that is all on one device."""
-
-    link: Link
-    parts: tuple[Part, ...]
-    pick: Pick = -1
-    replayed: bool = False
-    timed: bool = False
-    used: tuple[NDArray[Any], ...] = ()
-    written: tuple[NDArray[Any], ...] = ()
-
-    def __call__(self, _: object, patient: bool) -> Call[Any]:
-        work = Work(self.link)
-        work.replayed, work.timed = self.replayed, self.timed
-        value = _picked(self.pick, [part(work) for part in self.parts])
-        call = self.link.send(work, patient=patient)
-        call._value = value
-        if self.timed:
-            return derive([call], lambda: (call.result(), device_seconds(call)), _WHAT)
-        return call
-
-    def fuses_with(self, other: _Command) -> bool:
-        # A download reaches its array only when its command ends.
-        clash = any(np.may_share_memory(a, b) for a in self.written for b in other.used)
-        return other.link is self.link and not (self.timed or other.timed or clash)
-
-    def followed_by(self, other: _Command, pick: Pick) -> _Command:
-        return _Command(
-            self.link,
-            self.parts + other.parts,
-            pick,
-            self.replayed and other.replayed,
-            used=self.used + other.used,
-            written=self.written + other.written,
-        )
-
-
-Stage = Callable[[Any, bool], Call[Any]]
-"""Starts its work, given the result of the stage before, and whether it may block."""
 
 
 class Operation(Generic[T_co]):
@@ -106,29 +31,27 @@ class Operation(Generic[T_co]):
     `await`. Functions given to `map` and `then` run as done-callbacks, so keep them short.
     """
 
-    __slots__ = ("_name", "_stages")
-    _stages: tuple[Stage, ...]
+    __slots__ = ("_copies_across", "_fused", "_items", "_link", "_name")
+    _items: Sequence[Stage | Operation[Any]]  # In order. Joining two copies neither.
+    _fused: Sequence[Stage] | None
+    _link: Link | None  # Its device, if it is nothing but untimed steps on one.
+    _copies_across: bool
     _name: str
 
     def __init__(self) -> None:
         raise TypeError("an Operation comes from kernel.builder() or from gpuactors.ops")
 
     def spawn(self) -> Call[T_co]:
-        """Send it, and return its Call."""
-        return self._start(True)
+        """Send it, and return its Call. A copy between devices first waits, as `copy_to` does."""
+        return self._start(True, self._copies_across)
 
     def sync(self, timeout: float | None = None) -> T_co:
         """Send it, and wait for its result."""
-        if this_party().task is None:
+        deadline = deadline_after(timeout)
+        if this_party().task is None or self._command() is not None:
             return self._start(True).result(timeout)
-        # Inside a call, later stages must run inline too: queued, they would be behind it.
-        deadline, value = deadline_after(timeout), None
-        for stage in self._stages:
-            if isinstance(stage, functools.partial) and stage.func is _proceed:
-                value = _following(stage.args[0], value).sync(time_left(deadline))
-            else:
-                value = stage(value, True).result(time_left(deadline))
-        return value  # type: ignore[return-value]
+        result: T_co = Run(self._stages(), _stages_of).run_inline(deadline).result()
+        return result
 
     def __await__(self) -> Generator[Any, None, T_co]:
         return self._start(False).__await__()
@@ -141,65 +64,70 @@ class Operation(Generic[T_co]):
         """This and, if it succeeds, another: given, or made by a function of the result."""
         if not isinstance(following, Operation):
             _check_callable("then", following)
-            return self._with((*self._stages, functools.partial(_proceed, following)), "...")
-        *before, last = self._stages
-        first, *after = following._stages
-        if isinstance(last, _Command) and isinstance(first, _Command) and last.fuses_with(first):
-            return self._with(
-                (*before, last.followed_by(first, first.pick), *after), following._name
-            )
-        return self._with(self._stages + following._stages, following._name)
+            return self._joined((self, Proceed(following)), f"{self._name}, then ...")
+        name = f"{self._name}, then {following._name}"
+        return self._joined((self, drop, following), name, following)
 
     def map(self, fn: Callable[[T_co], U], /) -> Operation[U]:
         """This, with `fn` applied to its result."""
         _check_callable("map", fn)
-        return self._with((*self._stages, functools.partial(_apply, fn)), "map")
+        return self._joined((self, Map(fn)), f"{self._name}, then map")
 
     def zip(self, other: Operation[U], /) -> Operation[tuple[T_co, U]]:
         """Both, with both results. It fails if either does."""
         if not isinstance(other, Operation):
             raise TypeError(f"zip takes an Operation, not {other!r}")
-        mine, theirs = self._command(), other._command()
-        stage: Stage = functools.partial(_both, self, other)
-        if mine is not None and theirs is not None and mine.fuses_with(theirs):
-            stage = mine.followed_by(theirs, (_shifted(mine.pick, len(theirs.parts)), theirs.pick))
-        return _make((stage,), f"({self._name}) zip ({other._name})")
+        fuses = self._link is not None and self._link is other._link
+        items = (self, other, pair) if fuses else (Both(self, other),)
+        return self._joined(items, f"({self._name}) zip ({other._name})", other)
 
     def owning(self, resources: U, /) -> Operation[U]:
         """This, holding `resources` until the device is done, and giving them back as its result.
 
         They are held even if nobody keeps the Call.
         """
-        *before, last = self._stages
-        if not isinstance(last, _Command) or last.timed:
-            return self.map(lambda _: resources)
-        held = _Command(last.link, (functools.partial(_hold, resources),), replayed=True)
-        return _make((*before, last.followed_by(held, -1)), self._name)
+        return self._joined((self, Hold(resources)), self._name, self)
 
     def timed(self) -> Operation[tuple[T_co, float]]:
         """This, with the seconds that it took on the device beside its result."""
         stage = attrs.evolve(self._one_command("timed"), timed=True)
-        return _make((stage,), self._name)
+        return _make((stage,), self._name, None)
 
     def __repr__(self) -> str:
         return f"<Operation {self._name}>"
 
     @releasing
-    def _start(self, patient: bool) -> Call[T_co]:
-        first, *rest = self._stages
-        call = first(None, patient)
-        for stage in rest:
-            call = chain(call, functools.partial(_continue, call, stage), _WHAT)
-        return call
+    def _start(self, patient: bool, in_order: bool = False) -> Call[T_co]:
+        if (command := self._command()) is not None:
+            return command.send([], patient)
+        return Run(self._stages(), _stages_of).spawn(patient, in_order)
 
-    def _with(self, stages: tuple[Stage, ...], next_name: str) -> Operation[Any]:
-        return _make(stages, f"{self._name}, then {next_name}")
+    def _joined(
+        self, items: Sequence[Stage | Operation[Any]], name: str, other: Any = None
+    ) -> Operation[Any]:
+        joined = _make(items, name, self._link if other and other._link is self._link else None)
+        joined._copies_across = self._copies_across or bool(other and other._copies_across)
+        return joined
 
-    def _command(self) -> _Command | None:
-        only = self._stages[0]
-        return only if len(self._stages) == 1 and isinstance(only, _Command) else None
+    def _stages(self) -> Sequence[Stage]:
+        if (stages := self._fused) is None:
+            # The operations that it was made of can go now, with their own lists.
+            stages = self._items = self._fused = _stages.fuse(self._unfused())
+        return stages
 
-    def _one_command(self, verb: str) -> _Command:
+    def _unfused(self) -> Iterator[Stage]:
+        todo: list[Stage | Operation[Any]] = [self]
+        while todo:
+            if isinstance(item := todo.pop(), Operation):
+                todo += reversed(item._items)
+            else:
+                yield item
+
+    def _command(self) -> Command | None:
+        stages = self._stages()
+        return stages[0] if len(stages) == 1 and isinstance(stages[0], Command) else None
+
+    def _one_command(self, verb: str) -> Command:
         if (command := self._command()) is None or command.timed:
             raise Code.NOT_ONE_COMMAND(
                 f"{self!r} cannot be {verb}: it runs Python between its steps, uses several "
@@ -208,9 +136,10 @@ class Operation(Generic[T_co]):
         return command
 
 
-def _make(stages: tuple[Stage, ...], name: str) -> Operation[Any]:
+def _make(items: Sequence[Any], name: str, link: Link | None) -> Operation[Any]:
     operation: Operation[Any] = object.__new__(Operation)
-    operation._stages = stages
+    operation._items, operation._link, operation._copies_across = items, link, False
+    operation._fused = items if len(items) == 1 else None
     operation._name = name if len(name) <= 120 else f"{name[:60]} ... {name[-50:]}"
     return operation
 
@@ -221,7 +150,13 @@ def device_operation(
     """`reads` and `writes` are the caller's own arrays that it uses, if any."""
     written = (writes,) if isinstance(writes, np.ndarray) else ()
     used = (reads,) if isinstance(reads, np.ndarray) else written
-    return _make((_Command(link, (part,), used=used, written=written),), name)
+    return _make((Command(link, (part,), used=used, written=written),), name, link)
+
+
+def copy_across(source: Buffer, target: Buffer) -> Operation[None]:
+    operation = _make((CopyAcross(source, target),), "copy", None)
+    operation._copies_across = True
+    return operation
 
 
 def record(link: Link, operation: Operation[U]) -> Operation[U]:
@@ -232,31 +167,7 @@ def record(link: Link, operation: Operation[U]) -> Operation[U]:
         raise Code.OTHER_DEVICE(
             f"{operation!r} is on {command.link.device_id}, not {link.device_id}. Record it there."
         )
-    # Runs of fixed parts become one, so that a replay costs little Python however long it is.
-    parts: list[Part] = []
-    places = []
-    run = Work(link)
-    for part in command.parts:
-        if not isinstance(part, _Fixed):
-            parts.append(part)
-        elif not (parts and isinstance(parts[-1], _Fixed)):
-            run = Work(link)
-            parts.append(_Fixed(run.steps, run.buffers, recorded=True))
-        if isinstance(part, _Fixed):
-            part(run)
-            run.buffers[:] = {id(buffer): buffer for buffer in run.buffers}.values()
-        places.append(len(parts) - 1)
-    pick = _picked(command.pick, [place - len(parts) for place in places])
-    stage = attrs.evolve(command, parts=tuple(parts), pick=pick, replayed=True)
-    return _make((stage,), f"graph of {operation._name}")
-
-
-def _picked(pick: Pick, values: Sequence[Any]) -> Any:
-    return values[pick] if isinstance(pick, int) else tuple(_picked(one, values) for one in pick)
-
-
-def _shifted(pick: Pick, by: int) -> Pick:
-    return pick - by if isinstance(pick, int) else (_shifted(pick[0], by), _shifted(pick[1], by))
+    return _make((_stages.recorded(command),), f"graph of {operation._name}", link)
 
 
 def _check_callable(verb: str, fn: object) -> None:
@@ -266,29 +177,7 @@ def _check_callable(verb: str, fn: object) -> None:
     check_function(fn, "an operation's step")
 
 
-def _hold(resources: object, work: Work) -> object:
-    work.keep.append(resources)
-    return resources
-
-
-def _continue(before: Call[Any], stage: Stage) -> Call[Any]:
-    return stage(before.result(), False)
-
-
-def _apply(fn: Callable[[Any], Any], value: object, _: bool) -> Call[Any]:
-    return derive([], functools.partial(fn, value), _WHAT)
-
-
-def _following(fn: Callable[[Any], Operation[Any]], value: object) -> Operation[Any]:
-    if not isinstance(following := fn(value), Operation):
+def _stages_of(following: object) -> Sequence[Stage]:
+    if not isinstance(following, Operation):
         raise TypeError(f"the function given to then returned {following!r}. For a value, use map.")
-    return following
-
-
-def _proceed(fn: Callable[[Any], Operation[Any]], value: object, patient: bool) -> Call[Any]:
-    return _following(fn, value)._start(patient)
-
-
-def _both(left: Operation[Any], right: Operation[Any], _: object, patient: bool) -> Call[Any]:
-    calls = left._start(patient), right._start(patient)
-    return derive(calls, lambda: (calls[0].result(), calls[1].result()), _WHAT)
+    return following._stages()

@@ -16,6 +16,7 @@ from gpuactors.actors import Call, LaunchError
 from . import _copies, _dtypes
 from ._arguments import TileMem, check_pointee, subject
 from ._buffer import Buffer, allocate, as_shape, upload
+from ._conversion import from_list, host_array
 from ._geometry import LaunchConfig, Shape
 from ._kernel import Kernel
 from ._refusals import Code, about, releasing
@@ -232,9 +233,9 @@ class DispatchPlan:
     def _on_device(self, binding: Binding, value: Any) -> Any:
         if isinstance(value, list | tuple):
             if (dtype := self._dtypes.get(binding.name)) is None:
-                value = _copies.host_array(value)
+                value = host_array(value)
             else:
-                value = _copies.from_list(value, dtype, "has a value that")
+                value = from_list(value, dtype, "has a value that")
         if binding.shape is not None and tuple(getattr(value, "shape", ())) != as_shape(
             binding.shape
         ):
@@ -243,7 +244,7 @@ class DispatchPlan:
                 f"{as_shape(binding.shape)}. Pass that shape."
             )
         if isinstance(value, np.ndarray):
-            return upload(self._link, _copies.host_array(value), borrow=False)
+            return upload(self._link, host_array(value), borrow=False)
         if binding.role == "input_output" and not isinstance(value, Buffer):
             raise Code.PLAN(f"is a {type(value).__name__}. Pass a NumPy array or a Buffer.")
         return value

@@ -25,7 +25,7 @@ def pack_number(ctype: CType, value: object) -> bytes:
         value = value[()]
     if isinstance(value, np.bool_):
         value = bool(value)
-    elif isinstance(value, np.generic) and value.dtype.name == "bfloat16":
+    elif isinstance(value, np.generic) and value.dtype.isbuiltin == 2:  # One of ml_dtypes'.
         value = value.item()
     elif isinstance(value, bytes) and len(value) == ctype.size == 1 and "char" in ctype.name:
         return value

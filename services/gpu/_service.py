@@ -19,14 +19,14 @@ from gpuactors.actors import (
     LaunchError,
     Stage,
 )
-from gpuactors.actors._internal import holding
+from gpuactors.actors._internal import holding, text_of
 
 from . import _frameworks
 from ._buffer import Buffer
 from ._devices import find_device
 from ._gpu import Gpu, open_to_lend
 from ._refusals import Code, about, shown
-from ._work import READ, TOUCH, UPDATE, make_step
+from ._work import READ, TOUCH, UPDATE, Uses, make_step
 
 T = TypeVar("T")
 
@@ -63,7 +63,10 @@ class GpuService(DeviceService):
     def using(
         self, *, reads: Buffer | Iterable[Buffer] = (), writes: Buffer | Iterable[Buffer] = ()
     ) -> Iterator[None]:
-        """Order work that another library puts on `self.stream` against other uses of buffers."""
+        """Order work that another library puts on `self.stream` against other uses of buffers.
+
+        If the block raises, readers of `writes` fail until those are wholly written again.
+        """
         link = self.gpu._link
         uses = [(b, -1, READ) for b in self._listed(reads)]
         uses += [(b, -1, UPDATE) for b in self._listed(writes)]
@@ -75,8 +78,21 @@ class GpuService(DeviceService):
             link.hand_over([step], [], until_done=link.ordinal is None)
             try:
                 yield
-            finally:
+            except BaseException as error:
                 link.client.send([step])
+                self._poison([use for use in uses if use[2] == UPDATE], error)
+                raise
+            link.client.send([step])
+
+    def _poison(self, writes: Uses, error: BaseException) -> None:
+        text = (
+            f"a call of {type(self).__name__} was writing this buffer, inside using(), when it "
+            f"raised {type(error).__name__}: {text_of(error)}. Write or fill all of it again."
+        )
+        link = self.gpu._link
+        with contextlib.suppress(Error):  # Nothing can read a buffer that is freed or closed.
+            step = make_step(link, TOUCH, writes, failure=_native.Failure("Error", [text]))
+            link.client.send([step]).exception()  # The caller hears of the exception itself.
 
     def _listed(self, buffers: Buffer | Iterable[Buffer]) -> list[Buffer]:
         listed = [buffers] if isinstance(buffers, Buffer) else list(buffers)

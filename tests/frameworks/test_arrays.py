@@ -6,7 +6,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, SOURCE, Kernels
-from support import refused, run_python
+from support import gpu_count, refused, run_python
 
 pytestmark = pytest.mark.frameworks
 HAND_OVERS = 1000
@@ -79,6 +79,54 @@ def test_jax_arrays_may_be_read_and_not_written(device):
     """
     done = run_python(program, SOURCE, device, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
     assert "read-only jax" in done.stdout
+
+
+@pytest.mark.parametrize("fate", ["dropped", "overwritten"])
+def test_jaxs_queued_reads_of_a_lent_buffer_are_waited_for(device, fate):
+    load("jax")
+    program = """
+        import sys
+        import jax, jax.numpy as jnp, numpy as np
+        import gpuactors as ga
+
+        device, fate = sys.argv[1:]
+        on_host = "host" in device
+        jax.config.update("jax_platforms", "cpu" if on_host else "cuda")
+        gpu, matrix = ga.open(device), jnp.ones((512 if on_host else 8192,) * 2)
+        square, read = jax.jit(lambda m: m @ m / len(m)), jax.jit(lambda x, m: x.sum() * m[0, 0])
+        for _ in range(3):
+            buffer = gpu.upload(np.ones(4096, "float32"))
+            lent, late = jax.dlpack.from_dlpack(buffer), matrix
+            for _ in range(20):
+                late = square(late)
+            total = read(lent, late)
+            if fate == "dropped":
+                del lent, buffer
+                for _ in range(20):
+                    gpu.upload(np.zeros(4096, "float32")).download().result()
+            else:
+                buffer.fill(0).result()
+            assert total == 4096, total
+    """
+    run_python(program, device, fate, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+
+
+@pytest.mark.gpu
+def test_a_pinned_tensor_is_host_memory(torch):
+    pinned = torch.zeros(1, dtype=torch.int32).pin_memory()
+    Kernels(ga.open("host:0")).put.launch(1, 7, pinned, **ONE)
+    assert pinned.item() == 7
+    with refused("E1009", "the CPU"):
+        Kernels(ga.open(0)).put.launch(1, 7, pinned, **ONE)
+
+
+@pytest.mark.gpu
+def test_a_tensor_on_any_gpu_is_accepted_whatever_the_threads_device(torch):
+    if (last := gpu_count() - 1) == 0:
+        pytest.skip("needs two physical GPUs")
+    tensor = torch.zeros(1, dtype=torch.int32, device=last)
+    Kernels(ga.open(last)).put.launch(1, 7, tensor, **ONE)
+    assert (tensor.item(), torch.cuda.current_device()) == (7, 0)
 
 
 @pytest.fixture(params=["torch", "torch stream", "cupy", "cupy stream"])

@@ -229,3 +229,56 @@ def test_an_async_function_is_refused_as_a_step(host, verb):
 
     with pytest.raises(TypeError, match="is async"):
         getattr(ops.download(host.zeros(1, "int8")), verb)(step)
+
+
+LONG = 100_000
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_chain_of_any_length_is_joined_without_copying_its_steps(host, side):
+    out = host.zeros(1, "int32")
+    chain = one = lazy(Kernels(host).add, 1, 1, out)
+    for _ in range(LONG - 1):
+        chain = chain.then(one) if side == "left" else one.then(chain)
+    assert len(chain._items) == 3
+    assert chain.then(ops.download(out)).sync().item() == LONG
+
+
+@pytest.mark.parametrize("with_python", [False, True])
+def test_zips_nest_to_any_depth(host, with_python):
+    one = ops.fill(host.zeros(1, "int32"), 1)
+    nest = one = one.map(str) if with_python else one
+    for _ in range(5000):
+        nest = nest.zip(one).then(lambda v: one.owning(v)) if with_python else nest.zip(one)
+    value, depth = nest.sync(), 0
+    while isinstance(value, tuple):
+        value, depth = value[0], depth + 1
+    assert depth == 5000
+
+
+@pytest.mark.parametrize("inside_a_call", [False, True])
+def test_an_operation_may_loop_through_then(host, inside_a_call):
+    step = ops.fill(host.zeros(1, "int32"), 1)
+
+    def loop(n):
+        return step.then(lambda _: loop(n - 1)) if n else step.map(lambda _: "ended")
+
+    run = loop(5000).sync
+    assert (host.handle.exclusive(run) if inside_a_call else run()) == "ended"
+
+
+def test_a_failure_passes_down_a_long_chain_of_python_steps(host):
+    chain = ops.download(host.zeros(1, "int32")).map(lambda _: 1 // 0)
+    for _ in range(LONG):
+        chain = chain.map(str)
+    with pytest.raises(ZeroDivisionError):
+        chain.sync()
+
+
+def test_a_time_out_names_the_command(host):
+    out = host.zeros(1, "int32")
+    with paused(host):
+        sent = {"add": Kernels(host).add.launch(1, 1, out, **ONE), "download": out.download()}
+        for name, call in sent.items():
+            with pytest.raises(TimeoutError, match=f"{name}.* on host:0"):
+                call.result(0)

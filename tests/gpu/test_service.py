@@ -118,3 +118,20 @@ def test_a_refused_launch_fails_the_call_that_made_it(kind):
     with refused("E1020", "saxpy"):
         handle.submit_blocking(Doubler.double)
     assert handle.submit_blocking(lambda service: service.gpu.fence().result()) is None
+
+
+def test_a_call_that_raises_while_writing_fails_the_readers(device, kind):
+    gpu = ga.open(device, kind=kind)
+    read, written = gpu.upload([1]), gpu.upload([2])
+
+    def produce(service):
+        with service.using(reads=read, writes=written):
+            raise KeyError("halfway")
+
+    with pytest.raises(KeyError):
+        ga.DeviceHandle(ga.GpuService, device).submit_blocking(produce)
+    with pytest.raises(ga.Error, match="KeyError: 'halfway'"):
+        written.download().result()
+    written.fill(3)
+    assert [b.download().result().item() for b in (read, written)] == [1, 3]
+    gpu.fence().result()

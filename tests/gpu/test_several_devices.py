@@ -26,14 +26,25 @@ def pair(request):
         yield [ga.open(device) for device in devices]
 
 
-def test_a_copy_between_devices_is_ordered_on_both_sides(pair):
+WAYS_TO_COPY = {
+    "eager": lambda source, target: source.copy_to(target),
+    "lazy": lambda source, target: ga.ops.copy(source, target).spawn(),
+    "after a step": lambda s, t: ga.ops.download(s).then(ga.ops.copy(s, t)).spawn(),
+    "zipped": lambda s, t: ga.ops.copy(s[:4], t[:4]).zip(ga.ops.copy(s[4:], t[4:])).spawn(),
+}
+
+
+@pytest.mark.parametrize("peers", ["1", "0"])
+@pytest.mark.parametrize("way", WAYS_TO_COPY)
+def test_a_copy_between_devices_is_ordered_on_both_sides(pair, way, peers, monkeypatch):
+    monkeypatch.setenv("GPUACTORS_PEER_COPIES", peers)
     for here, there in pair, pair[::-1]:
         slow_here, slow_there = Kernels(here).slow_copy, Kernels(there).slow_copy
         ones, source = here.upload(np.ones(8, "float32")), here.zeros(8, "float32")
         target, before, after = (there.zeros(8, "float32") for _ in range(3))
         slow_here.launch(5 * MILLISECOND, 8, ones, source, **ONE)
         slow_there.launch(20 * MILLISECOND, 8, target, before, **ONE)
-        source.copy_to(target)
+        WAYS_TO_COPY[way](source, target)
         source.fill(2)
         slow_there.launch(0, 8, target, after, **ONE)
         assert (before.download().result().sum(), after.download().result().sum()) == (0, 8)
@@ -56,15 +67,22 @@ def test_a_backlog_runs_on_each_device(pair):
     assert in_threads(2, work) == [{2000}, {4000}]
 
 
-def test_junk_is_not_copied_to_another_device():
+@pytest.mark.parametrize("way", ["eager", "lazy"])
+def test_junk_is_not_copied_to_another_device(way):
     here, there = ga.open("host:0"), ga.open("host:1")
     source, target = here.zeros(1, "int32"), there.upload([5], "int32")
     fail_next_launch(here)
     Kernels(here).put.launch(1, 1, source, **ONE)
     with refused("E1020"):
-        source.copy_to(target).result()
+        WAYS_TO_COPY[way](source, target).result()
     with refused("E1020"):
         target.download().result()
+
+
+@pytest.mark.gpu
+def test_the_trial_of_a_pair_passes_where_copies_work():
+    backend = ga.open(0)._link.backend
+    assert backend.copies_arrive_at(backend)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ void Lease::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject
   command->only.kind = Step::kFree;
   command->only.uses.reset(1);
   command->only.uses[0].block = std::move(hold);
+  command->name_after_steps();
   if (block->heap->origin.inherited()) return;
   auto mailbox = mailbox_.lock();
   if (!mailbox || mailbox->post(*command, always_open, {.bounded = false}) != Mailbox::kAccepted) {
@@ -79,6 +80,7 @@ bool Client::check_not_capturing(const Command& command) {
 
 PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   Command& command = *owned;
+  command.name_after_steps();
   if (on_gpu && !engine->heap->origin.inherited() && !check_not_capturing(command)) return nullptr;
   if (on_gpu) command.set(Ticket::kOnGpu);
   if (engine->tracing()) command.sent_at = now();

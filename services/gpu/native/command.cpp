@@ -1,5 +1,7 @@
 #include "command.h"
 
+#include <set>
+
 namespace ga {
 namespace {
 
@@ -70,6 +72,35 @@ void Command::operator delete(void* memory) {
   if (bundle.count == kBundleSize) bundle.trade();
   if (bundle.count == kBundleSize) bundle.discard();
   bundle.spares[bundle.count++] = memory;
+}
+
+const char* intern(const std::string& text) {
+  // A forked child starts afresh, since the lock may have been held at the fork.
+  struct Table {
+    Origin origin;
+    Mutex mutex;
+    std::set<std::string> texts;
+  };
+  static std::atomic<Table*> current = new Table;
+  if (current.load()->origin.inherited()) current.store(new Table);
+  Table& table = *current.load();
+  std::lock_guard lock(table.mutex);
+  return table.texts.insert(text).first->c_str();
+}
+
+void Command::name_after_steps() {
+  static constexpr const char* kNames[] = {"",       "",         "allocate", "copy", "fill",
+                                           "upload", "download", "call",     "free", "fence"};
+  const Command& self = *this;
+  std::size_t allocates = size() > 1 && self[0].kind == Step::kAllocate, main = 0;
+  while (main < size() && !self[main].code) ++main;
+  name_ = main < size() ? self[main].code->name : kNames[self[allocates].kind];
+  other_steps_ = size() - 1 - allocates;
+}
+
+std::string Command::label() const {
+  std::string name = name_;
+  return other_steps_ ? name + " and " + std::to_string(other_steps_) + " more" : name;
 }
 
 void Command::reject(FailurePtr failure) {

@@ -32,6 +32,9 @@ class Small {
   T local_[N] = {};
 };
 
+// A copy of the text that lasts as long as the process. Equal texts share one.
+const char* intern(const std::string&);
+
 // A loaded kernel. It holds its module, so the code stays while any launch of it does.
 struct Code {
   void retain() { refs.fetch_add(1, std::memory_order_relaxed); }
@@ -39,7 +42,7 @@ struct Code {
     if (refs.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
   }
 
-  std::string name;
+  const char* name = "";  // From `intern`.
   void* function = nullptr;
   std::vector<std::uint32_t> offsets;
   Ref<Block> module;
@@ -128,6 +131,9 @@ class Command final : public Message {
     return extras && !extras->steps.empty() ? *extras->steps[i] : only;
   }
 
+  // Takes its name from its steps, which do not outlive its end. By the sender.
+  void name_after_steps();
+  std::string label() const override;
   // Lets go of memory first, so that whoever wakes finds it released.
   void reject(FailurePtr failure) override;
 
@@ -140,6 +146,10 @@ class Command final : public Message {
   FailurePtr outcome;
   std::unique_ptr<Extras> extras;
   Step only;
+
+ private:
+  const char* name_ = "";
+  std::uint32_t other_steps_ = 0;
 };
 
 }  // namespace ga

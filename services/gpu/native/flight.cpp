@@ -16,16 +16,6 @@ constexpr Nanos kWatcherSpin = 60 * kMicro;
 constexpr Nanos kLinger = 20 * kMilli;
 constexpr std::size_t kMostSuspects = 8;
 
-std::string name_of(const Command& command) {
-  static constexpr const char* kNames[] = {"",       "",         "allocate", "copy", "fill",
-                                           "upload", "download", "call",     "free", "fence"};
-  std::size_t main = command.size() > 1 && command[0].kind == Step::kAllocate;
-  for (std::size_t i = command.size(); i-- > 0;) main = command[i].code ? i : main;
-  std::string name = command[main].code ? command[main].code->name : kNames[command[main].kind];
-  std::size_t others = command.size() - 1 - (main && command[0].kind == Step::kAllocate);
-  return others ? name + " and " + std::to_string(others) + " more" : name;
-}
-
 }  // namespace
 
 Flight::Flight(std::shared_ptr<Backend> backend, Ref<Ticket> alarm, std::string device)
@@ -253,7 +243,7 @@ void Flight::measure(Command& command) {
   if (auto epoch = std::move(extras.epoch);
       known && epoch && backend_->elapsed(epoch->event, extras.start, &since_epoch) == kOk) {
     Nanos start = std::max(epoch->time + Nanos(since_epoch * kSecond), extras.issued_at);
-    Traced record{name_of(command),
+    Traced record{command.label(),
                   command.sender,
                   command.stream,
                   command.sent_at,
@@ -318,7 +308,7 @@ void Flight::fault(Status status) {
       const Code* code = (*command)[i].code.get();
       if (!code || std::count(arguments.begin() + 2, arguments.end(), code->name)) continue;
       arguments.push_back(code->name);
-      names += (names.empty() ? " In flight, oldest first: " : ", ") + code->name;
+      names += (names.empty() ? " In flight, oldest first: " : ", ") + arguments.back();
     }
   }
   arguments[0] = device_ + " faulted: " + cause + "." + names + (names.empty() ? "" : ".") +

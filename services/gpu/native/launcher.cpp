@@ -210,7 +210,7 @@ void bind_launcher(nb::module_& m) {
                   std::array<std::uint32_t, 3> max_grid, std::array<std::uint32_t, 3> max_block,
                   std::uint32_t max_threads, std::uint32_t max_shared_bytes) {
                  auto code = Ref<Code>::adopt(new Code);
-                 code->name = std::move(name);
+                 code->name = intern(name);
                  code->function = reinterpret_cast<void*>(function);
                  code->module = Ref(module.lease->block);
                  code->writes_module = writes_module;

@@ -232,9 +232,10 @@ FailurePtr Engine::explain(const Step& step, Status status) {
          " bytes; this library holds " + std::to_string(heap->live_bytes()) +
          " there. Drop or free buffers, or work in smaller pieces."});
   }
-  std::string text = options.device + " refused " +
-                     (step.code ? "a launch of " + step.code->name : "a copy or fill") + ": " +
-                     backend->describe(status) + ".";
+  std::string text =
+      options.device + " refused " +
+      (step.code ? std::string("a launch of ") + step.code->name : "a copy or fill") + ": " +
+      backend->describe(status) + ".";
   if (status == kOutOfMemory) return make_failure("OutOfMemoryError", {text});
   return make_failure("LaunchError", {text, "E1020"});
 }

@@ -1,0 +1,103 @@
+"""Every route for numbers into a dtype converts them or refuses."""
+
+import fractions
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import gpuactors as ga
+from common_kernels import ONE
+from support import refused
+
+REALS = ["float16", "bfloat16", "float32", "float64", "complex64", "float8_e4m3fn", "float8_e5m2"]
+POINT = np.dtype([("x", "int16"), ("y", "bfloat16", 2)])
+
+
+def uploaded(gpu, values, dtype):
+    return gpu.upload(values, dtype)
+
+
+def written(gpu, values, dtype):
+    buffer = gpu.empty(len(values), dtype)
+    buffer.write(values)
+    return buffer
+
+
+def written_lazily(gpu, values, dtype):
+    buffer = gpu.empty(len(values), dtype)
+    ga.ops.write(buffer, values).sync()
+    return buffer
+
+
+def filled(gpu, values, dtype):
+    buffer = gpu.empty(len(values), dtype)
+    for index, value in enumerate(values):
+        buffer[index:].fill(value)
+    return buffer
+
+
+@pytest.fixture(params=[uploaded, written, written_lazily, filled])
+def route(request, host):
+    return lambda values, dtype: request.param(host, values, dtype).download().result()
+
+
+@pytest.mark.parametrize("dtype", REALS)
+def test_reals_keep_their_values(route, dtype):
+    for values in [0.5, -1, 3.5, 96], [1, 2], [True, fractions.Fraction(1, 4)]:
+        assert route(values, dtype).astype(complex).tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        *[(1e6, "float16"), (1e39, "bfloat16"), (1e39, "float32"), (1e39, "complex64")],
+        *[(1000, "float8_e4m3fn"), (1e6, "float8_e5m2"), (100, "float4_e2m1fn")],
+        *[(10**400, "float64"), (128, "int8"), (-1, "uint32"), (2**64, "uint64"), (8, "int4")],
+    ],
+)
+def test_a_value_out_of_range_is_refused(host, route, value, dtype):
+    with refused("E1002"):
+        route([0, value], dtype)
+    with refused("E1002"):
+        host.upload(np.array([0, value]), dtype)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1j])
+def test_what_is_no_integer_is_not_uploaded_as_one(host, value):
+    with refused("E1002"):
+        host.upload(np.array([value]), "int32")
+
+
+def test_an_upload_that_names_its_dtype_truncates_and_keeps_infinities(host):
+    assert host.upload([1.9, -1.9], "int8").download().result().tolist() == [1, -1]
+    assert host.upload([2**63 + 1, 1], "uint64").download().result().tolist() == [2**63 + 1, 1]
+    assert np.isinf(host.upload([np.inf], "bfloat16").download().result()).all()
+    with pytest.raises(OverflowError):
+        host.upload([300], "int8")
+
+
+def test_records_are_converted_member_by_member(route):
+    got = route([(1, (0.5, 2)), (-2, (3, 4))], POINT)
+    assert (got["x"].tolist(), got["y"].tolist()) == ([1, -2], [[0.5, 2], [3, 4]])
+    with refused("E1002", "member x"):
+        route([(1 << 15, (0, 0))], POINT)
+
+
+@pytest.mark.parametrize("dtype", ["f4, f4", "V4", "S4"])
+def test_plain_numbers_are_not_taken_for_records_or_bytes(host, dtype):
+    for values in [1.0, 2.0], [[1.0, 2.0]], np.ones(2):
+        with refused("E1004"):
+            host.upload(values, dtype)
+
+
+def test_a_kernel_sees_the_numbers_that_were_given_as_bfloat16(gpu):
+    widen = gpu.compile(
+        """#include <cuda_bf16.h>
+        __global__ void widen(const __nv_bfloat16* x, float* y) { *y = __bfloat162float(*x); }"""
+    ).kernel("widen")
+    bindings = [ga.Binding("x", "input"), ga.Binding("y", "output", shape=1)]
+    plan = ga.DispatchPlan(widen, bindings, **ONE)
+    bits = np.array([3.25], ml_dtypes.bfloat16).view([("bfloat16", "u2")])
+    for x in [3.25], gpu.upload(np.float64([3.25]), "bfloat16"), bits, gpu.upload(bits, "bfloat16"):
+        assert plan.run(x=x).result().outputs[0].item() == 3.25
