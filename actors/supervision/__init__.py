@@ -10,10 +10,13 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
     worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
     worker.ready         A Call: the first child has built the service, or why it could not.
     worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
-    worker.spawn(fn, args, kwargs, run_limit=5, memo=[])
+    worker.spawn(fn, args, kwargs, run_limit=5, memo=[], lane=0)
                          Like `handle.spawn`, with a limit of its own, for a function that has been
                          checked. It never waits for room, but may wait a moment for the answer of
                          an idle child. Calls that share a memo may share one copy of `fn`.
+                         With `threads`, `lane` says which one runs it.
+    worker.serving()     A Call that ends when a child is serving, or none is needed any more.
+    worker.begin_exit()  Refuse outside threads, and replace a lost child only for a call.
     worker.restarts      Children replaced so far. It grows before their calls fail.
     worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
                          Those over their limit have TimeoutError. Bystanders have WorkerLostError,
@@ -25,8 +28,10 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._checks import seconds, whole_number
 from .._device import DEFAULT_MAX_PENDING, OnFull
 from .._handle import DeviceHandle, identify
 from .._ids import DeviceId
@@ -47,18 +52,28 @@ def supervise(
     *,
     max_pending: int | None = None,
     on_full: OnFull | None = None,
+    start_limit: float | None = None,
 ) -> DeviceHandle[S]:
     """Build `service(device_id, *args)` in a child process, and return the one handle to it.
 
     When the device faults, the child dies, or a call runs for over `run_limit` seconds, the calls
     in flight fail with DeviceFaultError, WorkerLostError or TimeoutError. A new child then builds
     the service again, and runs the calls that had not started. No call is ever run twice. After
-    `restarts` of those (None for no limit), the next closes the handle.
+    `restarts` of those (None for no limit), the next closes the handle. So does dropping it.
+
+    Each child has `start_limit` seconds to start and build the service.
 
     Functions, arguments and results are copied by cloudpickle. Context variables stay behind.
     """
     worker = start_supervisor(
-        service, device, args, restarts, run_limit, max_pending=max_pending, on_full=on_full
+        service,
+        device,
+        args,
+        restarts,
+        run_limit,
+        max_pending=max_pending,
+        on_full=on_full,
+        start_limit=start_limit,
     )
     try:
         worker.ready.result()
@@ -77,8 +92,10 @@ def start_supervisor(
     *,
     max_pending: int | None = None,
     on_full: OnFull | None = None,
+    start_limit: float | None = None,
     threads: int | None = None,
     owned: bool = False,
+    build: Callable[[type, DeviceId, tuple[Any, ...]], DeviceHandle[Any]] | None = None,
 ) -> Supervisor:
     """`supervise` without waiting for the child.
 
@@ -87,25 +104,44 @@ def start_supervisor(
             may wait for the device. Each gets the bare instance, which must be thread-safe, with
             no `around_call`. Send no more calls at once than there are threads.
         owned: The caller will close or kill it at exit, so the exit drain leaves it alone.
+        build: Makes the service's handle in each child, in place of `DeviceHandle`.
     """
     if not isinstance(service, type):
         raise TypeError(f"{service!r} is not a class. A child has to build the service itself.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
-    if restarts is not None and (type(restarts) is not int or restarts < 0):
-        raise ValueError(f"restarts is None or a whole number from 0 up, not {restarts!r}")
-    if run_limit is not None and not (isinstance(run_limit, int | float) and run_limit > 0):
-        raise ValueError(f"run_limit is None or a number of seconds above 0, not {run_limit!r}")
+    if max_pending is not None:
+        max_pending = whole_number("max_pending", max_pending, 1)
     Options(max_pending=max_pending, on_full=on_full)
 
-    from ._supervisor import Settings, Supervisor
+    from ._keeper import Settings
+    from ._supervisor import Supervisor
 
     settings = Settings(
-        restarts=restarts,
-        run_limit=math.inf if run_limit is None else run_limit,
+        restarts=None if restarts is None else whole_number("restarts", restarts, 0),
+        run_limit=math.inf if run_limit is None else seconds("run_limit", run_limit),
+        start_limit=math.inf if start_limit is None else seconds("start_limit", start_limit),
         max_pending=max_pending or DEFAULT_MAX_PENDING,
         on_full=on_full or "wait",
         threads=threads or 0,
         owned=owned,
+        build=build,
     )
     return Supervisor(identify(service, device, None), tuple(args), settings)
+
+
+def dump_error(error: BaseException, where: str | None = None) -> bytes:
+    """Pickle an exception for `load_error` in another process. It never raises.
+
+    `where` heads the traceback, which becomes the copy's cause.
+    """
+    from . import _remote
+
+    return _remote.dump_error(error, where)
+
+
+def load_error(data: bytes) -> BaseException:
+    """The exception, or the nearest of its classes that can be loaded, with its text."""
+    from . import _remote
+
+    return _remote.load_error(data)

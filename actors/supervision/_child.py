@@ -14,22 +14,26 @@ import queue
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from gpuactors._native import Outcome, await_readable
 
+from .._batching import batching_of
 from .._call import Call
 from .._failures import Failed
 from .._handle import DeviceHandle
 from .._ids import DeviceId
-from .._slot import Slot
+from .._inspection import text_of
+from .._slot import CLOSING, Slot
 from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
+from ._child_signals import follow_parent
 from ._codec import Codec, unpack
-from ._ledger import LOADING, WAITING, Ledger
+from ._ledger import LOADING, RUNNING, WAITING, Ledger
 from ._remote import pack_error, unsendable
+from ._shortage import shortage_behind
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.
@@ -37,6 +41,7 @@ _LINGER_MS = 1
 
 
 def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
+    follow_parent()
     for fd in link_fd, express_fd, ledger_fd:
         os.set_inheritable(fd, False)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -52,7 +57,7 @@ class Server:
 
     def __init__(self, link: socket.socket, express: socket.socket, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.codec = Codec(_codec.received)
+        self.codec = Codec()
         self.unanswered: dict[int, Answer] = {}
         self.express = express
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
@@ -66,22 +71,28 @@ class Server:
         try:
             sys.argv[:], files, threads = unpack(setup.parts())
             _ParentsModules(files).install()
-            service, device, args = unpack(build.parts())
-            self.handle: DeviceHandle[Any] = DeviceHandle(service, device, args=args)
+            service, device, args, make = unpack(build.parts())
+            self.codec.known = set(_take_arrived())
+            self.handle: DeviceHandle[Any] = (
+                make(service, device, args) if make else DeviceHandle(service, device, args=args)
+            )
             self.slot = _slot_of(self.handle)
             for index in range(threads):
                 lane = DeviceHandle(_Lane, DeviceId("thread", index))
                 self._lanes.append(_slot_of(lane))
         except BaseException as error:
-            self.send(Op.ERROR, build.serial, 0, pack_error(self.codec, error))
+            lacking = shortage_behind(error)
+            op = Op.ERROR if lacking is None else Op.SHORTAGE
+            self.send(op, build.serial, lacking == "threads", pack_error(self.codec, error))
             return False
         _codec.served.append(self.handle)
         try:
             utilities: object = self.codec.dumps(self.handle.utilities)
-        except Exception as error:
-            utilities = str(unsendable("what its utilities() returned", error))
+        except BaseException as error:
+            utilities = text_of(unsendable("what its utilities() returned", error))
         self.send(Op.RESULT, build.serial, 0, self.codec.pack(utilities))
         self.handle.on_fault(lambda _: self.die_of_fault())
+        self.slot.closed.add_done_callback(lambda _: self.send(Op.CLOSING, 0, 0, EMPTY))
         return True
 
     def serve(self) -> None:
@@ -123,36 +134,45 @@ class Server:
 
     def _accept(self, packet: Packet) -> bool:
         """Queue a request, and say whether the turn to read has gone with it."""
-        # The parent sends again whenever it is unsure that a packet went.
+        if packet.op == Op.FORGET:
+            for number in unpack(packet.parts()):
+                _codec.borrowed.pop(number, None)
+            return False
+        # The parent sends again when it cancels, and whenever it is unsure that a packet went.
         if self._latest.get(packet.extra, 0) >= packet.serial:
+            if (earlier := self.unanswered.get(packet.serial)) is not None:
+                earlier.release_if_cancelled()
             return False
         self._latest[packet.extra] = packet.serial
         answer = Answer.to(packet, self)
+        if self.ledger.cancelled[answer.line]:
+            answer.drop()
+            return False
         try:
             self.ledger.state[answer.line] = LOADING
             try:
-                task = _task_of(packet)
+                task, lane = _task_of(packet, answer)
             finally:
                 self.ledger.state[answer.line] = WAITING
             task.call = answer
-            answer.name = task.name
-            answer.slot = self._place(task)
+            answer.name, answer.task = task.name, task
+            answer.slot = self._place(task, lane)
             answer.slot.send(task, None)
         except BaseException as error:
             answer.give(None, error)
             return False
         return answer.is_express
 
-    def _place(self, task: Task) -> Slot:
+    def _place(self, task: Task, lane: int | None) -> Slot:
         if not self._lanes:
             return self.slot
         if task.role is not CALL:
-            for lane in self._lanes:
-                lane.flush(None)
+            for each in self._lanes:
+                each.flush(None)
             return self.slot
         task.cast = functools.partial(_instance_of, self.slot, task.cast)
-        if len(self._lanes) == 1:
-            return self._lanes[0]
+        if lane is not None or len(self._lanes) == 1:
+            return self._lanes[lane or 0]
         busy = [answer.slot for answer in self.unanswered.copy().values()]
         return min(self._lanes, key=busy.count)
 
@@ -191,7 +211,12 @@ class Server:
 class Answer(Call[Any]):
     """A call that keeps its line of the ledger, and sends its outcome to the parent."""
 
-    __slots__ = ("is_express", "is_flush", "line", "name", "run", "serial", "server", "slot")
+    __slots__ = (
+        *("classes", "is_express", "is_flush", "line", "name", "run", "serial", "server", "slot"),
+        "task",
+    )
+    classes: Collection[type]  # Those that the parent keeps until it has the answer.
+    task: Task | None  # Until it starts.
     server: Server
     slot: Slot
     serial: int
@@ -207,6 +232,7 @@ class Answer(Call[Any]):
         answer.server, answer.slot, answer.name, answer.run = server, server.slot, "a call", 0
         answer.serial, answer.line = packet.serial, packet.extra
         answer.is_express, answer.is_flush = packet.op == Op.EXPRESS, packet.op == Op.FLUSH
+        answer.classes, answer.task = (), None
         server.unanswered[packet.serial] = answer
         return answer
 
@@ -215,16 +241,27 @@ class Answer(Call[Any]):
         return bool(self.server.ledger.cancelled[self.line])
 
     def _start(self) -> bool:
-        server = self.server
+        server, self.task = self.server, None
         if server.is_faulted() or not super()._start():
             return False  # The next child will run it.
         if self.is_flush or server.ledger.start(self.line):
             return True
-        del server.unanswered[self.serial]
-        self._send(Op.DROPPED, EMPTY)
+        self.drop()
         if self.is_express:
             server.turns.put(None)
         return False
+
+    def drop(self) -> None:
+        del self.server.unanswered[self.serial]
+        self._send(Op.DROPPED, EMPTY)
+
+    def release_if_cancelled(self) -> None:
+        """Let go of its arguments, long before its turn may come."""
+        ledger, task = self.server.ledger, self.task
+        if task is not None and ledger.cancelled[self.line] and ledger.state[self.line] < RUNNING:
+            task.args, task.kwargs = (), {}
+            if batching_of(task.fn) is None:  # The runner finds a batch by its function.
+                task.forget()
 
     def _settle(self, value: object, error: Failed | None, wake_later: bool = False, /) -> bool:
         # On the runner: that saves a hop, and copies the result before a later call changes it.
@@ -250,20 +287,20 @@ class Answer(Call[Any]):
         op, parcel = Op.RESULT, EMPTY
         try:
             if error is None and value is not None:
-                parcel = server.codec.pack(value)
-        except Exception as problem:
-            error = unsendable(f"the result of {self.name}", problem)
+                parcel = server.codec.pack(value, self.classes)
         except BaseException as problem:
-            error = problem
+            error = unsendable(f"the result of {self.name}", problem)
         if error is not None:
-            op, parcel = Op.ERROR, pack_error(server.codec, error)
+            op, parcel = Op.ERROR, pack_error(server.codec, error, self.classes)
         if server.unanswered.pop(self.serial, None) is not None:
             server.ledger.finish(self.line)
             self._send(op, parcel)
 
     def _send(self, op: int, parcel: Parcel) -> None:
         server = self.server
-        if self.is_express and op == Op.RESULT and parcel.is_inline:
+        if server.slot.port.state >= CLOSING:
+            server.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
+        elif self.is_express and op == Op.RESULT and parcel.is_inline:
             server.send(op, self.serial, self.run, parcel, server.express)
             return
         if self.is_express:
@@ -271,20 +308,31 @@ class Answer(Call[Any]):
         server.send(op, self.serial, self.run, parcel)
 
 
-def _task_of(packet: Packet) -> Task:
+def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
+    """The task, and the thread that it asks for."""
     if packet.op == Op.FLUSH:
-        return Task(lambda: None, role=CHORE, blocking=False)
+        return Task(lambda: None, role=CHORE, blocking=False), None
+    _codec.arrived.clear()
     if packet.op == Op.BATCHED:
         pickled, args = unpack(packet.parts())
-        (fn, cast), kwargs = _load_once(pickled), {}
+        answer.classes = _take_arrived()
+        (fn, cast), kwargs, lane = _load_once(pickled), {}, None
     else:
-        fn, cast, args, kwargs = unpack(packet.parts())
+        fn, cast, args, kwargs, lane = unpack(packet.parts())
+        if type(fn) is bytes:
+            fn = pickle.loads(fn)
+        if _codec.arrived:
+            answer.classes = _take_arrived()
     role = EXCLUSIVE if packet.op == Op.EXCLUSIVE else CALL
-    if type(fn) is bytes:
-        fn = pickle.loads(fn)
     task = Task(_codec.method(fn) if type(fn) is str else fn, args, kwargs, role, False)
     task.cast = cast
-    return task
+    return task, lane
+
+
+def _take_arrived() -> list[type]:
+    classes = _codec.arrived.copy()
+    _codec.arrived.clear()
+    return classes
 
 
 # Calls gather into one batch only if their function and their cast are the same objects.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import marshal
 import pickle
 import types
-from collections.abc import Callable, Container, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import cloudpickle
@@ -20,9 +22,11 @@ _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 # cloudpickle sends a class that cannot be imported whole, and refills the receiver's copy every
 # time. That would reset its attributes, and give its methods new globals. So each is filled once.
-_filled: set[type] = set()
-received: set[type] = set()
-"""Classes that came by value from another process."""
+_filled: weakref.WeakSet[type] = weakref.WeakSet()
+borrowed: dict[int, type] = {}
+"""In a child, the parent's classes. Each keeps its state here for as long as the parent has it."""
+arrived: list[type] = []
+"""Those among them that the latest request brought."""
 
 # Every pickle of a function names the same few helpers, and cloudpickle is slow to look them up.
 _helpers: dict[int, object] = {id(marshal.loads): marshal.loads}
@@ -31,25 +35,41 @@ served: list[DeviceHandle[Any]] = []
 """In a child, the handle of its service."""
 
 
+class Loan(weakref.ref[type]):
+    """A class that went to the child by value, and the number that it has there."""
+
+    __slots__ = ("number",)
+    number: int
+
+
 class Codec:
     """Packs for one peer.
 
     Attributes:
-        known: Classes sent by value that the peer already has.
+        known: Classes sent by value that the peer has, and keeps for good.
         methods: The service's functions, which go by name.
         target: What stands behind the handles that mean the child's own.
     """
 
-    def __init__(self, known: Container[type] = ()) -> None:
-        self.known = known
+    def __init__(self, expired: list[Loan] | None = None) -> None:
+        """A parent gives the list on which its loans are to be put when their classes die."""
+        self.known: Collection[type] = ()
         self.methods: dict[object, str] = {}
-        self.target: object = None
+        self.target: Callable[[], object] = lambda: None
+        self._expired = expired
+        self._loans: weakref.WeakKeyDictionary[type, Loan] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
 
-    def pack(self, value: object, classes: set[type] | None = None) -> Parcel:
-        """Copy a value. The classes that go by value are added to `classes`."""
-        return Parcel([pickle.dumps(value, 5)] if _is_plain(value) else self._split(value, classes))
+    def pack(self, value: object, known: Collection[type] = ()) -> Parcel:
+        """Copy a value. `known` are further classes that the peer is sure to have."""
+        if _is_plain(value):
+            return Parcel([pickle.dumps(value, 5)])
+        return Parcel(*self._split(value, known, INLINE_BYTES))
 
-    def recall(self, fn: object, args: object, memo: list[bytes]) -> object:
+    def dumps(self, value: object, known: Collection[type] = ()) -> bytes:
+        return bytes(self._split(value, known, None)[0][0])
+
+    def recall(self, fn: object, args: object, memo: list[Any]) -> object:
         """The function's pickle, made once for each memo; or the function, if that will not do.
 
         Other arguments may be objects that it refers to, and only one pickle keeps them the same.
@@ -57,35 +77,48 @@ class Codec:
         if not _is_plain(args):
             return fn
         if not memo:
-            first, *buffers = self._split(fn, None)
-            memo.append(b"" if buffers or len(first) > INLINE_BYTES else bytes(first))
+            (first, *buffers), classes = self._split(fn, (), INLINE_BYTES)
+            memo += b"" if buffers or len(first) > INLINE_BYTES else bytes(first), classes
         return memo[0] or fn
 
-    def _split(self, value: object, classes: set[type] | None) -> list[Part]:
-        """Its pickle, then views of its large buffers."""
+    def lend(self, cls: type) -> int | None:
+        if self._expired is None:
+            return None
+        if (loan := self._loans.get(cls)) is None:
+            loan = Loan(cls, self._expired.append)
+            loan.number = next(self._numbers)
+            loan = self._loans.setdefault(cls, loan)
+        return loan.number
+
+    def _split(
+        self, value: object, known: Collection[type], most_in_band: int | None
+    ) -> tuple[list[Part], set[type]]:
+        """Its pickle, then views of its large buffers; and the classes that went by value."""
         parts: list[Part] = [b""]
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             view = buffer.raw()
-            if small := len(view) <= INLINE_BYTES:
+            if small := len(view) <= (most_in_band or 0):
                 return small
             parts.append(view)
             return False
 
         file = io.BytesIO()
-        _Pickler(file, self, classes, in_band).dump(value)
+        classes: set[type] = set()
+        try:
+            _Pickler(file, self, known, classes, in_band if most_in_band else None).dump(value)
+        except Exception:
+            # A class of the parent's may have gained an attribute here that cannot be pickled.
+            if not (theirs := classes.intersection(borrowed.copy().values())):
+                raise
+            return self._split(value, {*known, *theirs}, most_in_band)
         parts[0] = file.getvalue()
-        return parts
-
-    def dumps(self, value: object) -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, self, None, None).dump(value)
-        return file.getvalue()
+        return parts, classes
 
     def pack_service(self, service: type, payload: object) -> Parcel:
         """Pack what every child gets first, so that later parcels need not repeat it."""
-        by_value: set[type] = set()
-        parcel = self.pack(payload, by_value)
+        parts, by_value = self._split(payload, (), INLINE_BYTES)
+        parcel = Parcel(parts, by_value)
         self.known = by_value
         owners = {name: owner for owner in reversed(service.__mro__) for name in vars(owner)}
         for name, owner in owners.items():
@@ -117,11 +150,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self,
         file: io.BytesIO,
         codec: Codec,
-        classes: set[type] | None,
+        known: Collection[type],
+        classes: set[type],
         in_band: Callable[[pickle.PickleBuffer], bool] | None,
     ) -> None:
         super().__init__(file, 5, in_band)
         self._codec = codec
+        self._known = known
         self._classes = classes
 
     def reducer_override(self, value: Any) -> Any:
@@ -138,7 +173,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
-        if kind is DeviceHandle and value._target is self._codec.target:
+        if kind is DeviceHandle and value._target is self._codec.target():
             return _own_handle, (value._cast, value._timeout)
         if hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
             # Its pickle would start CUDA in the process that loaded it.
@@ -155,13 +190,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
-        if cls in self._codec.known:
+        if cls in self._codec.known or cls in self._known:
             return reduced[:2]
         _filled.add(cls)
-        if self._classes is not None:
-            self._classes.add(cls)
+        self._classes.add(cls)
         make, args, state, _, _, fill = reduced
-        return make, args, (fill, state), None, None, _fill_once
+        return make, args, (fill, state, self._codec.lend(cls)), None, None, _fill_once
 
 
 def _reduce_code(code: types.CodeType) -> Any:
@@ -181,12 +215,16 @@ def _is_on_gpu(array: Any) -> bool:
         return False  # Not an array that DLPack can describe. Its own pickling decides.
 
 
-def _fill_once(cls: type, filling: tuple[Callable[[type, object], object], object]) -> None:
+def _fill_once(
+    cls: type, filling: tuple[Callable[[type, object], object], object, int | None]
+) -> None:
+    fill, state, loan = filling
     if cls not in _filled:
-        fill, state = filling
         fill(cls, state)
         _filled.add(cls)
-    received.add(cls)
+    if loan is not None:
+        borrowed[loan] = cls
+        arrived.append(cls)
 
 
 def method(name: str) -> Any:

@@ -8,6 +8,7 @@ import math
 import os
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 from gpuactors._native import Outcome
@@ -26,15 +27,17 @@ class Request(Call[Any]):
 
     Attributes:
         line: Its line of the ledger, until it is answered for good.
-        parcel: What to send, for as long.
-        admission: Ends when there is room for it, if it had to wait for any.
+        parcel: What to send, until then too.
+        admission: Ends when there is room for it, if it had to wait for any. Only then is it sent.
+        gathers_for: How long it may wait for the rest of its batch.
+        on_cancel: Told when it has been cancelled before it started.
         deaths: How many children died while unpickling it.
         lost: Whether it failed because its child was lost.
     """
 
     __slots__ = (
         *("admission", "deaths", "limit", "line", "lost", "name", "op", "parcel", "sender"),
-        *("sent_at", "serial", "site"),
+        *("gathers_for", "on_cancel", "sent_at", "serial", "site"),
     )
     op: int
     serial: int
@@ -48,21 +51,28 @@ class Request(Call[Any]):
     admission: Outcome | None
     deaths: int
     lost: bool
+    gathers_for: float
+    on_cancel: Callable[[Request], None] | None
 
     @classmethod
     def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Request:
         request = cls()
         request.op, request.parcel, request.name, request.limit = op, parcel, name, limit
-        request.line = request.sender = request.site = request.admission = None
-        request.serial, request.deaths, request.lost = 0, 0, False
+        request.line = request.sender = request.site = request.admission = request.on_cancel = None
+        request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
         request.sent_at = time.monotonic()
         return request
+
+    @property
+    def awaits_room(self) -> bool:
+        return self.admission is not None and not self.admission._done()
 
     def cancel(self) -> bool:
         if self._inherited:
             return False
-        if (line := self.line) is not None and line.cancel():
-            self._cancel()
+        line, tell = self.line, self.on_cancel
+        if line is not None and line.cancel() and self._cancel() and tell is not None:
+            tell(self)
         return self._never_started()
 
 

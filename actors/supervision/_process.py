@@ -1,4 +1,7 @@
-"""Starting and stopping the child: a fresh interpreter that finds the modules its parent does."""
+"""Starting and stopping the child: a fresh interpreter that finds the modules its parent does.
+
+`Launcher.start` and `Child` are all that the rest of the package knows of processes.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,10 @@ import signal
 import subprocess
 import sys
 import types
+from collections.abc import Iterable, Iterator
+
+from . import _guard
+from ._child_signals import LEFT_TO_PARENT
 
 # The kernel kills the child, so it works even while the child is stuck holding the GIL. It does
 # so when the *thread* that started the child ends, which is why only the keeper starts one.
@@ -34,27 +41,78 @@ class Launcher:
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
 
-    def start(self, link: int, express: int, ledger: int) -> subprocess.Popen[bytes]:
+    def start(self, link: int, express: int, ledger: int) -> Child:
+        """The child and its descendants are killed when the calling thread ends, if not before."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         numbers = map(str, (os.getpid(), link, express, ledger))
-        return subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
-            stdin=subprocess.DEVNULL,
-            pass_fds=(link, express, ledger),
-            env=self._environment,
-            cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
-            start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.
-        )
+        with _blocked(LEFT_TO_PARENT):
+            process = subprocess.Popen(
+                [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(link, express, ledger),
+                env=self._environment,
+                cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
+                start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.
+            )
+        return Child(process, self._environment)
 
 
-def stop(child: subprocess.Popen[bytes]) -> None:
-    """Kill it and whatever it started, which may be holding the device."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.wait()
+class Child:
+    """A running child, and the small process that kills its descendants if the parent dies."""
+
+    def __init__(self, process: subprocess.Popen[bytes], environment: dict[str, str]) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._tag = _guard.new_tag()
+        try:
+            _guard.set_tag(self.pid, self._tag)
+            numbers = map(str, (os.getpid(), self.pid, self._tag))
+            with _blocked(signal.valid_signals()):
+                self._guard = subprocess.Popen(
+                    [sys.executable, "-S", "-P", _guard.__file__, *numbers],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    start_new_session=True,
+                )
+        except BaseException:
+            process.kill()
+            process.wait()
+            raise
+        _guard.set_tag(self._guard.pid, None)  # This process may be a child, with a tag, itself.
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def stop(self) -> str:
+        """Kill it and whatever it started, which may be holding the device. Says how it ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        status = self._process.wait()
+        try:
+            _guard.kill_all(self.pid, self._tag)
+        except (OSError, MemoryError):
+            # The guard has descriptors of its own.
+            self._guard.send_signal(_guard.PARENT_DIED)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._guard.wait(2 * _guard.PATIENCE)
+        self._guard.kill()
+        self._guard.wait()
+        return _describe_end(status)
 
 
-def describe_end(status: int) -> str:
+@contextlib.contextmanager
+def _blocked(signals: Iterable[int]) -> Iterator[None]:
+    """A new process inherits the mask, so it is covered before it has run any code."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _describe_end(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     try:

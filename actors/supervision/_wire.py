@@ -46,12 +46,15 @@ class Op:
     EXCLUSIVE = 6
     FLUSH = 7
     CLOSE = 8
+    FORGET = 14  # The parent no longer has these classes.
     # To the parent. `extra` numbers the run that served the request, which a batch shares.
     RESULT = 9
     ERROR = 10
     DROPPED = 11
     FAULT = 12
     ELSEWHERE = 13  # On the express socket: the answer went to the keeper.
+    CLOSING = 15  # The service has been closed from inside the child.
+    SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
 
 
 class Descriptor:
@@ -85,9 +88,10 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 class Parcel:
     """A copy of a pickle and its out-of-band buffers. It can be sent any number of times."""
 
-    __slots__ = ("_file", "_inline", "_parts")
+    __slots__ = ("_classes", "_file", "_inline", "_parts")
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], classes: object = None) -> None:
+        self._classes = classes  # Kept alive, so that the answer may only name them.
         self._inline: Part = b""
         self._file: Descriptor | None = None
         self._parts: list[bytes] = []
