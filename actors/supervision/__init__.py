@@ -15,6 +15,8 @@ The library's own code may use `start_supervisor`, whose `Supervisor` offers mor
                          checked. It never waits for room, but may wait a moment for the answer of
                          an idle child. Calls that share a memo may share one copy of `fn`.
                          With `threads`, `lane` says which one runs it.
+    worker.iterate(task, timeout, run_limit=5, lane=0)
+                         Like `handle.iterate`, with a limit of its own for each step.
     worker.serving()     A Call that ends when a child is serving, or none is needed any more.
     worker.begin_exit()  Refuse outside threads, and replace a lost child only for a call.
     worker.restarts      Children replaced so far. It grows before their calls fail.

@@ -18,7 +18,7 @@ from ._link import Link, Request
 from ._remote import unpack_error
 from ._wire import EMPTY, Op, Packet
 
-USERS_OPS = Op.CALL, Op.EXPRESS, Op.BATCHED, Op.EXCLUSIVE
+USERS_OPS = Op.CALL, Op.EXPRESS, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
 # Checking this often spares the sender of a call with a longer limit from waking the keeper.
 _LONGEST_UNCHECKED = 0.5
 # A tiny limit must not keep the keeper checking while its call is only queued.
@@ -143,7 +143,7 @@ class Book:
         for request, state in waiting:
             if state == LOADING:
                 return request
-            if running and request.op not in (Op.CALL, Op.EXPRESS):
+            if running and request.op not in (Op.CALL, Op.EXPRESS, Op.STEPS, Op.STOP):
                 return None  # It waits for every thread.
             if request.op == Op.FLUSH and request.limit == math.inf:
                 continue
@@ -157,6 +157,9 @@ class Book:
 
     def answer(self, request: Request, packet: Packet) -> None:
         """End a request as the child says. An express caller does this for itself."""
+        if packet.op == Op.ITEM:
+            request.take_item(packet)
+            return
         if packet.op == Op.DROPPED:
             request._cancel()
             self.retire(request)
@@ -169,7 +172,7 @@ class Book:
         if error is not None:
             self.fail(request, error)
             return
-        self.successes += request.op != Op.FLUSH
+        self.successes += request.op in USERS_OPS
         self.succeed(request, value)
 
     def count(self, request: Request, run: int, succeeded: bool) -> None:
@@ -201,9 +204,10 @@ class Book:
         record = Record(detach(error), what, self)
         line = request.line
         asked = line is not None and line.ledger.cancelled[line.index]
+        is_from_finally = request.op == Op.STOP and line is not None and line.state == FINISHED
         del line
         self._close(request)
-        if request._done() or request.op not in USERS_OPS:
+        if request._done() or not (request.op in USERS_OPS or is_from_finally):
             record.observe()
         elif asked and is_instance(error, CancelledError):
             self.failures += 1

@@ -22,6 +22,7 @@ from gpuactors._native import Outcome, await_readable
 from .._batching import batching_of
 from .._call import Call
 from .._failures import Failed
+from .._generators import ServiceGenerator
 from .._handle import DeviceHandle
 from .._ids import DeviceId
 from .._inspection import text_of
@@ -30,6 +31,7 @@ from .._task import CALL, CHORE, EXCLUSIVE, Task
 from .._waits import this_party
 from . import _codec
 from ._child_signals import follow_parent
+from ._child_steps import Gone, Kept, Steps, Stop, returned_generator
 from ._codec import Codec, unpack
 from ._ledger import LOADING, RUNNING, WAITING, Ledger
 from ._remote import pack_error, unsendable
@@ -59,6 +61,7 @@ class Server:
         self.ledger = ledger
         self.codec = Codec()
         self.unanswered: dict[int, Answer] = {}
+        self.generators: dict[int, Kept] = {}
         self.express = express
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._link = link
@@ -149,19 +152,45 @@ class Server:
             answer.drop()
             return False
         try:
+            task: Task | None
             self.ledger.state[answer.line] = LOADING
             try:
-                task, lane = _task_of(packet, answer)
+                if is_step := packet.op in (Op.STEPS, Op.STOP):
+                    task, lane = self._step_of(packet, answer), None
+                else:
+                    task, lane = _task_of(packet, answer)
             finally:
                 self.ledger.state[answer.line] = WAITING
+            if task is None:
+                answer.give(Gone if packet.op == Op.STEPS else None, None)
+                return False
             task.call = answer
             answer.name, answer.task = task.name, task
-            answer.slot = self._place(task, lane)
+            if not is_step:
+                answer.slot = self._place(task, lane)
             answer.slot.send(task, None)
         except BaseException as error:
             answer.give(None, error)
             return False
         return answer.is_express
+
+    def _step_of(self, packet: Packet, answer: Answer) -> Task | None:
+        """The task that advances or closes a generator, unless that has gone."""
+        _codec.arrived.clear()
+        key, detail = unpack(packet.parts())
+        if not key:
+            key, (fn, cast, args, kwargs, lane) = packet.serial, detail
+            recipe = Task(fn, args, kwargs)
+            recipe.cast = cast
+            generator = ServiceGenerator(self._place(recipe, lane), recipe)
+            self.generators[key] = Kept(generator, _take_arrived())
+        if (kept := self.generators.get(key)) is None:
+            return None
+        answer.slot, answer.classes = kept.generator._slot, kept.classes
+        if packet.op == Op.STEPS:
+            return Steps(key, kept.generator, answer)
+        self.generators.pop(key, None)
+        return Stop(kept.generator, detail)
 
     def _place(self, task: Task, lane: int | None) -> Slot:
         if not self._lanes:
@@ -278,6 +307,13 @@ class Answer(Call[Any]):
         if self.is_express:
             self.server.turns.put(None)
 
+    def give_item(self, item: object) -> None:
+        try:
+            parcel = self.server.codec.pack(item, self.classes)
+        except BaseException as problem:
+            raise unsendable(f"an item of {self.name}", problem) from problem
+        self.server.send(Op.ITEM, self.serial, 0, parcel)
+
     def give(self, value: object, error: BaseException | None) -> None:
         server = self.server
         if error is not None and server.is_faulted():
@@ -286,7 +322,9 @@ class Answer(Call[Any]):
             return
         op, parcel = Op.RESULT, EMPTY
         try:
-            if error is None and value is not None:
+            if error is None and (generator := returned_generator(value)) is not None:
+                op, server.generators[self.serial] = Op.KEPT, Kept(generator, self.classes)
+            elif error is None and value is not None:
                 parcel = server.codec.pack(value, self.classes)
         except BaseException as problem:
             error = unsendable(f"the result of {self.name}", problem)

@@ -1,7 +1,7 @@
 """Finding and killing everything that a child started; as a script, when the parent has died.
 
 A process can leave its parent, its group, its session and its environment behind, but it keeps its
-resource limits. So each child gets a random value, its tag, for a limit that Linux does not enforce.
+resource limits. So each child gets a random value, its tag, for a limit that Linux ignores.
 A subreaper would find them too, but would have to stand between the child and its parent.
 
 The script runs without `site`, so this file imports only the standard library.

@@ -10,7 +10,7 @@ import select
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -21,6 +21,7 @@ from .._errors import ClosedError, DeviceFaultError, WorkerLostError
 from .._ids import ServiceId
 from .._inspection import detach, is_instance, text_of
 from .._target import HandleStats, Health
+from .._task import never_iterated
 from . import _process
 from ._book import USERS_OPS, Book, load_answer
 from ._codec import Codec, Loan
@@ -29,6 +30,9 @@ from ._link import Link, Request
 from ._remote import caused_by, summary_of, unpack_error
 from ._shortage import FIRST_START_PATIENCE, RESTART_PATIENCE, outlast, shortage_behind
 from ._wire import DONT_WAIT, EMPTY, Op, Packet, Parcel, receive
+
+if TYPE_CHECKING:
+    from ._supervisor import Supervisor
 
 # The pause before a restart doubles with each child in a row that completes no call.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
@@ -80,7 +84,7 @@ class Keeper:
         settings: Settings,
         greeting: tuple[Parcel, Parcel],
         expired_loans: list[Loan],
-        owner: Callable[[], object],
+        owner: Callable[[], Supervisor | None],
     ) -> None:
         """`owner` is a weak reference. The service closes when that dies."""
         self.ready: Call[None] = Call()
@@ -513,8 +517,23 @@ class Keeper:
         if not packet.serial:
             self._hear_of_service(packet)
         elif (request := self.book.open.get(packet.serial)) is not None:
-            self.book.answer(request, packet)
+            if packet.op == Op.KEPT:
+                self._adopt(request, packet)
+            else:
+                self.book.answer(request, packet)
         return True
+
+    def _adopt(self, request: Request, packet: Packet) -> None:
+        """End a call that has returned a generator."""
+        self.book.count(request, packet.extra, True)
+        if (owner := self._owner()) is None:
+            self.book.fail(request, ClosedError(f"{self._name} was dropped, with its generators"))
+            return
+        items = owner.adopt(request)
+        if request.site is None:
+            self.book.succeed(request, items)
+        else:
+            self.book.fail(request, never_iterated(request.name))
 
     def _hear_of_service(self, packet: Packet) -> None:
         if packet.op == Op.CLOSING:

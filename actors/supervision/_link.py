@@ -9,7 +9,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from gpuactors._native import Outcome
 
@@ -17,7 +17,7 @@ from .._call import Call
 from .._waits import Party
 from ._express import Express
 from ._ledger import Ledger, Line
-from ._wire import DONT_WAIT, Descriptor, Parcel
+from ._wire import DONT_WAIT, Descriptor, Packet, Parcel
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -31,13 +31,14 @@ class Request(Call[Any]):
         admission: Ends when there is room for it, if it had to wait for any. Only then is it sent.
         gathers_for: How long it may wait for the rest of its batch.
         on_cancel: Told when it has been cancelled before it started.
+        timeout: Its handle's, for the items of a generator that it returns.
         deaths: How many children died while unpickling it.
         lost: Whether it failed because its child was lost.
     """
 
     __slots__ = (
         *("admission", "deaths", "limit", "line", "lost", "name", "op", "parcel", "sender"),
-        *("gathers_for", "on_cancel", "sent_at", "serial", "site"),
+        *("gathers_for", "on_cancel", "sent_at", "serial", "site", "timeout"),
     )
     op: int
     serial: int
@@ -52,20 +53,24 @@ class Request(Call[Any]):
     deaths: int
     lost: bool
     gathers_for: float
+    timeout: float | None
     on_cancel: Callable[[Request], None] | None
 
     @classmethod
-    def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Request:
+    def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Self:
         request = cls()
         request.op, request.parcel, request.name, request.limit = op, parcel, name, limit
         request.line = request.sender = request.site = request.admission = request.on_cancel = None
         request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
-        request.sent_at = time.monotonic()
+        request.sent_at, request.timeout = time.monotonic(), None
         return request
 
     @property
     def awaits_room(self) -> bool:
         return self.admission is not None and not self.admission._done()
+
+    def take_item(self, packet: Packet) -> None:
+        raise TypeError(f"{self.name} is not a generator's request, and has no items")
 
     def cancel(self) -> bool:
         if self._inherited:

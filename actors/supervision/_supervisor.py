@@ -17,12 +17,14 @@ from .._call import Call, forked
 from .._errors import ClosedError, DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
+from .._iteration import IterableCall, Iteration
 from .._target import HandleStats, Kind, Target
 from .._task import CALL, EXCLUSIVE, Task
 from .._waits import this_party, wait
 from . import _express
 from ._codec import Codec, Loan
 from ._exit_client import ExitClient
+from ._items import IterableRequest, RemoteGenerator, StepsRequest
 from ._keeper import Keeper, Settings, greeting_for
 from ._link import Request
 from ._remote import unsendable
@@ -162,6 +164,36 @@ class Supervisor(Target):
                 raise TimeoutError(self._no_room(request, timeout))
             raise TimeoutError(f"{self} did not answer {request.name} within {timeout:g} s")
 
+    def iterate(
+        self,
+        task: Task,
+        timeout: float | None,
+        *,
+        run_limit: float | None = None,
+        lane: int | None = None,
+    ) -> Iteration[Any]:
+        self._admit()
+        try:
+            parcel = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, lane)))
+        except Exception as error:
+            raise unsendable(f"{task.name}, or one of its arguments,", error) from error
+        task.forget()
+        limit = self._settings.run_limit if run_limit is None else run_limit
+        request = StepsRequest.of(Op.STEPS, parcel, task.name, limit)
+        request.begin()
+        self._post(request, bounded=True)
+        return Iteration(RemoteGenerator(self, request, parcel.classes), timeout)
+
+    def adopt(self, request: Request) -> Iteration[Any]:
+        """An iterator over the generator that a request has returned in the child."""
+        classes = () if request.parcel is None else request.parcel.classes
+        return Iteration(RemoteGenerator(self, request, classes), request.timeout)
+
+    def post_step(self, request: Request) -> None:
+        """It takes no turn for room: an overload refuses new work, not half of it."""
+        self._admit()
+        self._post(request, bounded=False)
+
     def flush(self, timeout: float | None) -> None:
         self._admit()
         request = self._keeper.post_flush()
@@ -193,8 +225,10 @@ class Supervisor(Target):
                 parcel = codec.pack((fn, task.cast, task.args, task.kwargs, lane))
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error
-        request = task.call = Request.of(op, parcel, name, self._settings.run_limit)
-        request.sender, request.site = task.sender, task.site
+        kind = IterableRequest if type(task.call) is IterableCall else Request
+        request = task.call = kind.of(op, parcel, name, self._settings.run_limit)
+        request.sender, request.site, request.timeout = task.sender, task.site, task.timeout
+        request._name, request._place = name, self.service_id
         if batching is not None:
             request.gathers_for = batching.max_wait_nanos / 1e9
         task.forget()

@@ -11,7 +11,7 @@ import os
 import socket
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 INLINE_BYTES = 32 << 10
@@ -47,6 +47,8 @@ class Op:
     FLUSH = 7
     CLOSE = 8
     FORGET = 14  # The parent no longer has these classes.
+    STEPS = 17  # Advance a generator.
+    STOP = 18  # Close one.
     # To the parent. `extra` numbers the run that served the request, which a batch shares.
     RESULT = 9
     ERROR = 10
@@ -55,6 +57,8 @@ class Op:
     ELSEWHERE = 13  # On the express socket: the answer went to the keeper.
     CLOSING = 15  # The service has been closed from inside the child.
     SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
+    ITEM = 19  # One of a request's steps has yielded, and the request goes on.
+    KEPT = 20  # The call returned a generator, which stays in the child.
 
 
 class Descriptor:
@@ -88,10 +92,10 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 class Parcel:
     """A copy of a pickle and its out-of-band buffers. It can be sent any number of times."""
 
-    __slots__ = ("_classes", "_file", "_inline", "_parts")
+    __slots__ = ("_file", "_inline", "_parts", "classes")
 
-    def __init__(self, parts: Sequence[Part], classes: object = None) -> None:
-        self._classes = classes  # Kept alive, so that the answer may only name them.
+    def __init__(self, parts: Sequence[Part], classes: Collection[type] = ()) -> None:
+        self.classes = classes  # Kept alive, so that the answer may only name them.
         self._inline: Part = b""
         self._file: Descriptor | None = None
         self._parts: list[bytes] = []

@@ -27,7 +27,7 @@ def test_exceptions_keep_their_type_their_fields_and_their_traceback(supervised)
     assert thrown(lambda: Slotted(5), Slotted).code == 5
     missing = thrown(lambda: OSError(errno.ENOENT, "gone", "a.txt"), FileNotFoundError)
     assert (missing.errno, missing.filename) == (errno.ENOENT, "a.txt")
-    assert thrown(lambda: SystemExit(3), SystemExit).code == 3
+    assert "status 3" in str(thrown(lambda: SystemExit(3), ga.Error))
     assert thrown(lambda: ga.LaunchError("bad", "E1"), ga.LaunchError).code == "E1"
     group = thrown(lambda: ExceptionGroup("both", [Picky(code=1), KeyError(2)]), ExceptionGroup)
     assert [*map(type, group.exceptions)] == [Picky, KeyError]

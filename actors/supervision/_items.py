@@ -1,0 +1,170 @@
+"""The parent's side of a generator that runs in the child.
+
+One request asks for a few steps, which share its cost. The child sends each item as it is yielded,
+and the last as the request's answer. So limits, losses and closing treat steps as they do any call.
+A generator's key is the serial of the request that made it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from .. import _notifier
+from .._call import Call
+from .._errors import Error, WorkerLostError
+from .._failures import Failed
+from .._iteration import End, IterableCall, Iteration, ended_call
+from ._book import load_answer
+from ._child_steps import Gone
+from ._codec import Codec
+from ._link import Request
+from ._wire import Op, Packet
+
+if TYPE_CHECKING:
+    from ._supervisor import Supervisor
+
+# The child works on one while the consumer reads the other.
+_REQUESTS_AHEAD = 2
+
+
+class IterableRequest(Request, IterableCall):  # type: ignore[misc]
+    """The call of a wrapped generator function, which may or may not return a generator."""
+
+    __slots__ = ()
+
+    def cancel(self) -> bool:
+        if self._succeeded and type(self._value) is Iteration:
+            self._value.cancel()
+        return super().cancel()
+
+
+class _Step(Call[Any]):
+    """One item. The consumer unpickles it, so that a failure to do so comes in its turn."""
+
+    __slots__ = ("name",)
+    name: str
+
+    def result(self, timeout: float | None = None) -> Any:
+        item = super().result(timeout)
+        if type(item) is Packet:
+            item, error = load_answer(item, self.name)
+            if error is not None:
+                raise error
+        elif item is Gone:
+            raise WorkerLostError(f"{self.name} was lost with its process, between two items")
+        return item
+
+
+class StepsRequest(Request):
+    """Invariant: a step is added before the one ahead of it ends, so none left means the end."""
+
+    __slots__ = ("last", "steps")
+    steps: collections.deque[_Step]
+    last: _Step
+
+    def begin(self) -> None:
+        self.steps = collections.deque()
+        self._add_step()
+
+    def _add_step(self) -> None:
+        step = self.last = _Step()
+        step.name = self.name
+        self.steps.append(step)
+
+    def take_item(self, packet: Packet) -> None:
+        step = self.last
+        self._add_step()
+        step._settle(packet, None)
+
+    def _settle(self, value: object, error: Failed | None, wake_later: bool = False, /) -> bool:
+        self.last._settle(value, error)
+        return super()._settle(None, None)
+
+
+class RemoteGenerator:
+    """The `Source` of an iteration on a supervised handle."""
+
+    def __init__(self, supervisor: Supervisor, origin: Request, classes: Collection[type]) -> None:
+        """`origin` makes the generator. The child's items only name the `classes` that it took."""
+        self._supervisor = supervisor
+        self._key, self._name, self._limit = origin.serial, origin.name, origin.limit
+        self._classes = classes
+        self._more = Codec().pack((self._key, None))
+        self._requests: collections.deque[StepsRequest] = collections.deque()
+        if isinstance(origin, StepsRequest):
+            self._requests.append(origin)
+        self._awaited: Call[Any] | None = None
+        self._is_stopped = False
+        self._stopping: dict[int, Call[Any]] = {}  # setdefault() is atomic.
+
+    def __str__(self) -> str:
+        return f"{self._name} on {self._supervisor}"
+
+    def begin(self, steps: collections.deque[Call[Any]]) -> None:
+        if self._requests:  # One that a call has returned runs only when it is read.
+            self._ask_ahead()
+
+    def request(self, steps: collections.deque[Call[Any]], may_block: bool) -> None:
+        if steps:
+            return
+        try:
+            step = self._requests[0].steps.popleft()
+        except IndexError:
+            self._ask()
+            step = self._requests[0].steps.popleft()
+        self._awaited = step
+        steps.append(step)
+        if self._is_stopped:  # Read after the write, so `stop` sees the step or is seen here.
+            step._cancel()
+
+    def read_ahead(self, steps: collections.deque[Call[Any]]) -> None:
+        requests, self._awaited = self._requests, None
+        if not requests[0].steps:
+            requests.popleft()
+        if len(requests) < _REQUESTS_AHEAD:
+            self._ask_ahead()
+
+    def _ask_ahead(self) -> None:
+        requests = self._requests
+        try:
+            while len(requests) < _REQUESTS_AHEAD and not self._is_stopped:
+                if requests and requests[0].awaits_room:
+                    return  # Another would overtake it.
+                self._ask()
+        except Error:
+            return  # It is met again when the consumer has caught up, after the items before it.
+
+    def _ask(self) -> None:
+        request = StepsRequest.of(Op.STEPS, self._more, self._name, self._limit)
+        request.begin()
+        self._supervisor.post_step(request)
+        self._requests.append(request)
+
+    def stop(self, may_block: bool = False) -> Call[Any]:
+        return self._stopping.get(0) or self._stopping.setdefault(0, self._stop(False))
+
+    def drop(self) -> None:
+        _notifier.defer(lambda: self._stop(True))
+
+    def _stop(self, dropped: bool) -> Call[Any]:
+        self._is_stopped = True
+        if (awaited := self._awaited) is not None:
+            awaited._cancel()
+        self._awaited, has_ended = None, False
+        for index, request in enumerate(self._requests.copy()):
+            request.cancel()
+            last = request.last
+            has_ended |= last._done() and type(last._value) is End
+            if index and request._done() and last._done() and not last._never_started():
+                last.exception()  # One loss fails them all, and the first tells of it.
+        if has_ended:
+            return ended_call()
+        parcel = Codec().pack((self._key, dropped))
+        closing = Request.of(Op.STOP, parcel, f"closing {self._name}", self._limit)
+        try:
+            self._supervisor.post_step(closing)
+        except Error:
+            return ended_call()  # The service is closing, and closes its generators first.
+        return closing

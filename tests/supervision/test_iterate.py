@@ -1,0 +1,185 @@
+"""Generators that run in a supervised child."""
+
+import asyncio
+import functools
+import itertools
+import os
+import threading
+
+import pytest
+from supervision.specimens import Diary, Unloadable, Worker
+
+import gpuactors as ga
+from gpuactors.actors._task import Task
+from gpuactors.actors.supervision import start_supervisor
+from support import PATIENCE, until
+
+
+@pytest.fixture
+def diary(supervised):
+    return supervised(Diary)
+
+
+@pytest.fixture
+def endless():
+    def endless(service):
+        try:
+            for number in itertools.count():
+                service.made = number + 1
+                yield number
+        finally:
+            service.write(("finally", service.depth))
+
+    return endless
+
+
+def test_items_come_in_order_from_inside_around_call(diary):
+    def count(service, to):
+        for number in range(to):
+            yield number, service.depth
+
+    expected = [(number, 1) for number in range(1000)]
+    assert list(diary.iterate(count, to=1000)) == expected
+    assert list(diary.submit_blocking(count, 1000)) == expected
+    assert list(diary.spawn(count, 0)) == []
+
+    async def read():
+        return [item async for item in diary.iterate(count, 1000)]
+
+    assert asyncio.run(read()) == expected
+
+
+def test_a_generator_that_a_call_returns_stays_in_the_child(diary):
+    def pids(service):
+        yield os.getpid()
+
+    wrapped = functools.wraps(pids)(lambda service: pids(service))
+    child = diary.submit_blocking(lambda _: os.getpid())
+    assert list(diary.submit_blocking(lambda service: pids(service))) == [child]
+    assert list(diary.spawn(wrapped)) == [child]
+    diary.submit(lambda service: pids(service))
+    with pytest.raises(TypeError, match="iterate"):
+        diary.flush_queue()
+
+
+def test_an_item_does_not_wait_for_the_next(diary, gate):
+    hold = gate.hold()
+
+    def slow(service):
+        yield 1
+        hold(service)
+        yield 2
+
+    items = diary.options(timeout=PATIENCE).iterate(slow)
+    assert next(items) == 1
+    gate.open()
+    assert list(items) == [2]
+
+
+def test_it_runs_a_bounded_way_ahead_and_other_calls_go_on(diary, endless):
+    with diary.iterate(endless) as items:
+        assert next(items) == 0
+        diary.flush_queue()
+        assert diary.submit_blocking(lambda service: service.made) <= 33
+    assert diary.submit_blocking(Diary.read) == [("finally", 1)]
+
+
+@pytest.mark.parametrize("how", ["drop", "cancel"])
+def test_leaving_it_runs_its_finally(diary, endless, how):
+    items = diary.iterate(endless)
+    next(items)
+    if how == "cancel":
+        items.cancel()
+        with pytest.raises(ga.CancelledError):
+            next(items)
+    del items
+    assert until(lambda: diary.submit_blocking(Diary.read)) == [("finally", 1)]
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [(lambda: {}["x"], KeyError), (lambda: threading.Lock(), TypeError), (Unloadable, ValueError)],
+)
+def test_a_failure_comes_after_the_items_before_it(diary, make, kind):
+    def failing(service):
+        try:
+            yield from range(3)
+            yield make()
+            yield from itertools.count()
+        finally:
+            service.write("finally")
+
+    items = diary.iterate(failing)
+    assert list(itertools.islice(items, 3)) == [0, 1, 2]
+    with pytest.raises(kind):
+        next(items)
+    items.close()
+    assert diary.submit_blocking(Diary.read) == ["finally"]
+
+
+def test_close_raises_what_the_finally_does(diary):
+    def stubborn(service):
+        try:
+            yield from itertools.count()
+        finally:
+            raise KeyError("no")
+
+    items = diary.iterate(stubborn)
+    next(items)
+    with pytest.raises(KeyError):
+        items.close()
+
+
+def test_an_iteration_that_is_cut_short_never_looks_ended(supervised):
+    def numbers(service):
+        yield from itertools.count()
+
+    handle = supervised(Worker)
+    items = handle.iterate(numbers)
+    next(items)
+    handle.spawn(Worker.crash).exception()
+    with pytest.raises(ga.WorkerLostError):
+        list(items)
+    items = handle.iterate(numbers)
+    next(items)
+    handle.close()
+    with pytest.raises(ga.ClosedError):
+        list(items)
+
+
+def test_run_limit_covers_a_step(supervised):
+    def stuck(service):
+        service.hang()
+        yield
+
+    with pytest.raises(TimeoutError, match="stuck"):
+        next(supervised(Worker, run_limit=0.2).iterate(stuck))
+
+
+def test_a_device_service_on_a_full_mailbox(supervised, gate):
+    def uploads(service):
+        import numpy as np
+
+        for number in range(40):
+            yield int(service.gpu.upload(np.array([number])).download().result()[0])
+
+    handle = supervised(ga.GpuService, max_pending=1)
+    handle.submit(gate.hold())
+    gate.wait()
+    handle.submit(lambda _: None)
+    items = handle.iterate(uploads)
+    gate.open()
+    assert list(items) == list(range(40))
+
+
+def test_every_step_runs_on_the_lane_that_was_asked_for():
+    def threads(service):
+        for _ in range(50):
+            yield threading.get_ident()
+
+    worker = start_supervisor(Worker, "host:0", threads=2)
+    with worker.handle as handle:
+        lane = worker.spawn(lambda _: threading.get_ident(), lane=1).result()
+        task = Task(threads)
+        assert set(worker.iterate(task, None, lane=1)) == {lane}
+        assert handle.stats().failures == 0
