@@ -20,13 +20,19 @@ from ..gpu._source import Source
 from ._describe import DebugBuild, debug_build, describe
 from ._nvrtc import SHIMS, Output, run_nvrtc
 from ._ptx import may_write_globals
-from ._toolkit import header_dirs, identity, install_hint, load_nvrtc, nvrtc_version
+from ._target import ARCH_OPTION, choose_target
+from ._toolkit import header_dirs, identity, nvrtc_version
 
 __all__ = ["compile_source", "header_dirs", "may_write_globals", "nvrtc_version"]
 
-_ARCH = re.compile(r"(?:-arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
 # NVRTC always optimises, and refuses to be told to. `__int128` is always on, as it is in nvcc.
 _IMPLIED = re.compile(r"-O[0-3]?|--?device-int128")
+# A module is never linked to another, so it is built as a whole program whatever these ask. NVRTC
+# would then take a variable that is only declared for a new one, with warning 20044.
+_RELOCATABLE = re.compile(
+    r"--?(?:(?:rdc|relocatable-device-code)[= ]+true|dc|device-c|ewp|extensible-whole-program)"
+)
+_REFUSE_UNDEFINED = "--diag-error=20044"
 # NVRTC refuses a function or table with no `__device__`, unless told to assume one.
 _DEFAULT_DEVICE = "-default-device"
 _UNMARKED = re.compile(r"-default-device|undefined in device code")
@@ -39,7 +45,8 @@ _REAL_ONLY = re.compile(
 def compile_source(source: Source, arch: int) -> Image:
     """An optimised cubin for `sm_<arch>`, from the disk cache if it is there.
 
-    An `-arch` among the options wins, for targets such as `sm_90a`. Raises CompileError.
+    An `-arch` among the options wins, if that GPU can run it: `sm_90a`, or `compute_80`, which
+    gives PTX for a newer GPU. Raises CompileError.
     """
     key = ["cuda", str(arch), _own_code(), *identity(), source.key()]
     return cached(key, lambda: _build(source, arch))
@@ -47,8 +54,7 @@ def compile_source(source: Source, arch: int) -> Image:
 
 @functools.cache
 def _own_code() -> str:
-    modules = ("_compiler.py", "_describe.py", "_nvrtc.py", "_ptx.py")
-    return fingerprint([*(SHIMS.parent / name for name in modules), *sorted(SHIMS.iterdir())])
+    return fingerprint(sorted([*SHIMS.parent.glob("*.py"), *SHIMS.iterdir()]))
 
 
 def _build(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
@@ -63,31 +69,25 @@ def _build(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
 
 
 def _compile(source: Source, arch: int) -> Image:
-    target = _target(source, arch)
+    target = choose_target(source, arch)
     with readable_include_dirs(source) as folders:
         options = [
             "--device-int128",
-            *(o for o in source.options if not _ARCH.fullmatch(o) and not _IMPLIED.fullmatch(o)),
+            *(
+                _REFUSE_UNDEFINED if _RELOCATABLE.fullmatch(option) else option
+                for option in source.options
+                if not ARCH_OPTION.fullmatch(option) and not _IMPLIED.fullmatch(option)
+            ),
             *(f"-I{folder}" for folder in (*folders, *header_dirs(), SHIMS)),
         ]
-        virtual = [f"-arch=compute_{target}", *(o for o in options if not _REAL_ONLY.fullmatch(o))]
-        real, debug = _build_both(source, [f"-arch=sm_{target}", *options], virtual)
-        return describe(source, real, debug)
-
-
-def _target(source: Source, arch: int) -> str:
-    if asked := [match[1] for match in map(_ARCH.fullmatch, source.options) if match]:
-        return asked[-1]
-    _, supported = load_nvrtc().nvrtcGetSupportedArchs()
-    if arch not in supported:
-        major, minor = nvrtc_version()
-        remedy = (
-            "Install `gpuactors[cu12]`, whose NVRTC knows older GPUs."
-            if arch < min(supported)
-            else f"It needs a newer NVRTC. {install_hint()}"
-        )
-        raise CompileError(f"NVRTC {major}.{minor} cannot compile for sm_{arch}. {remedy}")
-    return str(arch)
+        virtual = [
+            f"-arch=compute_{target.name}",
+            *(option for option in options if not _REAL_ONLY.fullmatch(option)),
+        ]
+        # Even for PTX a cubin is made, so that what ptxas refuses is refused now.
+        real, debug = _build_both(source, [f"-arch=sm_{target.name}", *options], virtual)
+        image = describe(source, real, debug)
+    return attrs.evolve(image, code=real.ptx.encode()) if target.ptx else image
 
 
 def _build_both(

@@ -12,7 +12,7 @@ import attrs
 
 from gpuactors.actors import CompileError
 
-from ..gpu._source import Source, include_line, macro_line
+from ..gpu._source import Source, encode, include_line, macro_line
 from ._toolkit import install_hint, load_nvrtc
 
 SHIMS = Path(__file__).resolve().parent / "include"
@@ -24,7 +24,8 @@ _PROGRAM = PRELUDE.with_name("kernel.cu")
 _FOR_BUILT_INS = re.compile(r"#\w+ (_|NDEBUG|CUDA|GA_)")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 _CUDA_HEADER = re.compile(
-    r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h|(mma|cuComplex|math_constants)\.h"
+    r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h"
+    r"|(mma|curand\w*|cuComplex|math_constants)\.h"
     r"|(vector|device)_(types|functions|launch_parameters)\.h"
 )
 
@@ -49,7 +50,7 @@ def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
     late = [line if line and not _FOR_BUILT_INS.match(line) else "" for line in lines]
     options = [option for option, line in zip(options, late, strict=True) if not line]
     text = f'{head}#include "{PRELUDE.name}"\n{"".join(late)}#line 1 "{source.name}"\n{source.text}'
-    program = _ok(nvrtc.nvrtcCreateProgram(text.encode(), os.fsencode(_PROGRAM), 0, [], []))
+    program = _ok(nvrtc.nvrtcCreateProgram(encode(text), os.fsencode(_PROGRAM), 0, [], []))
     try:
         expressions = [expression.encode() for expression in source.instantiate]
         for expression in expressions:

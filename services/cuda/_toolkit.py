@@ -76,10 +76,10 @@ def _header_dirs() -> tuple[Path, ...]:
     # Another major release is a last resort, and is never mixed with the right one.
     folders = [folder for folder in folders if not distance(folder)[0]] or folders
     folders = [path for folder in folders for path in (folder, folder / "cccl")]
-    # Wheels split the headers three ways, and a toolkit can supply a part that is not installed.
+    # Wheels split the headers four ways, and a toolkit can supply a part that is not installed.
     chosen = (
         next((folder for folder in folders if os.path.isfile(folder / sample)), None)
-        for sample in ("cuda_fp16.h", "cuda/std/version", "crt/mma.h")
+        for sample in ("cuda_fp16.h", "cuda/std/version", "crt/mma.h", "curand_kernel.h")
     )
     return (*dict.fromkeys(filter(None, chosen)),)
 
@@ -90,15 +90,12 @@ def _candidates() -> Iterator[Path]:
     if library := _library():
         root = library.parent.parent
         yield root / "include"
-        for wheel in ("cuda_runtime", "cuda_cccl", "cuda_nvcc"):  # CUDA 12's layout.
+        for wheel in ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand"):  # CUDA 12's layout.
             yield root.parent / wheel / "include"
-    for name in ("cudart", "cccl"):
-        try:
-            found = pathfinder.find_nvidia_header_directory(name)
-        except (AttributeError, RuntimeError):  # An early pathfinder knows only libraries.
-            continue
-        if found:
+    for name in ("cudart", "cccl", "curand"):
+        if found := pathfinder.find_nvidia_header_directory(name):
             yield Path(found).parent if Path(found).name == "cccl" else Path(found)
+    # pathfinder gives only its first find, which may belong to another release.
     for home in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if home:
             yield Path(home, "include")

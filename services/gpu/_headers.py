@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._source import Source, decode, include_line, printable
+from ._source import NOT_TEXT, Source, decode, encode, include_line, printable
 
 # Definitions count too, since `#include MACRO` takes its file name from one.
 _DIRECTIVE = re.compile(r"#[ \t]*(?:include|define|if|elif).*")
@@ -28,8 +28,8 @@ def header_candidates(source: Source) -> list[Path]:
 def readable_include_dirs(source: Source) -> Iterator[tuple[Path, ...]]:
     """The folders to give a compiler, valid inside the block.
 
-    They are `source.include_dirs`, unless some header is not plain UTF-8. Then a temporary tree of
-    clean copies comes first. Diagnostics still name the originals.
+    They are `source.include_dirs`, unless some header has a byte-order mark or odd line ends. Then
+    a temporary tree of clean copies comes first. Diagnostics still name the originals.
     """
     headers = {path: data for path, data in _scan(source).items() if data is not None}
     if all(_is_clean(data) for data in headers.values()):
@@ -47,12 +47,18 @@ def readable_include_dirs(source: Source) -> Iterator[tuple[Path, ...]]:
         for path, data in headers.items():
             copy = mirrored(path)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(f'#line 1 "{printable(path)}"\n{decode(data)}'.encode())
+            copy.write_bytes(encode(f'#line 1 "{printable(path)}"\n{_clean_text(data)}'))
         yield (*map(mirrored, source.include_dirs), *source.include_dirs)
 
 
+def _clean_text(data: bytes) -> str:
+    text = decode(data)
+    # Left to the compiler to raise, since only it knows whether the header is included.
+    return f"#error This header {NOT_TEXT}.\n" if "\0" in text else text
+
+
 def _is_clean(data: bytes) -> bool:
-    return decode(data).encode() in (data, data + b"\n")
+    return encode(_clean_text(data)) in (data, data + b"\n")
 
 
 def _scan(source: Source) -> dict[Path, bytes | None]:

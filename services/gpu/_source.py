@@ -6,7 +6,6 @@ reports `_headers.header_candidates` to the cache.
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -15,22 +14,28 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import webencodings
 
 from gpuactors.actors import CompileError
 
 STRING_NAME = "kernel.cu"
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+NOT_TEXT = (
+    "holds NUL characters or broken UTF-16, so it is not source code that can be read. Save it as "
+    "UTF-8, or as UTF-16 with a byte-order mark"
 )
+
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|h|hpp|c|cc|cpp|cxx|ptx|cubin|fatbin)", re.IGNORECASE)
 _BINARY_SUFFIXES = (".ptx", ".cubin", ".fatbin")
 _INCLUDE_OPTION = re.compile(r"(?:-I|--include-path)[= ]*(.*)")
 _PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]*(.*)")
+# NVRTC's options whose value may be the next string, as on nvcc's command line.
+_TAKES_VALUE = re.compile(
+    r"""--?(?:arch|gpu-architecture|std|rdc|relocatable-device-code|(?:un)?define-macro|maxrregcount
+    |ftz|prec-sqrt|prec-div|fmad|dopt|Ofc|Ofast-compile|Xptxas|ptxas-options|split-compile
+    |diag-(?:error|suppress|warn)|Werror|warning-as-error|opt-info|optimization-info)""",
+    re.VERBOSE,
+)
 
 
 @attrs.frozen
@@ -38,10 +43,11 @@ class Source:
     """One translation unit.
 
     Attributes:
-        text: With Unix line ends and no byte-order mark. Its line numbers are the user's.
+        text: With Unix line ends and no byte-order mark. Its line numbers are the user's. Bytes
+            that are not UTF-8 are escaped in it, and `encode` restores them.
         name: The file name that diagnostics show.
         options: For the compiler, with no space around them. Any `-I` has been moved to
-            `include_dirs`, and a pre-include is one string.
+            `include_dirs`, and an option and its value are one string.
         include_dirs: Absolute, in search order. A file's own folder is first.
         instantiate: Template kernels to compile, such as `scale<float>`.
     """
@@ -76,7 +82,8 @@ class Source:
                     f"{source!r} looks like a file name, but a string is compiled as code. "
                     f"Pass pathlib.Path({source.strip()!r})."
                 )
-            text, name = _normalise(source), STRING_NAME
+            # Lone surrogates cannot reach a compiler.
+            text, name = _normalise(source.encode(errors="replace").decode()), STRING_NAME
         elif isinstance(source, os.PathLike):
             path = Path(os.fsdecode(source)).absolute()
             text, name = _read(path), printable(path)
@@ -86,10 +93,7 @@ class Source:
                 f"source must be CUDA C++ in a str, or a pathlib.Path, not {type(source).__name__}"
             )
         if "\0" in text:
-            raise CompileError(
-                f"{name} holds NUL characters, so it is not source code. Save it as UTF-8 text, "
-                "or use gpu.load() if it is compiled."
-            )
+            raise CompileError(f"{name} {NOT_TEXT}. If it is compiled, use gpu.load().")
         expressions = _strings("instantiate", instantiate)
         return cls(text, name, flags, (*dict.fromkeys(folders),), (*dict.fromkeys(expressions),))
 
@@ -116,26 +120,19 @@ def include_line(option: str) -> str | None:
 
 
 def decode(data: bytes) -> str:
-    """The normalised text of a file, in whichever encoding an editor saved it."""
-    encoding = wide_encoding(data)
-    if encoding:
-        return _normalise(data.decode(encoding, "replace"))
-    data = data.removeprefix(codecs.BOM_UTF8)
+    """The normalised text of a file: UTF-16 if its byte-order mark says so, else UTF-8.
+
+    Other bytes, such as a Latin-1 comment's, are kept for `encode`. What is not text has a NUL.
+    """
     try:
-        return _normalise(data.decode())
-    except UnicodeDecodeError:
-        return _normalise(data.decode("latin-1"))
+        return _normalise(webencodings.decode(data, "utf-8", "surrogateescape")[0])
+    except UnicodeDecodeError:  # UTF-16 that was cut short.
+        return "\0"
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """The UTF-16 or UTF-32 codec that a file needs, if any."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 still shows itself: source starts with an ASCII character.
-    if data[:2].count(0) == 1 and len(data) % 2 == 0:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return None
+def encode(text: str) -> bytes:
+    """What a compiler is given: UTF-8, with any other bytes as the file had them."""
+    return text.encode(errors="surrogateescape")
 
 
 def printable(path: Path) -> str:
@@ -145,7 +142,6 @@ def printable(path: Path) -> str:
 
 def _normalise(text: str) -> str:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.encode(errors="replace").decode()  # Lone surrogates cannot reach a compiler.
     return text if text.endswith("\n") else text + "\n"
 
 
@@ -186,7 +182,7 @@ def _strings(what: str, values: Iterable[str]) -> tuple[str, ...]:
 
 
 def _split_options(options: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
-    """Take out the include folders, and spell pre-includes one way: the cache must know of both."""
+    """Take out the include folders, which the cache must know of, and join options to values."""
     flags, folders = [], []
     remaining = map(str.strip, options)
 
@@ -204,6 +200,8 @@ def _split_options(options: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]
             flags.append(f"--pre-include={Path(name).absolute() if os.path.isfile(name) else name}")
         elif option in ("-D", "-U"):
             flags.append(option + next(remaining, ""))
+        elif _TAKES_VALUE.fullmatch(option) and (value := next(remaining, None)):
+            flags.append(f"{option}={value}")
         else:
             flags.append(option)
     return tuple(flags), folders

@@ -19,12 +19,11 @@ struct Tile {
   unsigned count;
 #else
   // NVRTC's debug information has no template arguments. So the build that only describes kernels
-  // lays a pointer over the same eight bytes, to show T.
+  // lays a pointer over the same eight bytes, to show T. That build never runs, so `offset` and
+  // `count` may overlap: NVRTC before 12.8 cannot see them inside an anonymous struct.
 #pragma pack(push, 4)
   union {
-    struct {
-      unsigned offset, count;
-    };
+    unsigned offset, count;
     T* ga_element;
   };
 #pragma pack(pop)

@@ -1,0 +1,55 @@
+"""What to compile for, given the GPU and any `-arch` option."""
+
+from __future__ import annotations
+
+import re
+
+import attrs
+
+from gpuactors.actors import CompileError
+
+from ..gpu._source import Source
+from ._toolkit import install_hint, load_nvrtc, nvrtc_version
+
+ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]+(sm|compute)_(\d+)([af]?)")
+
+
+@attrs.frozen
+class Target:
+    """`name` is as in `sm_<name>`. With `ptx`, the driver finishes the build when it loads it."""
+
+    name: str
+    ptx: bool = False
+
+
+def choose_target(source: Source, arch: int) -> Target:
+    """The target for a GPU of `sm_<arch>`. Raises CompileError if that GPU could not run it."""
+    asked = [match for match in map(ARCH_OPTION.fullmatch, source.options) if match]
+    if not asked:
+        _check_supported(arch)
+        return Target(str(arch))
+    option, kind, number, suffix = asked[-1].group(0, 1, 2, 3)
+    wanted = int(number)
+    same_family = wanted <= arch and wanted // 10 == arch // 10
+    # A cubin is preferred wherever it runs: a driver older than NVRTC refuses its PTX.
+    if wanted == arch or (same_family and suffix != "a"):
+        return Target(number + suffix)
+    is_portable = wanted < arch and not suffix
+    if is_portable and kind == "compute":
+        return Target(number, ptx=True)
+    instead = f", or use -arch=compute_{wanted}, which newer GPUs run" if is_portable else ""
+    raise CompileError(
+        f"{option} makes code that this GPU, an sm_{arch}, cannot run. Remove the option{instead}."
+    )
+
+
+def _check_supported(arch: int) -> None:
+    _, supported = load_nvrtc().nvrtcGetSupportedArchs()
+    if arch not in supported:
+        major, minor = nvrtc_version()
+        remedy = (
+            "Install `gpuactors[cu12]`, whose NVRTC knows older GPUs."
+            if arch < min(supported)
+            else f"It needs a newer NVRTC. {install_hint()}"
+        )
+        raise CompileError(f"NVRTC {major}.{minor} cannot compile for sm_{arch}. {remedy}")
