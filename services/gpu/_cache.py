@@ -19,8 +19,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from ._headers import read_header
 from ._signature import CType, Field, Image, Parameter, Signature, Variable
 
@@ -31,7 +29,10 @@ _SETTLE_NS = 2_000_000_000
 _CHECKSUM_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(image|[0-9a-f]{16}\.part)")
 # An image depends on the code that described it.
-_FRONT_END = ("_cache.py", "_dwarf.py", "_dwarf_types.py", "_names.py", "include/ga_tile.h")
+_FRONT_END = (
+    *("_cache.py", "_dwarf.py", "_dwarf_types.py", "_headers.py", "_names.py", "_signature.py"),
+    *("_source.py", "include/ga_tile.h"),
+)
 
 _building: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_building.clear)
@@ -121,8 +122,7 @@ def _store(entry: Path, image: Image, headers: Iterable[Path], started: int) -> 
             return  # Saved during the build: the compiler may have read either version.
         settled = stamp is not None and stamp[0] < started - _SETTLE_NS
         records.append((str(path), content, stamp if settled else None))
-    description = attrs.astuple(image)[1:]
-    body = json.dumps([records, description]).encode() + b"\n" + image.code
+    body = json.dumps([records, _description(image)]).encode() + b"\n" + image.code
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     part = entry.with_suffix(f".{os.urandom(8).hex()}.part")
     try:
@@ -150,20 +150,44 @@ def _trim(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _image(code: bytes, kernels: Any, variables: Any, aliases: Any, writes_globals: bool) -> Image:
+def _description(image: Image) -> list[Any]:
+    """All but the code, for JSON. Each type is one row of a table, after those that it holds."""
+    rows: list[Any] = []
+    numbers: dict[CType, int] = {}
+
+    def number(t: CType) -> int:
+        if t not in numbers:
+            element = None if t.element is None else number(t.element)
+            fields = [(field.name, field.offset, number(field.type)) for field in t.fields]
+            numbers[t] = len(rows)
+            rows.append(
+                (t.name, t.category, t.size, t.alignment, element, t.count, fields, t.const)
+            )
+        return numbers[t]
+
+    kernels = [
+        (k.name, k.symbol, [(p.name, number(p.type), p.restrict) for p in k.parameters])
+        for k in image.kernels
+    ]
+    variables = [(v.name, v.symbol, number(v.type)) for v in image.variables]
+    return [rows, kernels, variables, image.aliases, image.writes_globals]
+
+
+def _image(
+    code: bytes, rows: Any, kernels: Any, variables: Any, aliases: Any, writes_globals: bool
+) -> Image:
+    types: list[CType] = []
+    for name, category, size, alignment, element, count, fields, const in rows:
+        inner = None if element is None else types[element]
+        members = tuple(Field(n, offset, types[t]) for n, offset, t in fields)
+        types.append(CType(name, category, size, alignment, inner, count, members, const))
     return Image(
         code,
         tuple(
-            Signature(name, symbol, tuple(Parameter(n, _type(t), r) for n, t, r in parameters))
+            Signature(name, symbol, tuple(Parameter(n, types[t], r) for n, t, r in parameters))
             for name, symbol, parameters in kernels
         ),
-        tuple(Variable(name, symbol, _type(type_)) for name, symbol, type_ in variables),
+        tuple(Variable(name, symbol, types[t]) for name, symbol, t in variables),
         tuple((expression, symbol) for expression, symbol in aliases),
         writes_globals,
     )
-
-
-def _type(row: Any) -> CType:
-    name, category, size, alignment, element, count, fields, const = row
-    members = tuple(Field(n, offset, _type(t)) for n, offset, t in fields)
-    return CType(name, category, size, alignment, element and _type(element), count, members, const)

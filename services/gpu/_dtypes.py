@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ._signature import Category, CType
+from ._signature import MAX_DEPTH, Category, CType
 
 DType = np.dtype[Any]
 Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a value.
@@ -30,6 +30,8 @@ _C_NAMES = {
     **{"uint64": "unsigned long long", "float16": "__half", "bfloat16": "__nv_bfloat16"},
     **{"float32": "float", "float64": "double", "complex64": "float2", "complex128": "double2"},
 }
+# NumPy visits every member, at every level, to hash, compare or print a record.
+_MAX_MEMBERS = 65_536
 _numbers: dict[DType, int] = {}
 _next_number = itertools.count()
 
@@ -39,11 +41,24 @@ def as_dtype(dtype: DTypeLike) -> DType:
     if dtype is None:
         raise TypeError('a dtype is needed, such as "float32"')
     found = np.dtype(dtype)
-    if found.fields is not None and found == OLD_BFLOAT16:
-        return BFLOAT16
+    if found.fields is not None:
+        _check_depth(found)
+        if found == OLD_BFLOAT16:
+            return BFLOAT16
     if found.hasobject or not found.itemsize or found.subdtype:
         raise TypeError(f"a buffer cannot hold {found}. Use numbers, or records of numbers.")
     return found if found.isnative else found.newbyteorder("=")
+
+
+def _check_depth(record: DType) -> None:
+    level = [record]
+    for _ in range(MAX_DEPTH + 1):
+        members = (field[0].base for dtype in level for field in (dtype.fields or {}).values())
+        if not (level := list({id(member): member for member in members}.values())):
+            return
+    raise TypeError(
+        f"a buffer cannot hold records nested more than {MAX_DEPTH} levels deep. Flatten the dtype."
+    )
 
 
 def number_of(dtype: DType) -> int:
@@ -91,6 +106,8 @@ def dtype_of(ctype: CType) -> DType | None:
         return np.dtype("uint64")
     if ctype.category == "array" and element is not None:
         return dtype_of(element)
+    if ctype.member_count > _MAX_MEMBERS:
+        return None
     formats = [dtype_of(field.type) for field in ctype.fields]
     if not formats or any(format is None for format in formats):
         return None
@@ -133,18 +150,25 @@ def holds(ctype: CType, dtype: DType) -> bool:
 
 def same_layout(ctype: CType, layout: DType | type) -> bool:
     """Whether a dtype or a ctypes type has the same numbers in the same places."""
-    if isinstance(layout, np.dtype):
-        size, given = layout.itemsize, set(_dtype_leaves(layout, 0))
-        offsets = {name: field[1] for name, field in (layout.fields or {}).items()}
-    else:
-        size, given = ctypes.sizeof(layout), set(_ctypes_leaves(layout, 0))
-        offsets = {f[0]: getattr(layout, f[0]).offset for f in getattr(layout, "_fields_", ())}
+    size = layout.itemsize if isinstance(layout, np.dtype) else ctypes.sizeof(layout)
     if size != ctype.size:
         return False
+    if isinstance(layout, np.dtype):
+        if (
+            ctype.category == "struct"
+            and (derived := dtype_of(ctype)) is not None
+            and layout == derived
+        ):
+            return True  # Without listing the elements of its arrays.
+        given = set(_dtype_leaves(layout, 0))
+        offsets = {name: field[1] for name, field in (layout.fields or {}).items()}
+    else:
+        given = set(_ctypes_leaves(layout, 0, set()))
+        offsets = {f[0]: getattr(layout, f[0]).offset for f in getattr(layout, "_fields_", ())}
     own = {field.name: field.offset for field in ctype.fields}
     if own.keys() == offsets.keys() and own != offsets:
         return False  # The same members in another order.
-    leaves = set(_c_leaves(ctype, 0))
+    leaves = set(_c_leaves(ctype, 0, set()))
     if any(category == "opaque" for _, category, _ in leaves):
         return True
     # An address or a plain char is as good signed as unsigned.
@@ -154,20 +178,24 @@ def same_layout(ctype: CType, layout: DType | type) -> bool:
     return given == leaves or (is_union and given <= leaves)
 
 
-def _c_leaves(ctype: CType, start: int) -> Iterator[Leaf]:
+def _c_leaves(ctype: CType, start: int, seen: set[tuple[CType, int]]) -> Iterator[Leaf]:
+    """`seen` has the records visited, by offset: nested unions reach one by many paths."""
     if ctype.category == "array" and ctype.element is not None:
         for index in range(ctype.count):
-            yield from _c_leaves(ctype.element, start + index * ctype.element.size)
+            yield from _c_leaves(ctype.element, start + index * ctype.element.size, seen)
     elif ctype.category == "struct":
+        if (ctype, start) in seen:
+            return
+        seen.add((ctype, start))
         for field in ctype.fields:
-            yield from _c_leaves(field.type, start + field.offset)
+            yield from _c_leaves(field.type, start + field.offset, seen)
     else:
         loose = ctype.category == "pointer" or ctype.name.removeprefix("const ") == "char"
         yield start, "bits" if loose else ctype.category, ctype.size
 
 
 def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
-    if name_of(dtype) == "bfloat16":
+    if dtype in (BFLOAT16, OLD_BFLOAT16):
         yield start, "bfloat", 2
     elif dtype.fields is not None:
         for field in dtype.fields.values():
@@ -185,15 +213,18 @@ def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
         yield start, _CATEGORIES[dtype.kind] if known else dtype.str, dtype.itemsize
 
 
-def _ctypes_leaves(kind: Any, start: int) -> Iterator[Leaf]:
+def _ctypes_leaves(kind: Any, start: int, seen: set[tuple[type, int]]) -> Iterator[Leaf]:
     if issubclass(kind, ctypes.Structure | ctypes.Union):
+        if (kind, start) in seen:
+            return
+        seen.add((kind, start))
         for base in reversed(kind.__mro__):
             for name, member, *_ in vars(base).get("_fields_", ()):
-                yield from _ctypes_leaves(member, start + getattr(kind, name).offset)
+                yield from _ctypes_leaves(member, start + getattr(kind, name).offset, seen)
     elif issubclass(kind, ctypes.Array):
         element: Any = kind._type_
         for index in range(kind._length_):
-            yield from _ctypes_leaves(element, start + index * ctypes.sizeof(element))
+            yield from _ctypes_leaves(element, start + index * ctypes.sizeof(element), seen)
     elif issubclass(kind, ctypes._Pointer | ctypes.c_void_p | ctypes.c_char_p):
         yield start, "uint", ctypes.sizeof(kind)
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import threading
@@ -10,9 +11,9 @@ from typing import Any
 
 from gpuactors.actors import CompileError
 
-from ._dwarf_types import Die, follow, is_qualified, name_of, read_type, value
+from ._dwarf_types import Die, NestedTooDeeply, TypeReader, follow, is_qualified, name_of, value
 from ._names import source_name, tidy
-from ._signature import Parameter, Signature, Variable
+from ._signature import MAX_DEPTH, Parameter, Signature, Variable
 
 _FUNCTION, _VARIABLE = "DW_TAG_subprogram", "DW_TAG_variable"
 _DW_OP_ADDR = 3
@@ -58,10 +59,12 @@ class DebugInfo:
         self._addresses = addresses
         self._restrict = restrict
         self._entries: dict[tuple[str, str | int], Die] = {}
-        for unit in dwarf.iter_CUs():
-            for die in _definitions(unit.get_top_DIE()):
-                for key in _keys(die):
-                    self._entries.setdefault((die.tag, key), die)
+        self._types = TypeReader()
+        with _refusing_deep_types("The source"):
+            for unit in dwarf.iter_CUs():
+                for die in _definitions(unit.get_top_DIE()):
+                    for key in _keys(die):
+                        self._entries.setdefault((die.tag, key), die)
 
     def kernel(self, symbol: str) -> Signature:
         die = self._find(_FUNCTION, symbol)
@@ -76,8 +79,9 @@ class DebugInfo:
         parameters = []
         for entry in _parameters(die):
             declared = follow(entry, "type")
+            with _refusing_deep_types(f"A parameter of the kernel {source_name(symbol)}"):
+                ctype = self._types.read(declared)
             restrict = is_qualified(declared, self._restrict)
-            ctype = read_type(declared)
             parameters.append(
                 Parameter(name_of(entry), ctype, restrict and ctype.category == "pointer")
             )
@@ -87,7 +91,8 @@ class DebugInfo:
         die = self._find(_VARIABLE, symbol)
         if die is None or symbol.startswith("_ZZ"):  # A function's static variable.
             return None
-        return Variable(source_name(symbol), symbol, read_type(_declared_type(die)))
+        with _refusing_deep_types(f"The variable {source_name(symbol)}"):
+            return Variable(source_name(symbol), symbol, self._types.read(_declared_type(die)))
 
     def is_const(self, symbol: str) -> bool:
         """Whether a variable is known to be const."""
@@ -99,6 +104,18 @@ class DebugInfo:
             if key and (die := self._entries.get((tag, key))) is not None:
                 return die
         return None
+
+
+@contextlib.contextmanager
+def _refusing_deep_types(subject: str) -> Iterator[None]:
+    try:
+        yield
+    # pyelftools itself recurses to step over a type that is declared inside others.
+    except (NestedTooDeeply, RecursionError):
+        raise CompileError(
+            f"{subject} has a type nested more than {MAX_DEPTH} levels deep, counting structs, "
+            "bases, pointers and array dimensions. Flatten the type, or pass it through a void*."
+        ) from None
 
 
 def _definitions(scope: Die) -> Iterator[Die]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Literal
 
 import attrs
+
+# Code that walks a type, NumPy's included, recurses a few frames for each level.
+MAX_DEPTH = 100
 
 Category = Literal[
     "void", "bool", "int", "uint", "float", "bfloat", "pointer", "array", "struct", "tile", "opaque"
 ]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class CType:
     """A C++ type, with typedefs resolved. An enum is its integer, and `__half` a 2-byte float.
 
@@ -21,9 +25,15 @@ class CType:
             as `float4` is a struct that also has `element` and `count`.
         fields: A struct's members, those of its bases included. A union's overlap.
         const: Whether a pointer's or a tile's element is const.
+        holds_pointers: Whether a value of this type can lead a kernel to other memory.
+        depth: How many levels of other types are inside it.
+        member_count: Its members at every level. An array's element counts once.
 
     An `opaque` type has a size and nothing else that can be checked: a struct with bit fields, or
     one that is only declared (size 0).
+
+    Members share their types, so a walk over all of them can take exponential time. What would need
+    one, equality included, is worked out from the next level down when the type is made.
     """
 
     name: str
@@ -34,13 +44,35 @@ class CType:
     count: int = 0
     fields: tuple[Field, ...] = ()
     const: bool = False
+    holds_pointers: bool = attrs.field(init=False)
+    depth: int = attrs.field(init=False)
+    member_count: int = attrs.field(init=False)
+    _digest: bytes = attrs.field(init=False)
 
-    @property
-    def holds_pointers(self) -> bool:
-        """Whether a value of this type can lead a kernel to other memory."""
-        if self.category == "array" and self.element is not None:
-            return self.element.holds_pointers
-        return self.category == "pointer" or any(f.type.holds_pointers for f in self.fields)
+    def __attrs_post_init__(self) -> None:
+        members = [field.type for field in self.fields]
+        element = [self.element] if self.element else []
+        held = element if self.category == "array" else members
+        layout = [(field.name, field.offset) for field in self.fields]
+        own = self.name, self.category, self.size, self.alignment, self.count, self.const, layout
+        digests = [repr(own).encode(), *(inner._digest for inner in element + members)]
+        derived = {
+            "holds_pointers": self.category == "pointer" or any(t.holds_pointers for t in held),
+            "depth": max((inner.depth + 1 for inner in element + members), default=0),
+            "member_count": len(members) + sum(inner.member_count for inner in held),
+            "_digest": hashlib.sha256(b"".join(digests)).digest(),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CType) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"<CType {self.name}: {self.category} of {self.size} bytes>"
 
 
 @attrs.frozen
