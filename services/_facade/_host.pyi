@@ -2,6 +2,7 @@
 
 MAX_THREADS: int
 MAX_SHARED_BYTES: int
+MAX_LOCAL_BYTES: int
 
 class Device:
     def __init__(self, cores: int, memory: int) -> None: ...

@@ -14,7 +14,8 @@ from gpuactors.actors import CompileError
 from ..gpu._dwarf import read_kernels, read_variables
 from ..gpu._names import source_name
 from ..gpu._signature import Image
-from ..gpu._source import STRING_NAME, Source
+from ..gpu._source import STRING_NAME, Source, encode
+from . import _stack
 from ._clang import launch_bounds, suggested_names
 from ._entries import TABLE_NAME, module_table
 from ._options import translate
@@ -32,9 +33,15 @@ _COMMON = (
 )
 _SURVEY = ("-O0", "-ffunction-sections", "-fdata-sections", "-DGA_SURVEY", f"-DGA_MARK={MARK}")
 _SURVEY_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
-_FINAL = ("-shared", "-O2", "-s", "-fvisibility=hidden", "-Wl,-z,defs,-Bsymbolic,--as-needed")
+_FINAL = ("-c", "-O2", "-fvisibility=hidden", *_stack.REPORT_FLAGS)
+_FINAL_LINK = ("-shared", "-s", "-Wl,-z,defs,-Bsymbolic,--as-needed", *_stack.LINK_FLAGS)
 _GCC = ("-fmax-errors=20", "-fno-extern-tls-init", "-fno-gnu-unique")
-_GCC_FINAL = ("-fwhole-program",)
+# Inlined into itself, a function with a frame that fits could get one that does not.
+_GCC_FINAL = (
+    "-fwhole-program",
+    "--param=max-inline-recursive-depth=0",
+    "--param=max-inline-recursive-depth-auto=0",
+)
 _CLANG = ("-Wno-register", "-fstandalone-debug")
 
 
@@ -61,7 +68,7 @@ class Build:
         )
         (folder / "unit").mkdir()
         # The compiler quotes lines from the file that `#line` names.
-        (folder / STRING_NAME).write_bytes(source.text.encode())
+        (folder / STRING_NAME).write_bytes(encode(source.text))
 
     def run(self) -> Image:
         wanted = {f"{ALIAS_PREFIX}{n}": text for n, text in enumerate(self._source.instantiate)}
@@ -71,17 +78,29 @@ class Build:
         variables = read_variables(described, found.variables)
 
         symbols, names = [variable.symbol for variable in variables], namespaces(described)
-        flags = _FINAL if self._toolchain.is_clang else _FINAL + _GCC_FINAL
         try:
-            code = self._compile(module_table(found, symbols, names), flags, "module.so")
+            code = self._optimise(module_table(found, symbols, names))
         except CompileError as error:
             if TABLE_NAME not in error.log:
                 raise
             # An `extern "C"` kernel shares its name with a function, or Clang hid its namespace.
             names |= suggested_names(error.log)
-            code = self._compile(module_table(found, symbols, names, kernels), flags, "module.so")
+            code = self._optimise(module_table(found, symbols, names, kernels))
         aliases = tuple((text, found.aliases[alias]) for alias, text in wanted.items())
         return Image(code, kernels, variables, aliases, found.writes_globals)
+
+    def _optimise(self, table: str) -> bytes:
+        flags = _FINAL if self._toolchain.is_clang else _FINAL + _GCC_FINAL
+        try:
+            self._compile(table, flags + _stack.CHECK_FLAGS, "module.o")
+        except CompileError as error:
+            if _stack.UNCHECKABLE not in error.log:
+                raise
+            self._compile(table, flags, "module.o")
+        for report in self._folder.glob("*.su"):
+            _stack.check_frames(report.read_text("utf-8", "replace"), self._source.name)
+        # A step of its own: given -fsplit-stack, the compiler would link its own runtime for it.
+        return self._invoke([*_FINAL_LINK, "module.o"], "module.so")
 
     def _survey(self, wanted: Mapping[str, str]) -> Survey:
         instances = "".join(
@@ -92,7 +111,7 @@ class Build:
         bounds = {}
         if self._toolchain.is_clang:
             llvm_ir = self._compile(instances, ["-S", "-emit-llvm", *_SURVEY], "survey.ll")
-            bounds = launch_bounds(llvm_ir.decode())
+            bounds = launch_bounds(llvm_ir.decode(errors="replace"))
         found = survey(object_file, bounds)
 
         for kernel in found.kernels:
@@ -111,7 +130,7 @@ class Build:
         return found
 
     def _compile(self, ending: str, flags: Sequence[str], output: str) -> bytes:
-        (self._folder / "unit/unit.cpp").write_bytes((self._text + ending).encode())
+        (self._folder / "unit/unit.cpp").write_bytes(encode(self._text + ending))
         return self._invoke([*self._flags, *flags, "unit/unit.cpp"], output)
 
     def _invoke(self, arguments: Sequence[str], output: str) -> bytes:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuactors import _host
@@ -13,12 +11,11 @@ from gpuactors.actors import CompileError
 
 from ..gpu._backend import Dim3, Function, Limits
 from ._compiler import compile_source
+from ._memory_limit import memory_limit
 
 if TYPE_CHECKING:
     from ..gpu._signature import Image
     from ..gpu._source import Source
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class HostDevice:
@@ -29,7 +26,7 @@ class HostDevice:
         self.index = index
         self.name = f"CPU, {cores} core{'s' if cores > 1 else ''}"
         # Half, so that an allocation fails before the kernel kills the process for it.
-        self.memory = _machine_memory() // 2
+        self.memory = memory_limit() // 2
         self.limits = Limits(
             max_grid=(2**31 - 1, 65535, 65535),
             max_block=(1024, 1024, 64),
@@ -112,11 +109,3 @@ class HostLibrary:
 
     def unload(self) -> None:
         self._native.unload(self._handle)
-
-
-def _machine_memory() -> int:
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)

@@ -154,3 +154,20 @@ def test_a_forked_child_opens_its_own_device_and_exits_cleanly():
     """
     done = run_python(program, COUNTER)
     assert (done.stdout, done.stderr) == ("1\n0 True\n", "")
+
+
+def test_a_shortage_of_threads_is_named_and_passes():
+    program = """
+        import resource, gpuactors as ga
+        gpu = ga.open("host:0")
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (1 << 20), limits[1]))  # No stack fits.
+        try:
+            gpu.zeros(1, "int32").download().result()
+        except ga.Error as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert gpu.zeros(1, "int32").download().result().tolist() == [0]
+    """
+    assert "thread" in run_python(program).stdout

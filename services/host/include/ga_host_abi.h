@@ -8,6 +8,7 @@ namespace ga::host {
 inline constexpr unsigned kWarpSize = 32;
 inline constexpr unsigned kMaxThreads = 1024;
 inline constexpr unsigned kMaxSharedBytes = 227 * 1024;
+inline constexpr unsigned kMaxLocalBytes = 512 * 1024;  // For each thread, as in CUDA.
 
 // One lane's side of a warp-wide operation. It lives on that lane's stack.
 struct Exchange {
@@ -21,7 +22,7 @@ struct Exchange {
   unsigned ballot;            // Those of them whose value was not zero.
 };
 
-// Where a failed assertion was. A trap has no expression.
+// Where a failed assertion was. A trap has no expression, and a stack overflow no file either.
 struct Failure {
   const char* expression;
   const char* file;

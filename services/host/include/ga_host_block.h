@@ -47,6 +47,23 @@ inline void poll() {
   __builtin_unreachable();
 }
 
+#ifdef GA_CHECK_STACK
+// Under -fsplit-stack a function compares its frame, and any alloca, with the limit that the
+// runtime keeps for each fibre. It calls one of these names to ask for more, and gets a fault.
+extern "C" __attribute__((visibility("hidden"), no_split_stack)) void __morestack();
+extern "C" __attribute__((used, force_align_arg_pointer)) void __morestack() {
+  static constexpr Failure kOverflow{};
+  block->fail(block, &kOverflow);
+}
+__asm__(
+    ".set __morestack_large_model, __morestack\n"
+    ".set __morestack_allocate_stack_space, __morestack");
+#endif
+
+// A size near 2^64 would wrap around the stack's check.
+inline size_t alloca_size(size_t bytes) { return bytes < 1u << 30 ? bytes : 1u << 30; }
+#define alloca(bytes) __builtin_alloca(::ga::host::alloca_size(bytes))
+
 // An argument, copied out of the packed parameters, which need not be aligned.
 template <class T>
 struct Argument {
@@ -129,6 +146,9 @@ inline void __nanosleep(unsigned nanoseconds) {
 }
 
 extern "C" {
+#ifdef __clang__
+__attribute__((no_split_stack))  // Clang cannot check a function that takes `...`.
+#endif
 inline int printf(const char* format, ...) {
   __builtin_va_list values;
   __builtin_va_start(values, format);

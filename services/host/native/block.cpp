@@ -17,7 +17,7 @@ void for_each_lane(unsigned lanes, Visit visit) {
 }
 
 std::string coordinates(unsigned x, unsigned y, unsigned z) {
-  return "[" + std::to_string(x) + "," + std::to_string(y) + "," + std::to_string(z) + "]";
+  return '[' + std::to_string(x) + "," + std::to_string(y) + "," + std::to_string(z) + "]";
 }
 
 }  // namespace
@@ -89,6 +89,12 @@ void BlockRunner::run(Grid& launch, std::uint64_t block_number) {
   if (!start_threads(launch)) return;
   while (!failure_ && plan_round(launch)) ga_switch_context(&home_, successor());
   if (!failure_) return;
+  if (!failure_->file) {
+    const std::string limit = std::to_string(kMaxLocalBytes / 1024) + " KiB";
+    return report(launch, kLaunchFailed,
+                  "stack overflow: locals, recursion or alloca need more than a thread's " + limit,
+                  true);
+  }
   const std::string place = std::string(failure_->file) + ":" + std::to_string(failure_->line);
   if (failure_->expression) {
     report(launch, kAssert, place + ": assertion `" + failure_->expression + "` failed", true);

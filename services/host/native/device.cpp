@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <system_error>
 
 namespace ga::host {
 namespace {
@@ -57,9 +58,9 @@ Status Device::create_stream(bool, Stream* out) {
   try {
     if (!crew_) crew_ = std::make_unique<Crew>(cores_);
     streams_.push_back(std::make_unique<HostStream>(signals_, *crew_));
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
     if (stream_threads_ == 0) crew_.reset();
-    return kOutOfMemory;
+    return dynamic_cast<const std::system_error*>(&error) ? kNoThread : kOutOfMemory;
   }
   ++stream_threads_;
   *out = streams_.back().get();
@@ -234,6 +235,9 @@ std::string Device::describe(Status status) {
       return text("invalid value", "the device refused an argument or the geometry");
     case kOutOfMemory:
       return text("out of memory", "the device has no room for it");
+    case kNoThread:
+      return text("no thread could be started",
+                  "the process is at a limit on threads or address space (ulimit -u, ulimit -v)");
     case kInherited:
       return text("not initialized", "the device belongs to the process this one was forked from");
     case kNotReady:

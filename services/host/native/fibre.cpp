@@ -11,7 +11,8 @@ namespace ga::host {
 extern "C" void ga_enter_fibre();
 
 // Kernels change neither the signal mask nor the floating-point mode, so the callee-saved
-// registers are all there is to keep.
+// registers are all there is to keep, with the stack limit that kernels read from %fs:0x70.
+// glibc sets that word aside for -fsplit-stack.
 asm(R"(
   .pushsection .text
   .p2align 4
@@ -25,8 +26,10 @@ ga_switch_context:
   pushq %r13
   pushq %r14
   pushq %r15
+  pushq %fs:0x70
   movq %rsp, (%rdi)
   movq (%rsi), %rsp
+  popq %fs:0x70
   popq %r15
   popq %r14
   popq %r13
@@ -49,12 +52,14 @@ ga_enter_fibre:
 
 GA_ON_FIBRE void prepare(Context& context, std::byte* stack, void (*body)(void*), void* argument) {
   struct Frame {
+    void* stack_limit;
     void *r15, *r14, *r13, *r12;
     void (*rbx)(void*);
     void* rbp;
     void (*resume)();
   };
   auto* frame = reinterpret_cast<Frame*>(stack + kStackBytes) - 1;
+  frame->stack_limit = stack + kUncheckedBytes;
   frame->r12 = argument;
   frame->rbx = body;
   frame->rbp = nullptr;

@@ -20,9 +20,12 @@
 
 namespace ga::host {
 
-// Room for CUDA's limit of 512 KiB of local memory, and for libc. Only touched pages cost memory.
-// Odd counts of pages and of cache lines spread the stacks' tops over the TLB and the cache.
-inline constexpr std::size_t kStackBytes = 137 * 4096 + 192;
+// The low end of a stack is kept for libc and the runtime, whose frames are not checked.
+inline constexpr std::size_t kUncheckedBytes = 96 * 1024;
+// That, CUDA's limit of 512 KiB of local memory, and room for what a GPU keeps in registers.
+// Only touched pages cost memory. Odd counts of pages and of cache lines spread the stacks' tops
+// over the TLB and the cache.
+inline constexpr std::size_t kStackBytes = kUncheckedBytes + 137 * 4096 + 192;
 
 struct Context {
 #ifdef GA_X86_FIBRES

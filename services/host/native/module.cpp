@@ -46,6 +46,7 @@ NB_MODULE(_host, m) {
 
   m.attr("MAX_THREADS") = kMaxThreads;
   m.attr("MAX_SHARED_BYTES") = kMaxSharedBytes;
+  m.attr("MAX_LOCAL_BYTES") = kMaxLocalBytes;
 
   nb::class_<DeviceRef>(m, "Device")
       .def(
