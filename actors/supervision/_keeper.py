@@ -467,10 +467,11 @@ class Keeper:
             self._flushed = True  # It sends the batches that are gathering.
             request = Request.of(Op.FLUSH, EMPTY, "a flush", limit)
         elif not self.book.open:
-            # A rebuilt service that has run no call has nothing of its own to save, and its
-            # `close` might overwrite what the lost one saved.
+            # The loss may have come just ahead of the drain. A rebuilt service that has run no
+            # call has nothing to save, and its `close` might overwrite what the lost one saved.
             is_blank = self.restarts and self.book.calls == self._calls_before
-            parcel = Codec().pack(self._runs_close and not is_blank)
+            is_draining = self.exiting or _exit.is_draining()
+            parcel = Codec().pack(self._runs_close and not (is_blank and is_draining))
             request = self._farewell = Request.of(Op.CLOSE, parcel, "close", limit)
         else:
             return True

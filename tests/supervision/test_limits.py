@@ -1,0 +1,158 @@
+"""Time limits, shortages, misbehaving objects, and what a handle may keep."""
+
+import gc
+import os
+import signal
+import sys
+import time
+import weakref
+
+import numpy as np
+import pytest
+from supervision.specimens import Closer, Worker
+from supervision.test_processes import is_running, program
+
+import gpuactors as ga
+from gpuactors.actors.supervision import _book, dump_error, load_error
+from support import PATIENCE, finish_drops, run_python, until
+
+
+def test_run_limit_covers_a_child_that_is_stuck_before_the_call_starts(supervised):
+    worker = supervised(Worker, run_limit=0.5)
+    os.kill(worker.submit_blocking(Worker.pid), signal.SIGSTOP)
+    with pytest.raises(TimeoutError, match=r"Worker\.count .* did not start"):
+        worker.spawn(Worker.count).result(PATIENCE)
+    assert worker.submit_blocking(Worker.count) == 1
+
+
+@pytest.mark.parametrize("limit", [float("inf"), 10**400, np.float32(60)], ids=type)
+def test_a_huge_or_numpy_limit_is_as_good_as_any(supervised, limit):
+    worker = supervised(Worker, run_limit=limit, start_limit=limit, restarts=np.int64(1))
+    assert worker.submit_blocking(Worker.count) == 1
+
+
+@pytest.mark.parametrize("option", ["run_limit", "start_limit", "restarts", "max_pending"])
+@pytest.mark.parametrize("value", [-1, float("nan"), "1", True])
+def test_a_bad_option_is_refused_by_name(option, value):
+    with pytest.raises(ValueError, match=option):
+        ga.supervise(Worker, "host:0", **{option: value})
+
+
+def test_start_limit_ends_a_constructor_that_hangs():
+    class Slow:
+        def __init__(self, device_id):
+            time.sleep(3600)
+
+    with pytest.raises(TimeoutError, match="start_limit"):
+        ga.supervise(Slow, "host:0", start_limit=0.3)
+
+
+def test_a_restart_outlasts_a_shortage_of_descriptors():
+    run_python(
+        program("""
+        import errno, subprocess
+        handle = ga.supervise(Service, "host:0", restarts=1)
+        start, refusals = subprocess.Popen, [OSError(errno.EMFILE, "Too many open files")] * 3
+
+        def short(*args, **options):
+            if refusals:
+                raise refusals.pop()
+            return start(*args, **options)
+
+        subprocess.Popen = short
+        handle.spawn(lambda _: os._exit(1)).exception()
+        assert handle.submit_blocking(lambda _: 1) == 1 and not refusals
+        """)
+    )
+
+
+def test_a_lasting_shortage_is_named(supervised, monkeypatch):
+    def refuse(*args):
+        raise BlockingIOError(11, "Resource temporarily unavailable")
+
+    worker = supervised(Worker)
+    monkeypatch.setattr("gpuactors.actors.supervision._keeper.RESTART_PATIENCE", 0.05)
+    monkeypatch.setattr("gpuactors.actors.supervision._process.Launcher.start", refuse)
+    worker.spawn(Worker.crash).exception()
+    with pytest.raises(ga.ClosedError, match="shortage of processes or threads"):
+        worker.submit_blocking(Worker.count)
+
+
+def test_no_exception_or_result_harms_either_process(supervised):
+    class Hostile(Exception):
+        def __str__(self):
+            sys.exit(1)
+
+        __repr__ = __str__
+
+        def __reduce_ex__(self, protocol):
+            raise KeyboardInterrupt
+
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (4,)
+
+    def throw(service):
+        raise Hostile
+
+    worker = supervised(Worker)
+    pid = worker.submit_blocking(Worker.pid)
+    assert type(worker.spawn(throw).exception(PATIENCE)).__name__ == "Hostile"
+    assert isinstance(worker.spawn(lambda _: Hostile()).exception(PATIENCE), TypeError)
+    assert isinstance(worker.spawn(lambda _: Exits()).exception(PATIENCE), ga.Error)
+    assert isinstance(worker.spawn(lambda _, a: a, Exits()).exception(PATIENCE), ga.Error)
+    with pytest.raises(ga.Error, match="status 0"):
+        worker.submit_blocking(lambda _: sys.exit(0))
+    assert worker.submit_blocking(Worker.pid) == pid
+    assert type(load_error(dump_error(Hostile()))) is Hostile
+
+
+def test_if_the_keeper_dies_its_waiters_fail_and_health_says_so(supervised, monkeypatch):
+    worker = supervised(Worker)
+    monkeypatch.setattr(_book.Book, "answer", lambda *_: 1 / 0)
+    error = worker.spawn(Worker.count).exception(PATIENCE)
+    assert isinstance(error, ga.ClosedError)
+    assert isinstance(error.__cause__, ZeroDivisionError)
+    assert worker.stats().health == "closed"
+
+
+def test_sends_that_time_out_are_named_and_not_kept(supervised, gate):
+    worker = supervised(Worker, max_pending=1)
+    worker.submit(gate.hold())
+    gate.wait()
+    worker.submit(Worker.count)
+    for _ in range(20):
+        with pytest.raises(TimeoutError, match=r"Worker\.count"):
+            worker.options(timeout=0.001).submit(Worker.count)
+    until(lambda: len(worker._target._book.open) == 2)
+    gate.open()
+    assert worker.submit_blocking(Worker.count) == 2
+
+
+def test_a_class_is_freed_in_the_child_once_the_parent_drops_it(supervised):
+    def watch(service, value):
+        service.watched = weakref.ref(type(value))
+
+    def is_freed(service):
+        gc.collect()
+        return service.watched() is None
+
+    worker = supervised(Worker)
+    worker.submit_blocking(watch, type("Passing", (), {})())
+    until(lambda: (gc.collect(), worker.submit_blocking(is_freed))[1])
+
+
+def test_a_dropped_handle_runs_its_calls_and_closes(tmp_path):
+    handle = ga.supervise(Closer, "host:0", (tmp_path / "log",))
+    call = handle.spawn(Worker.pid)
+    del handle
+    finish_drops()
+    until(lambda: not is_running(call.result(PATIENCE)))
+    assert (tmp_path / "log").read_text() == "closed"
+
+
+def test_a_service_that_closes_its_own_handle_is_not_healthy(supervised):
+    worker = supervised(Worker)
+    worker.submit_blocking(lambda _, own: own.close(), worker)
+    assert worker.stats().health in ("closing", "closed")
+    until(lambda: worker.stats().health == "closed")
