@@ -26,6 +26,7 @@ from ._inspection import (
 )
 from ._iteration import AHEAD, End, Feed, IterableCall, Iteration
 from ._join import chain, derive
+from ._loops import stop_if_cancelled
 from ._loops import wait as wait_async
 from ._slot import Slot
 from ._target import Kind
@@ -39,13 +40,15 @@ from ._waits import (
     time_left,
     wait,
 )
-from .supervision import start_supervisor
+from .supervision import dump_error, load_error, start_supervisor
+from .supervision._shortage import FIRST_START_PATIENCE, outlast, shortage_behind
 
 if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
 
 __all__ = [
     "AHEAD",
+    "FIRST_START_PATIENCE",
     "End",
     "Feed",
     "IterableCall",
@@ -67,6 +70,7 @@ __all__ = [
     "deadline_after",
     "derive",
     "detach",
+    "dump_error",
     "exit_hooks",
     "forked",
     "handle_of",
@@ -74,11 +78,15 @@ __all__ = [
     "is_for_this_thread",
     "is_generator_function",
     "is_instance",
+    "load_error",
     "name_of",
     "notifier",
+    "outlast",
     "parties",
     "seconds",
+    "shortage_behind",
     "start_supervisor",
+    "stop_if_cancelled",
     "tasks",
     "text_of",
     "this_party",

@@ -14,9 +14,11 @@ from typing import Any
 
 import attrs
 
-from gpuactors.actors import ClosedError, DeviceId, WorkerLostError
+from gpuactors.actors import ClosedError, WorkerLostError
+from gpuactors.actors._internal import as_call_failure, detach
 
-from . import _dask_worker
+from ..gpu._devices import find_device
+from . import _dask_worker, _generators
 from ._engine import Engine, no_device_left
 from ._job import Job, Options
 from ._sites import Fate
@@ -58,7 +60,7 @@ class DaskEngine(Engine):
             raise ValueError("a pool needs a Client made without asynchronous=True")
         if client.status != "running":
             raise ClosedError(f"the Dask client is {client.status}. Connect a new one.")
-        if len(devices) != 1 or not isinstance(devices[0], str | int | DeviceId):
+        if len(devices) != 1:
             raise ValueError(
                 f"on Dask, name the one device that each worker is to open, not {devices!r}. "
                 "Start a worker for each GPU, as dask-cuda does."
@@ -69,13 +71,15 @@ class DaskEngine(Engine):
                 "threads. Set threads_per_worker instead."
             )
         super().__init__(retries)
-        self.summary = f"{devices[0]} on Dask"
+        device = _portable(devices[0])
+        self.summary = f"{device} on Dask"
         self._client = client
         self._recipe = _dask_worker.pack(
-            (devices[0], service, args), "the service and its args", "a Dask worker"
+            (device, service, args), "the service and its args", "a Dask worker"
         )
         self._token = uuid.uuid4().hex
         self._threads: dict[str, int] = {}  # Of each worker that is there.
+        self._identities: dict[str, str] = {}  # Of the workers that have faulted, by address.
         self._left = False  # Whether one has gone since the confined jobs were looked at.
         self._next_roll_call = 0.0
         self._sent = 0
@@ -94,6 +98,9 @@ class DaskEngine(Engine):
         if options.run_limit is not None:
             raise _refusal("run_limit")
 
+    def check_iteration(self, name: str) -> None:
+        raise _generators.refusal(name, "Dask")
+
     def report(self) -> dict[str, DeviceReport]:
         closed = self.closed._done()
         return {name: one.report(0, closed, None) for name, one in self.accounts.copy().items()}
@@ -108,7 +115,8 @@ class DaskEngine(Engine):
 
     def _open(self) -> None:
         self._call_roll()
-        self._client.run(_dask_worker.prepare, self._token, self._recipe)
+        answers = self._client.run(_dask_worker.prepare, self._token, self._recipe)
+        _dask_worker.raise_first(answers.values())
         self.ready._resolve(None)
 
     def _enqueue(self, job: Job) -> None:
@@ -130,8 +138,9 @@ class DaskEngine(Engine):
             )
             loop = self._client.loop.asyncio_loop
             watcher = asyncio.run_coroutine_threadsafe(_result(future), loop)
-        except Exception as error:
-            self.end(job, None, error if self._client.status == "running" else self._gone(job))
+        except BaseException as error:  # Pickling runs the user's code.
+            running = self._client.status == "running"
+            self.end(job, None, detach(as_call_failure(error)) if running else self._gone(job))
             return
         attempt = job.remote = _Attempt(future, watcher, workers)
         watcher.add_done_callback(lambda _: self.post(self._attempted, job, attempt))
@@ -142,10 +151,17 @@ class DaskEngine(Engine):
             if pin not in usable:
                 raise self._why_not(pin, job)
             return [pin]
+        if self._threads and not usable and self._take_in_replacements():
+            return self._workers_for(job)
         if self._threads and not usable:
             raise no_device_left(job, {name: self.accounts[name] for name in self._threads})
         usable = [name for name in usable if name != job.device] or usable
         return usable if len(usable) < len(self._threads) else None
+
+    def _take_in_replacements(self) -> bool:
+        """Whether a worker that was out of use has been replaced since the last roll call."""
+        self._call_roll()
+        return any(self.accounts[name].reason is None for name in self._threads)
 
     def _why_not(self, worker: str, job: Job) -> BaseException:
         if worker in self._threads:
@@ -167,19 +183,21 @@ class DaskEngine(Engine):
             error = WorkerLostError(f"each Dask worker that was given {job} died: {reply}")
             self._failed(job, error)
         else:
-            self.end(job, None, reply)
+            self.end(job, None, detach(reply))
 
     def _answered(self, job: Job, reply: _dask_worker.Reply) -> None:
         if reply.worker not in self.accounts:
             self._call_roll()
         account, now = self.accounts.setdefault(reply.worker, Account()), time.monotonic()
         value, error, fault = reply.unpack(job)
+        self.discards.append((job, value, job.task.fn, job.task.args, job.task.kwargs))
         self.run_time += reply.seconds
         self.wait_time += max(now - job.since - reply.seconds, 0)
         job.since = now
         account.add_busy_time(reply.seconds)
         if fault is not None and account.reason is None:
             account.health, account.reason = "faulted", fault
+            self._identities[reply.worker] = reply.identity
         if reply.fate is Fate.WRONGED:
             self._enqueue(job)
             return
@@ -234,14 +252,36 @@ class DaskEngine(Engine):
         self._next_roll_call = time.monotonic() + _ROLL_CALL
         if threads is None:
             return
+        replaced = self._replaced([name for name in self._identities if name in threads])
         for name in threads:
-            self.accounts.setdefault(name, Account())
+            account = self.accounts.setdefault(name, Account())
+            if (account.health == "closed" and name not in self._identities) or name in replaced:
+                account.health, account.reason = "healthy", None
+                self._identities.pop(name, None)
+            elif account.health == "closed":
+                account.health = "faulted"  # It was only out of touch.
         for name, account in self.accounts.items():
             if name not in threads and account.health != "closed":
                 account.health = "closed"
-                account.reason = account.reason or WorkerLostError(f"{name} left the cluster")
+                if account.reason is None:
+                    account.reason = WorkerLostError(f"{name} left the cluster")
                 self._left = True
         self._threads = threads
+
+    def _replaced(self, faulted: list[str]) -> list[str]:
+        """Those whose address a new worker now has. That can happen between two roll calls."""
+        if not faulted:
+            return []
+        try:
+            now = self._client.run(
+                _dask_worker.identify,
+                workers=faulted,
+                on_error="ignore",
+                callback_timeout=_PATIENCE,
+            )
+        except (OSError, RuntimeError):
+            return []  # The next call will tell.
+        return [name for name, identity in now.items() if identity != self._identities[name]]
 
     def _gone(self, job: Job) -> ClosedError:
         return ClosedError(f"the Dask client closed or restarted before {job} had ended")
@@ -252,11 +292,20 @@ class DaskEngine(Engine):
     def _stop(self) -> bool:
         if self._client.status == "running":
             answers = self._client.run(_dask_worker.release, self._token, on_error="return")
-            for error in answers.values():
+            try:
                 # A worker that cannot be reached has nothing left to close.
-                if error is not None and not isinstance(error, OSError) and not self.aborted:
+                _dask_worker.raise_first(a for a in answers.values() if not isinstance(a, OSError))
+            except BaseException as error:
+                if not self.aborted:
                     self.closed._fail(error, f"closing {self}")
         return True
+
+
+def _portable(device: Any) -> Any:
+    """Check a device's name here, but leave what depends on the machine for each worker to find."""
+    if isinstance(device, str) or device is None:
+        return device
+    return find_device(device)
 
 
 async def _result(future: Any) -> object:

@@ -10,19 +10,33 @@ import asyncio
 import pickle
 import threading
 import time
-import traceback
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
-from gpuactors.actors._internal import add_note, tasks
+from gpuactors.actors._internal import (
+    add_note,
+    as_call_failure,
+    detach,
+    dump_error,
+    load_error,
+    tasks,
+    text_of,
+)
 
+from ..gpu._job_scope import is_out_of_memory
+from . import _generators
 from ._sites import Fate, ThreadSite, choose
+
+_CAUSE = vars(BaseException)["__cause__"]  # The exception's class may override the attribute.
 
 
 @attrs.frozen
 class Reply:
     worker: str
+    identity: str  # Unlike its address, this is new when the worker is replaced.
     seconds: float
     fate: Fate
     value: bytes | None
@@ -31,11 +45,15 @@ class Reply:
 
     def unpack(self, job: object) -> tuple[Any, BaseException | None, BaseException | None]:
         try:
-            parts = self.value, self.error, self.fault
-            value, error, fault = (None if part is None else pickle.loads(part) for part in parts)
-        except Exception as setback:
+            value = None if self.value is None else pickle.loads(self.value)
+        except BaseException as setback:
             add_note(setback, f"while reading the outcome of {job} from {self.worker}")
-            return None, setback, None
+            return None, detach(as_call_failure(setback)), None
+        error, fault = (
+            None if part is None else load_error(part) for part in (self.error, self.fault)
+        )
+        if error is not None:
+            add_note(error, f"On the Dask worker {self.worker}:\n{text_of(_CAUSE.__get__(error))}")
         return value, error, fault
 
 
@@ -49,6 +67,7 @@ class _Lodging:
 
 # By pool and worker: one process may hold several workers.
 _lodgings: dict[tuple[str, str], _Lodging] = {}
+_ran_out: weakref.WeakSet[ThreadSite] = weakref.WeakSet()  # Where the last job ran out of memory.
 
 
 def pack(value: object, what: object, to: str) -> bytes:
@@ -57,40 +76,74 @@ def pack(value: object, what: object, to: str) -> bytes:
     try:
         packed: bytes = cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
-        raise TypeError(f"{what} cannot be sent to {to}: {error}") from error
+        raise TypeError(f"{what} cannot be sent to {to}: {text_of(error)}") from error
     return packed
 
 
-async def prepare(token: str, recipe: bytes, dask_worker: Any) -> None:
-    await asyncio.to_thread(_site, token, recipe, dask_worker.address)
+async def prepare(token: str, recipe: bytes, dask_worker: Any) -> bytes | None:
+    return await asyncio.to_thread(_failure_of, lambda: _site(token, recipe, dask_worker.id))
 
 
-async def release(token: str, dask_worker: Any) -> None:
-    lodging = _lodgings.pop((token, dask_worker.address), None)
-    if lodging is not None and lodging.site is not None:
-        await asyncio.to_thread(lodging.site.close)
+async def release(token: str, dask_worker: Any) -> bytes | None:
+    lodging = _lodgings.pop((token, dask_worker.id), None)
+    if lodging is None or lodging.site is None:
+        return None
+    return await asyncio.to_thread(_failure_of, lodging.site.close)
+
+
+def identify(dask_worker: Any) -> str:
+    return str(dask_worker.id)
+
+
+def raise_first(answers: Iterable[bytes | BaseException | None]) -> None:
+    """On the client: raise the first failure that `prepare` or `release` has answered with."""
+    for answer in answers:
+        if answer is not None:
+            raise load_error(answer) if isinstance(answer, bytes) else answer
+
+
+def _failure_of(action: Callable[[], object]) -> bytes | None:
+    try:
+        action()
+    except BaseException as error:  # SystemExit would end the worker.
+        return _pack_error(error)
+    return None
 
 
 def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
     from distributed import get_worker
 
-    worker, start = get_worker().address, time.monotonic()
+    worker, start = get_worker(), time.monotonic()
     packed = fault = None
     fate = Fate.OWN
     try:
-        site = _site(token, recipe, worker)
+        site = _site(token, recipe, worker.id)
         task = tasks.Task(*pickle.loads(job))
         name, start = task.name, time.monotonic()
-        value, error, fate = site.attempt(task, None, None)
-        if error is None:
+        if site in _ran_out:
+            _ran_out.discard(site)
+            site.release_memory(name, None, 0)
+        value, error, fate = site.attempt(task)
+        if type(value) is _generators.Kept:
+            _generators.close(None, value.key)
+            error = _generators.refusal(name, "Dask")
+        elif error is None:
             packed = pack(value, f"the result of {name}", "the client")
         else:
             fault = site.broken()
-    except Exception as setback:
+            if is_out_of_memory(error):
+                _ran_out.add(site)
+    except BaseException as setback:
         error = setback
     seconds = time.monotonic() - start
     return Reply(
-        worker, seconds, fate, packed, _pack_error(error, worker), _pack_error(fault, None)
+        worker.address,
+        str(worker.id),
+        seconds,
+        fate,
+        packed,
+        _pack_error(error),
+        _pack_error(fault),
     )
 
 
@@ -105,14 +158,5 @@ def _site(token: str, recipe: bytes, worker: str) -> ThreadSite:
         return lodging.site
 
 
-def _pack_error(error: BaseException | None, worker: str | None) -> bytes | None:
-    if error is None:
-        return None
-    text = "".join(traceback.format_exception(error)).rstrip()
-    try:
-        copy: BaseException = pickle.loads(pack(error, "it", "the client"))
-    except Exception:
-        copy = RuntimeError(f"{type(error).__name__}, which cannot be pickled: {error}")
-    if worker is not None:
-        add_note(copy, f"On the Dask worker {worker}:\n{text}")
-    return pack(copy, "an exception", "the client")
+def _pack_error(error: BaseException | None) -> bytes | None:
+    return None if error is None else dump_error(detach(as_call_failure(error)), "on a Dask worker")

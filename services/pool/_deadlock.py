@@ -7,6 +7,7 @@ waiting worker is stuck, and freeing those whose wait does not lead to another u
 from __future__ import annotations
 
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from gpuactors.actors import DeadlockError
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 class _Search(threading.local):
     def __init__(self) -> None:
         self.stuck: dict[LocalEngine, set[Party]] = {}
+        # The last search that found no cycle: its pool's id, the job's devices, and until when it
+        # answers for other jobs. A wait may lead to any number, and a search is as long as a graph.
+        self.cleared: tuple[int, object, float] = 0, None, 0.0
 
 
 _search = _Search()
@@ -31,6 +35,9 @@ def holders(engine: LocalEngine, job: Job) -> list[Party | None]:
         return [worker.party for worker in engine.workers if worker.job is job]
     if (assumed := _search.stuck.get(engine)) is not None:
         return _in_the_way(engine, job, assumed)
+    start, places = time.monotonic(), tuple(map(id, job.waits_for))
+    if _search.cleared[:2] == (id(engine), places) and start < _search.cleared[2]:
+        return []
     before = _picture(engine)
     stuck = {party for party, running, call in before if party and running and call is not None}
     me = this_party()
@@ -45,6 +52,9 @@ def holders(engine: LocalEngine, job: Job) -> list[Party | None]:
         mine = any(party is me or (party and _waits_for_any(party, {me})) for party in found)
     finally:
         _search.stuck.pop(engine, None)
+    if not found and not _search.stuck:
+        now = time.monotonic()
+        _search.cleared = id(engine), places, now + (now - start)
     if not engine.is_settled() or _picture(engine) != before:
         return []
     if mine and not _search.stuck:  # Or it rests on what another pool's search has only assumed.

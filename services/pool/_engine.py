@@ -3,6 +3,9 @@
 Invariant: only the pool's own threads take its lock. Everyone else appends to the inbox and rings
 a bell, and neither can block or be left half done, so Ctrl-C, a finaliser or a signal handler may
 come at any instant.
+
+Invariant: the user's objects are not dropped under the lock, nor on the dispatcher, since their
+finalisers may block. They go to `discards`.
 """
 
 from __future__ import annotations
@@ -18,8 +21,21 @@ from typing import Any
 
 from gpuactors._native import Outcome
 from gpuactors.actors import Call, CancelledError, ClosedError, DeviceFaultError
-from gpuactors.actors._internal import Party, derive, exit_hooks, forked, notifier, this_party
+from gpuactors.actors._internal import (
+    FIRST_START_PATIENCE,
+    Party,
+    detach,
+    exit_hooks,
+    forked,
+    is_instance,
+    notifier,
+    outlast,
+    text_of,
+    this_party,
+    type_name,
+)
 
+from ._dependencies import Dependencies
 from ._job import Job, Options
 from ._stats import Account, DeviceReport, PoolHealth, PoolStats
 
@@ -47,17 +63,25 @@ class Engine(abc.ABC):
         self.closing = False  # Whether to stop once no job is left.
         self.aborted = False
         self.stopped = False  # Whether it is too late for any job.
+        self.failure: BaseException | None = None  # What ended one of its threads.
+        self.holder: Party | None = None  # The worker that has the lock.
+        self.discards: list[object] = []
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
         self._inbox: collections.deque[Job | Callable[[], object]] = collections.deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._dispatcher: Party | None = None
+        self._dependencies = Dependencies(functools.partial(self.post, self._release))
 
     # What subclasses provide. Any thread may use the first group.
 
     @abc.abstractmethod
     def check(self, options: Options) -> None:
         """Raise if no job could ever run with these."""
+
+    def check_iteration(self, name: str) -> None:  # noqa: B027
+        """Raise if it cannot run a generator."""
 
     @abc.abstractmethod
     def device_name(self, device: Any) -> str:
@@ -80,6 +104,9 @@ class Engine(abc.ABC):
     def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
         """The threads that must move before a job, or the close, can end."""
         return ()
+
+    def _expect_close(self) -> None:  # noqa: B027
+        """From now on, replace a lost worker only for a job."""
 
     def _can_lie_unread(self, job: Job) -> bool:
         """Whether nothing could become of it before a thread next reads the inbox unasked."""
@@ -109,6 +136,9 @@ class Engine(abc.ABC):
     def _kill(self) -> None:
         """End the running jobs by force, if there is a way."""
 
+    def _dismiss(self) -> None:  # noqa: B027
+        """Have the workers release the devices and end. Repeating it is harmless."""
+
     # On any thread.
 
     def start(self) -> None:
@@ -117,13 +147,13 @@ class Engine(abc.ABC):
         try:
             exit_hooks.clients[self] = None
             exit_hooks.check_open("a new pool")  # Again: the exit either sees it or is seen here.
-            notifier.retain(self)
-            self._thread = notifier.start_thread(self._serve, "pool")
+            outlast(lambda: notifier.retain(self), FIRST_START_PATIENCE)
+            self._thread = start_thread(self._serve, "pool")
             self.ready.result()
         except BaseException:
             if self.ready._cancel():  # The dispatcher has not begun, and now never will.
                 exit_hooks.clients.pop(self, None)
-                notifier.release(self, GRACE)
+                notifier.release(self, 0)
             else:
                 self.abort()
                 self.join(GRACE)
@@ -142,13 +172,28 @@ class Engine(abc.ABC):
         if self.closed._inherited:
             raise forked(self)
 
+    def is_held_up_here(self) -> bool:
+        """Whether no job can move until this thread does, as when it collects garbage mid-turn."""
+        me = this_party()
+        return me is self.holder or me is self._dispatcher
+
     def admit(self) -> None:
         """Raise unless this thread may add a job. Accepted work may, while the pool drains."""
         self.check_process()
         if self.refusing:
             me = this_party()
             if self.stopped or self.aborted or (me.task is None and not me.insider):
-                raise ClosedError(f"{self} is closed. Make a new pool.")
+                raise self._refusal()
+
+    def _refusal(self) -> ClosedError:
+        if (failure := self.failure) is None:
+            return ClosedError(f"{self} is closed. Make a new pool.")
+        error = ClosedError(
+            f"{self} has stopped, because one of its threads failed with {type_name(failure)}: "
+            f"{text_of(failure)}. Make a new pool."
+        )
+        error.__cause__ = failure
+        return error
 
     def submit(self, job: Job) -> None:
         self.admit()
@@ -157,10 +202,12 @@ class Engine(abc.ABC):
         if not self._can_lie_unread(job):
             self.ring()
         if self.stopped and job.call._cancel():
-            raise ClosedError(f"{self} is closed. Make a new pool.")
+            raise self._refusal()
 
     def begin_close(self) -> None:
         self.refusing = self.closing = True
+        if not self.closed._inherited:
+            self._expect_close()
         self.ring()
 
     def cancel_all(self) -> None:
@@ -175,7 +222,7 @@ class Engine(abc.ABC):
         """Wait until it has closed and its threads are gone, and say whether it has."""
         if not self.closed._wait(timeout):
             return False
-        if self._thread is not None and not notifier.is_current():
+        if self._thread is not None and not notifier.is_current() and not exit_hooks.is_draining():
             self._thread.join(GRACE)  # It may be waiting for a slow done-callback.
         return True
 
@@ -194,6 +241,8 @@ class Engine(abc.ABC):
         )
 
     def health(self) -> PoolHealth:
+        if self.failure is not None:
+            return "faulted"
         if self.closed.done():
             return "closed"
         if self.refusing:
@@ -204,18 +253,44 @@ class Engine(abc.ABC):
 
     def begin_exit(self) -> None:
         self.refusing = True
+        self._expect_close()
+
+    def is_idle(self) -> bool:
+        return self.is_settled() and not self.jobs
 
     def finish_exit(self, timeout: float) -> list[str]:
         self.begin_close()
-        if self.join(timeout):
+        if self.closed._wait(timeout):
             return []
         stats = self.stats()
-        for job in self.jobs.copy():
-            job.call._fail(ClosedError(f"{job} was abandoned: the process is exiting"))
+        for job in self._unended():
+            job.abandon(ClosedError(f"{job} was abandoned: the process is exiting"))
         self.abort()
-        self.join(min(timeout, GRACE) or 0.2)
         doing = f"running {', '.join(stats.running)}" if stats.running else "not closed"
         return [f"{self}: {doing}, with {stats.pending} jobs waiting"]
+
+    def _unended(self) -> list[Job]:
+        arriving = [news for news in self._inbox.copy() if isinstance(news, Job)]
+        return [*self.jobs.copy(), *arriving]
+
+    def fail(self, error: BaseException) -> None:
+        """One of its threads has met an error of the pool's own, so its state cannot be trusted.
+
+        It takes no lock, and leaves no wait hanging.
+        """
+        if self.failure is not None:
+            return
+        self.failure = detach(error)
+        self.refusing = self.closing = self.stopped = True
+        try:
+            for job in self._unended():
+                job.abandon(self._refusal())
+            self._kill()
+            self._dismiss()
+        finally:
+            self.ready._fail(self._refusal())
+            self.closed._fail(self._refusal(), str(self))
+            self.ring()
 
     # On the pool's threads, with the lock.
 
@@ -231,12 +306,19 @@ class Engine(abc.ABC):
             else:
                 news()
 
+    def take_discards(self) -> list[object]:
+        discards, self.discards = self.discards, []
+        return discards
+
     def end(self, job: Job, value: object, error: BaseException | None) -> None:
         if job not in self.jobs:
             return
         del self.jobs[job]
         self.ended += 1
-        self.failed += error is not None and not isinstance(error, CancelledError)
+        if error is not None:
+            self.failed += not is_instance(error, CancelledError)
+            self._dependencies.remove(job)
+            self.discards.append((job, job.task.fn, job.task.args, job.task.kwargs, job.stream))
         job.end(value, error)
         if self.closing and not self.jobs:
             self.ring()
@@ -247,14 +329,15 @@ class Engine(abc.ABC):
 
     def may_retry(self, job: Job) -> bool:
         allowed = job.attempts <= self.retries and job.devices_lost < _MOST_DEVICES_LOST
-        return allowed and not job.call._cancel_requested
+        return allowed and job.can_run_again() and not job.call._cancel_requested
 
     def withdraw(self, job: Job) -> None:
-        if job in self.jobs:
-            if job.gate is None:
-                self._recall(job)
-            else:
-                self.end_cancelled(job)
+        if job not in self.jobs:
+            self.discards.append(job)
+        elif job.unmet:
+            self.end_cancelled(job)
+        else:
+            self._recall(job)
 
     def _accept(self, job: Job) -> None:
         self.jobs[job] = None
@@ -263,14 +346,19 @@ class Engine(abc.ABC):
         elif self.aborted or job.call._done():
             job.call._cancel()
             self.end_cancelled(job)
-        elif needs := job.needs():
-            job.gate = derive(needs, lambda: self.post(self._release, job), str(job))
-        else:
+        elif not (needs := job.needs()):
             self._enqueue(job)
+        elif not self._dependencies.add(job, needs):
+            self._fill_in(job)
 
-    def _release(self, job: Job) -> None:
-        if job not in self.jobs:
-            return
+    def _release(self, key: int) -> None:
+        need, jobs = self._dependencies.release(key)
+        if not jobs:
+            self.discards.append(need)
+        for job in jobs:
+            self._fill_in(job)
+
+    def _fill_in(self, job: Job) -> None:
         if (error := job.fill_in()) is not None:
             self.end(job, None, error)
         else:
@@ -289,7 +377,8 @@ class Engine(abc.ABC):
     def _serve(self) -> None:
         if not self.ready._start():
             return
-        this_party().insider = True
+        me = self._dispatcher = this_party()
+        me.insider = True
         try:
             try:
                 self._open()
@@ -299,42 +388,51 @@ class Engine(abc.ABC):
             while self._turn():
                 pass
         except BaseException as error:
-            self.refusing = self.stopped = True
-            for job in self.jobs.copy():
-                job.call._fail(error)
-            self.closed._fail(error, str(self))
+            self.fail(error)
         finally:
             self.closed._resolve(None)
             self.closed._owner = None
             exit_hooks.clients.pop(self, None)
-            notifier.release(self, GRACE)
+            # At exit the drain waits for done-callbacks, under its one deadline.
+            notifier.release(self, 0 if exit_hooks.is_draining() else GRACE)
 
     def _turn(self) -> bool:
+        if self.failure is not None:
+            return False
         with self.lock:
             closing = self.closing  # Read first: jobs accepted before the close are in the inbox.
             self.read_inbox()
             patience = self._advance()
-            if closing and not self.jobs and not self._inbox:
+            over = closing and not self.jobs and not self._inbox
+            if over:
                 self.stopped = True
                 self.read_inbox()
-                if self._stop():
-                    return False
+                over = self._stop()
+            if self.discards:
+                notifier.defer(self.take_discards().clear)
+        if over:
+            return False
         with contextlib.suppress(queue.Empty):
             self._bell.get(timeout=patience)
         return True
+
+
+def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
+    """Start one of a pool's threads, waiting out a passing shortage of them."""
+    return outlast(lambda: notifier.start_thread(work, name), FIRST_START_PATIENCE)
 
 
 def no_device_left(what: object, accounts: Mapping[str, Account | DeviceReport]) -> BaseException:
     """The error of a job whose every device is out of use."""
     reasons = {name: account for name, account in accounts.items() if account.reason is not None}
     message = f"no device is left for {what}. " + "; ".join(
-        f"{name} is {account.health}: {type(account.reason).__name__}: {account.reason}"
+        f"{name} is {account.health}: {type_name(account.reason)}: {text_of(account.reason)}"
         for name, account in reasons.items()
     )
     cause = next((account.reason for account in reasons.values()), None)
     error = (
         DeviceFaultError(message, cause.cause, cause.suspects)
-        if isinstance(cause, DeviceFaultError)
+        if type(cause) is DeviceFaultError
         else ClosedError(message)
     )
     error.__cause__ = cause

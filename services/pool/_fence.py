@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any
 
-from gpuactors.actors import DeviceId, Error
-from gpuactors.actors._internal import Slot, add_note, check_result, this_party
+from gpuactors.actors import DeviceHandle, DeviceId, Error, Stage
+from gpuactors.actors._internal import (
+    Slot,
+    add_note,
+    check_result,
+    text_of,
+    this_party,
+    type_name,
+)
 
+from ..gpu import GpuService
 from ..gpu._gpu import open_to_lend
+from ..gpu._job_scope import job_scope, release_unused_memory
 from ..gpu._link import Link
+from ._generators import keep
 
 
 def run_fenced(
@@ -18,23 +29,39 @@ def run_fenced(
     held: object,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    *,
     own: bool = False,
+    alone: bool = False,
 ) -> Any:
     """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there.
 
-    With `own`, wait only for what this thread sent, and not for the jobs beside it.
+    A generator that it returns is kept here, unstarted, and a `Kept` is returned in its place.
+
+    Args:
+        own: Wait only for what this thread sent, and not for the jobs beside it.
+        alone: No other job runs in this process.
     """
+    link = slot.device.hardware
     try:
-        value = fn(held, *args, **kwargs)
+        if isinstance(link, Link) and link.ordinal is not None and _is_plain(type(held)):
+            with job_scope(link, alone):
+                value = fn(held, *args, **kwargs)
+        else:
+            value = fn(held, *args, **kwargs)
         check_result(value)
     except BaseException as error:
         # Its memory is counted as free from now on, and its failures must not pass to the next job.
         if (failure := _fence(slot, own)) is not None and type(failure) is not type(error):
-            add_note(error, f"Its device work failed too: {type(failure).__name__}: {failure}")
+            add_note(error, f"Its device work failed too: {type_name(failure)}: {text_of(failure)}")
         raise
     if (failure := _fence(slot, own)) is not None:
         raise failure
-    return value
+    return keep(value) if type(value) is GeneratorType else value
+
+
+def _is_plain(service: type) -> bool:
+    """A `GpuService` orders the frameworks' work itself, on its own stream."""
+    return not issubclass(service, GpuService)
 
 
 def _fence(slot: Slot, own: bool) -> BaseException | None:
@@ -47,6 +74,28 @@ def _fence(slot: Slot, own: bool) -> BaseException | None:
         return refusal
 
 
+def build_service(
+    service: type, device_id: DeviceId, args: tuple[Any, ...], name: str | None = None
+) -> DeviceHandle[Any]:
+    """Build a pool's service. Its constructor finds the GPU current, as its jobs will."""
+    if device_id.backend == "host" or not _is_plain(service):
+        return DeviceHandle(service, device_id, args=args, name=name)
+    gpu = open_to_lend(device_id)
+
+    def build(_: object) -> DeviceHandle[Any]:
+        with job_scope(gpu._link):
+            return DeviceHandle(service, device_id, args=args, name=name)
+
+    if getattr(service, "stage", None) is Stage.UPSTREAM:
+        return build(None)  # The GPU's runner must not wait for that stage.
+    return gpu.handle.submit_blocking(build)  # On the service's own runner, so it is built inline.
+
+
+def release_memory(held: object, device_id: DeviceId) -> None:
+    """The job that goes before one that needs the memory."""
+    release_unused_memory(open_to_lend(device_id)._link)
+
+
 class PoolWorker:
     """The service of a child whose pool has none."""
 
@@ -57,21 +106,23 @@ class PoolWorker:
 class _Wrapped:
     """A job's function, under its own name so that messages about it make sense."""
 
-    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+    def __init__(self, fn: Callable[..., Any], name: str, alone: bool) -> None:
         self.fn = fn
+        self.alone = alone
         self.__qualname__ = name
 
     def __reduce__(self) -> Any:
-        return type(self), (self.fn, self.__qualname__)  # Faster than the default.
+        return type(self), (self.fn, self.__qualname__, self.alone)  # Faster than the default.
 
 
 class WorkerJob(_Wrapped):
     def __call__(self, worker: PoolWorker, /, *args: Any, **kwargs: Any) -> Any:
-        return run_fenced(worker.gpu._link.slot, self.fn, worker.gpu, args, kwargs)
+        gpu = worker.gpu
+        return run_fenced(gpu._link.slot, self.fn, gpu, args, kwargs, alone=self.alone)
 
 
 class ServiceJob(_Wrapped):
     def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
         task = this_party().task
         assert task is not None
-        return run_fenced(task.slot, self.fn, service, args, kwargs)
+        return run_fenced(task.slot, self.fn, service, args, kwargs, alone=self.alone)

@@ -10,12 +10,21 @@ import attrs
 
 from gpuactors._native import Outcome
 from gpuactors.actors import Call, CancelledError
-from gpuactors.actors._internal import Party, blockers, derive, tasks
+from gpuactors.actors._internal import (
+    IterableCall,
+    Party,
+    derive,
+    is_instance,
+    notifier,
+    tasks,
+    this_party,
+)
 
 from ._schedule import Entry
 
 if TYPE_CHECKING:
     from ._engine import Engine
+    from ._stream import Stream
 
 T_co = TypeVar("T_co", covariant=True)
 Memo = list[bytes]
@@ -45,12 +54,19 @@ class PoolCall(Call[T_co]):
         return never_starts
 
 
+class IterablePoolCall(PoolCall[Any], IterableCall):
+    """The call of a decorated generator function, whose result may or may not be an iterator."""
+
+    __slots__ = ()
+
+
 class Job(Entry):
     """Made by the sender; from then on, only the pool's threads write to it."""
 
     __slots__ = (
-        *("attempts", "call", "device", "engine", "gate", "on_end", "options", "remote", "since"),
-        *("devices_lost", "memo", "name", "task"),
+        *("attempts", "call", "device", "devices_lost", "engine", "memo", "name", "on_end"),
+        *("only_result_for", "options", "ran_out", "remote", "since", "stream", "task", "unmet"),
+        "met_shortage",
     )
 
     def __init__(
@@ -61,11 +77,13 @@ class Job(Entry):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         memo: Memo | None = None,
+        only_result_for: str | None = None,
     ) -> None:
         super().__init__(options.priority, options.memory)
         self.engine = engine
         self.options = options
         self.memo = memo
+        self.only_result_for = only_result_for  # The method that cannot take a generator from it.
         self.call: Call[Any] = PoolCall(self)
         self.task = tasks.Task(fn, args, kwargs)  # What `check_cancelled` finds.
         self.task.call = self.call
@@ -74,7 +92,10 @@ class Job(Entry):
         self.attempts = 0  # Those that count against its retries.
         self.devices_lost = 0  # Those that faulted under it for good.
         self.device: str | None = None  # Of the last attempt.
-        self.gate: Call[Any] | None = None  # Ends once its arguments have.
+        self.ran_out = False  # Whether an attempt ran out of memory.
+        self.met_shortage = False  # Whether the last lacked descriptors or threads.
+        self.unmet: dict[int, Call[Any]] = {}  # Its arguments that have not ended, by their ids.
+        self.stream: Stream | None = None  # Where its items go, if it is an iteration.
         self.remote: Any = None  # Its attempt, while Dask has one.
         self.on_end: Callable[[Job], None] | None = None
 
@@ -83,35 +104,52 @@ class Job(Entry):
 
     def needs(self) -> list[Call[Any]]:
         given = (*self.task.args, *self.task.kwargs.values())
-        return [value for value in given if _is_call(value)]
+        # `isinstance` would ask a proxy for its class, and so run user code under the pool's lock.
+        return [value for value in given if is_instance(value, Call)]
 
     def fill_in(self) -> BaseException | None:
         """Replace its Call arguments, which have ended, with their results; or say why not."""
-        for need in self.needs():
-            if (error := need.exception()) is not None:
+        needs = self.needs()
+        for need in needs:
+            if (error := Call.exception(need)) is not None:
+                for other in needs:
+                    # One failure that came by several paths is passed on, and so logged, once.
+                    if other._error is not None and other._error.error is error:
+                        other._error.take()
                 return error
         task = self.task
-        self.gate, self.since = None, time.monotonic()
+        self.since = time.monotonic()
         task.args = tuple(map(_value_of, task.args))
         task.kwargs = {name: _value_of(value) for name, value in task.kwargs.items()}
         return None
 
+    def can_run_again(self) -> bool:
+        return self.stream is None or not self.stream.has_yielded
+
     def end(self, value: object, error: BaseException | None) -> None:
-        """Settle its call, unless that has been done."""
+        """Settle its call, unless that has been done. The error has been through `detach`."""
         call = self.call
         # Nobody need be told of a cancellation that they asked for.
         news = error is not None and not (
-            isinstance(error, CancelledError) and call._cancel_requested
+            is_instance(error, CancelledError) and call._cancel_requested
         )
         what = f"{self} on {self.device or self.engine}" if news else None
         self.task.forget()
         if error is None:
             call._resolve(value)
         else:
-            call._fail(error, what)
+            call._fail(error, what, detached=(error,))
+        if self.stream is not None:
+            self.stream.end()
         on_end = self.on_end
-        call._owner = self.gate = self.remote = self.on_end = None
+        call._owner = self.remote = self.on_end = self.stream = self.memo = None
         if on_end is not None:
+            on_end(self)
+
+    def abandon(self, error: BaseException) -> None:
+        """Fail its call from any thread, without the pool's lock."""
+        self.call._fail(error)
+        if (on_end := self.on_end) is not None:
             on_end(self)
 
     # As the owner of its call. Any thread may use these.
@@ -120,14 +158,24 @@ class Job(Entry):
         self.engine.post(self.engine.withdraw, self)
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        gate = self.gate
-        return self.engine.blockers(self) if gate is None else blockers(gate)
+        if self.engine.is_held_up_here():
+            return [this_party()]
+        if self.unmet:
+            return notifier.Notifier().blockers(call)  # That is who tells the pool of their ends.
+        return self.engine.blockers(self)
+
+    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+        return self.unmet.copy().values()
+
+    def describe(self, call: Outcome) -> str:
+        return f"{self} in {self.engine}"
 
 
 class Broadcast:
     """The owner of the call that stands for one job on each device."""
 
-    def __init__(self, parts: dict[str, Call[Any]]) -> None:
+    def __init__(self, name: str, parts: dict[str, Call[Any]]) -> None:
+        self._name = name
         self._parts = parts
 
     def start(self) -> Call[dict[str, Any]]:
@@ -141,7 +189,13 @@ class Broadcast:
             part.cancel()
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        return [party for part in self._parts.values() for party in blockers(part)]
+        return ()
+
+    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+        return self._parts.values()
+
+    def describe(self, call: Outcome) -> str:
+        return f"the broadcast of {self._name}"
 
     def _gather(self, whole: Call[dict[str, Any]]) -> None:
         parts = self._parts.items()
@@ -155,10 +209,5 @@ class Broadcast:
         whole._owner = None
 
 
-def _is_call(argument: object) -> bool:
-    # `isinstance` would ask a proxy for its class, and so run user code under the pool's lock.
-    return issubclass(type(argument), Call)
-
-
 def _value_of(argument: Any) -> Any:
-    return argument.result() if _is_call(argument) else argument
+    return argument._value if is_instance(argument, Call) else argument

@@ -6,6 +6,8 @@ so a backlog runs with no thread switch between jobs.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import queue
 import threading
 import time
@@ -18,26 +20,45 @@ from gpuactors.actors import (
     DeviceNotFoundError,
     OutOfMemoryError,
 )
-from gpuactors.actors._internal import Party, detach, notifier, this_party
+from gpuactors.actors._internal import (
+    Party,
+    as_call_failure,
+    batching_of,
+    detach,
+    is_instance,
+    notifier,
+    shortage_behind,
+    text_of,
+    this_party,
+    type_name,
+)
 
+from ..gpu._devices import visible_devices
+from ..gpu._job_scope import is_out_of_memory
 from . import _deadlock
 from ._blame import Blame
-from ._engine import Engine, no_device_left
+from ._engine import GRACE, Engine, no_device_left, start_thread
+from ._generators import Kept
 from ._job import Job, Options
 from ._schedule import Place, Schedule
-from ._sites import Fate, Site, name_of
+from ._sites import Attempt, Fate, Site, name_of
 from ._stats import Account, DeviceHealth, DeviceReport
+from ._stream import run_generator
 
 # How many jobs may wait in the inbox for a worker, whose device is idle while it takes them in.
 _MOST_UNREAD = 64
+# How long the other GPUs of a thread pool get to show whether a fault has taken them too.
+_PROBE_PATIENCE = 1.0
 
 
 class Worker:
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Station, lane: int) -> None:
         self.station = station
+        self.lane = lane
         self.mail: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.party: Party | None = None
         self.job: Job | None = None
+        self.batching: Any = None  # How its job gathers into batches, if it does.
         self.crashes_seen = 0  # The station's, as its job started.
 
 
@@ -48,11 +69,30 @@ class Station(Place):
         super().__init__(site.name, site.slots, 0)
         self.site = site
         self.account = Account()
-        self.workers = [Worker(self) for _ in range(site.slots)]
+        self.workers = [Worker(self, lane) for lane in range(site.slots)]
         self.idle = list(self.workers)
         self.crashes = 0  # Attempts that were in its process when that died.
         self.recovering = 0  # Workers that wait for its next process.
         self.last_error: BaseException | None = None
+        self.ran_out = False  # Whether a job ran out of memory since any was last released.
+        self.awaits_batch = False
+
+    def update_readiness(self) -> None:
+        self.ready = not (self.recovering or self.awaits_batch)
+
+    def has_short_batch_due(self, now: float) -> bool:
+        """Whether batched jobs are running, or about to, that have slots which a full batch needs.
+
+        If the other slots were refilled meanwhile, their jobs would be overdue by the time these
+        ended, and run as a short batch too. The two halves would then take turns for ever.
+        """
+        return any(
+            (job := worker.job) is not None
+            and (batching := worker.batching) is not None
+            and self.slots <= batching.max_size
+            and now - job.since >= batching.max_wait_nanos / 1e9
+            for worker in self.workers
+        )
 
 
 class LocalEngine(Engine):
@@ -78,7 +118,8 @@ class LocalEngine(Engine):
 
     def device_name(self, device: Any) -> str:
         if (name := name_of(device)) not in self.stations:
-            raise DeviceNotFoundError(f"{name} is not in {self}. Name one of those.")
+            visible = f" {visible_devices()}." if name.startswith("cuda") else ""
+            raise DeviceNotFoundError(f"{name} is not in {self}. Name one of those.{visible}")
         return name
 
     def check(self, options: Options) -> None:
@@ -116,11 +157,17 @@ class LocalEngine(Engine):
         return task is not None and any(s.serves(t) for t in task.enclosing() for s in sites)
 
     def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
+        if self.is_held_up_here():
+            return [this_party()]
         if self._inbox:
             self.ring()  # The search needs every job taken in, and its caller looks again.
         if isinstance(call, Job):
             return _deadlock.holders(self, call)
         return [worker.party for worker in self.workers if worker.job is not None]
+
+    def _expect_close(self) -> None:
+        for station in self.stations.values():
+            station.site.expect_close()
 
     def _can_lie_unread(self, job: Job) -> bool:
         # Beside jobs on threads, which keep the GIL, the dispatcher wakes rarely as it is.
@@ -154,6 +201,8 @@ class LocalEngine(Engine):
             self.end_cancelled(job)
         elif isinstance(job.place, Station):
             job.place.site.recall(job.task)
+            if job.stream is not None:
+                job.stream.wake()
 
     def _advance(self) -> float | None:
         now = time.monotonic()
@@ -191,6 +240,10 @@ class LocalEngine(Engine):
         self.run_time += now - job.since
         station.account.occupy(-1, now)
         worker.job = None
+        if worker.batching is not None:
+            worker.batching = None
+            station.awaits_batch = self.schedule.waiting > 0 and station.has_short_batch_due(now)
+            station.update_readiness()
         job.since = now
         if error is None:
             station.account.jobs += 1
@@ -206,10 +259,13 @@ class LocalEngine(Engine):
             station.crashes += 1
             if fate is Fate.CRASHED and shared and not job.alone:
                 job.alone, fate = True, Fate.WRONGED
-        if (reason := station.site.broken()) is not None:
-            self._retire(station, "faulted", reason)
+        for other in self.stations.values():
+            if (reason := other.site.broken()) is not None:
+                self._retire(other, "faulted", reason)
         if fate is Fate.WRONGED and job.call._cancel_requested:
             self.end_cancelled(job)
+        elif fate is Fate.WRONGED and not job.can_run_again():
+            self.end(job, None, error)
         elif fate is Fate.WRONGED:
             self._enqueue(job)
         else:
@@ -218,13 +274,15 @@ class LocalEngine(Engine):
     def _failed(self, station: Station, job: Job, error: BaseException) -> None:
         station.account.jobs += 1
         job.attempts, job.device = job.attempts + 1, station.name
-        if isinstance(error, CancelledError) and job.call._cancel_requested:
+        if is_instance(error, CancelledError) and job.call._cancel_requested:
             self.end(job, None, error)
             return
         station.account.failures += 1
-        station.last_error = error
         job.tried += (station,)
-        self._quarantine(self._blame.failed(job, station, job.since))
+        if not job.met_shortage:
+            self.discards.append(station.last_error)
+            station.last_error = error
+            self._quarantine(self._blame.failed(job, station, job.since))
         if station.rests_until > job.since:
             self.ring()  # The dispatcher keeps the time.
         job.devices_lost += station.account.health == "faulted"
@@ -243,22 +301,22 @@ class LocalEngine(Engine):
         station.account.health, station.account.reason = health, reason
         self._blame.forget(station)
         if not self.aborted:
-            words = "%s is %s, and gets no more jobs: %r", station.name, health, reason
-            notifier.defer(lambda: notifier.log.warning(*words))
+            words = "%s is %s, and gets no more jobs: %s: %s", station.name, health
+            notifier.defer(lambda: notifier.log.warning(*words, type_name(reason), text_of(reason)))
         for job in self.schedule.retire(station):
             self.end(job, None, no_device_left(job, self.accounts))
 
     def _recovering(self, station: Station, change: int) -> None:
         station.recovering += change
-        station.ready = not station.recovering
+        station.update_readiness()
         if station.account.reason is None:
-            station.account.health = "healthy" if station.ready else "restarting"
+            station.account.health = "restarting" if station.recovering else "healthy"
 
     def _opened(self, station: Station, error: BaseException | None) -> None:
         station.memory = station.free_memory = station.site.memory
         self._unopened -= 1
         if error is not None:
-            self.ready._fail(error)
+            self.ready._fail(as_call_failure(error))
         elif not self._unopened:
             self.ready._resolve(None)
 
@@ -266,11 +324,14 @@ class LocalEngine(Engine):
         for station in self.stations.values():
             station.site.kill()
 
-    def _stop(self) -> bool:
+    def _dismiss(self) -> None:
         if not self._dismissed:
             self._dismissed = True
-            for worker in self._threads:
+            for worker in self.workers:
                 worker.mail.put(None)
+
+    def _stop(self) -> bool:
+        self._dismiss()
         if len(self._gone) < len(self._threads):
             return False
         for thread in self._threads.values():
@@ -283,10 +344,8 @@ class LocalEngine(Engine):
 
     def _open(self) -> None:
         for worker in self.workers:
-            self._threads[worker] = notifier.start_thread(
-                lambda worker=worker: self._work(worker),  # type: ignore[misc]
-                f"pool {worker.station.name}",
-            )
+            work, name = functools.partial(self._work, worker), f"pool {worker.station.name}"
+            self._threads[worker] = start_thread(work, name)
 
     def _work(self, worker: Worker) -> None:
         me = worker.party = this_party()
@@ -300,17 +359,26 @@ class LocalEngine(Engine):
                 self._run(worker, job)
                 del job
             if keeper and (error := _attempt(station.site.close)) is not None:
-                self._setback = self._setback or error
+                self.post(self._close_failed, as_call_failure(error))
+        except BaseException as error:
+            self.fail(error)
+            if keeper:
+                _attempt(station.site.close)
         finally:
             self.post(self._gone.add, worker)
 
+    def _close_failed(self, error: BaseException) -> None:
+        if self._setback is None:
+            self._setback = error
+
     def _run(self, worker: Worker, job: Job) -> None:
         station = worker.station
-        value, error, fate = station.site.attempt(job.task, job.options.run_limit, job.memo)
-        if error is None:
-            job.task.forget()  # The arguments' finalisers must not run under the lock.
-        else:
-            detach(error)
+        value, error, fate = self._perform(worker, job)
+        if error is not None:
+            error = detach(as_call_failure(error))
+            self._examine(station, job, error)
+        if error is None or (fate is Fate.OWN and job.attempts >= self.retries):
+            job.task.forget()  # So that its waiter finds the arguments' memory released.
         restarts = error is not None and fate is not Fate.OWN and station.site.kills
 
         def record() -> None:
@@ -326,6 +394,34 @@ class LocalEngine(Engine):
             _attempt(station.site.recover)
             self.post(self._recovered, worker)
 
+    def _perform(self, worker: Worker, job: Job) -> Attempt:
+        station, limit = worker.station, job.options.run_limit
+        if job.memory or job.ran_out or station.ran_out:
+            station.ran_out = False
+            released = station.site.release_memory(job.name, limit, worker.lane)
+            if released[1] is not None:
+                return released
+        if station.site.has_service:
+            worker.batching = batching_of(job.task.fn)
+        attempt = station.site.attempt(job.task, limit, job.memo, worker.lane)
+        if type(attempt[0]) is Kept:
+            return run_generator(job, attempt[0], station.site, worker.lane)
+        return attempt
+
+    def _examine(self, station: Station, job: Job, error: BaseException) -> None:
+        """What a failure means for later attempts. Finding out may run the user's code, or wait."""
+        job.met_shortage = False
+        with contextlib.suppress(BaseException):
+            job.met_shortage = shortage_behind(error) not in (None, "memory")
+            if is_out_of_memory(error):
+                job.ran_out = station.ran_out = True
+        if not self._kills and station.account.reason is None and station.site.broken() is not None:
+            # A sticky error ends the whole process's CUDA. No job should be spent on finding that.
+            deadline = time.monotonic() + _PROBE_PATIENCE
+            for probe in [other.site.probe() for other in self.stations.values()]:
+                if probe is not None and probe._wait(max(deadline - time.monotonic(), 0)):
+                    probe.exception()
+
     def _locked(self, action: Callable[[], None]) -> None:
         """Have it done under the lock, without ever queueing for that.
 
@@ -334,16 +430,22 @@ class LocalEngine(Engine):
         """
         if self.lock.acquire(blocking=False):
             try:
+                self.holder = this_party()
                 action()
                 self.read_inbox()
                 self._dispatch(time.monotonic())
+                discards = self.take_discards()
             finally:
+                self.holder = None
                 self.lock.release()
+            discards.clear()
             return
         done = Outcome()
         self.post(action)
         self.post(done._settle, None, None)
-        done._wait(None)  # So that this thread is the last to hold the job, and runs finalisers.
+        # So that this thread is the last to hold the job, and runs finalisers.
+        while not done._wait(GRACE) and self.failure is None:
+            pass
 
     def _recovered(self, worker: Worker) -> None:
         station = worker.station

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -19,23 +20,38 @@ from typing import (
 
 import attrs
 
-from gpuactors.actors import Call, DeadlockError, DeviceId
-from gpuactors.actors._internal import check_function, check_timeout, wait, wait_async
+from gpuactors.actors import Call, DeadlockError
+from gpuactors.actors._internal import (
+    IterableCall,
+    Iteration,
+    batching_of,
+    check_function,
+    check_timeout,
+    is_generator_function,
+    name_of,
+    seconds,
+    stop_if_cancelled,
+    wait,
+    wait_async,
+    whole_number,
+)
 
+from . import _generators
 from ._engine import GRACE, Engine, no_device_left
-from ._job import Broadcast, Job, Memo, Options
+from ._job import Broadcast, IterablePoolCall, Job, Memo, Options
 from ._local import LocalEngine
 from ._results import JobFailure, Results
 from ._sites import ProcessSite, ThreadSite, choose
 from ._stats import DeviceReport, PoolStats
+from ._stream import Stream
 
 if TYPE_CHECKING:
     from ..gpu import Gpu
+    from ..gpu._devices import DeviceName
 
 S = TypeVar("S")
 T = TypeVar("T")
 V = TypeVar("V")
-Device = DeviceId | str | int
 
 # Results that `map` may hold for each job that can run at once. In order, a job can take about
 # this many times as long as the rest before a device has to wait for it.
@@ -60,6 +76,8 @@ class Pool(Generic[S]):
         isolation: "thread", "process" for a child process per device, or a `distributed.Client`.
         retries: How often to run a failed job again, on another device if there is one.
         jobs_per_device: How many jobs a device is given at once.
+        start_limit: Seconds for a worker process to start and build its service, after which it is
+            killed. Only process isolation can do that.
     """
 
     _engine: Engine
@@ -69,38 +87,48 @@ class Pool(Generic[S]):
     @overload
     def __init__(
         self: Pool[Gpu],
-        devices: Device | Iterable[Device] = "all",
+        devices: DeviceName | Iterable[DeviceName] = "all",
         *,
         service: None = None,
         isolation: Literal["thread", "process"] | DaskClient = "thread",
         retries: int = 0,
         jobs_per_device: int = 1,
+        start_limit: float | None = None,
     ) -> None: ...
 
     @overload
     def __init__(
         self,
-        devices: Device | Iterable[Device] = "all",
+        devices: DeviceName | Iterable[DeviceName] = "all",
         *,
         service: type[S],
         args: tuple[Any, ...] = (),
         isolation: Literal["thread", "process"] | DaskClient = "thread",
         retries: int = 0,
         jobs_per_device: int = 1,
+        start_limit: float | None = None,
     ) -> None: ...
 
     def __init__(
         self,
-        devices: Device | Iterable[Device] = "all",
+        devices: DeviceName | Iterable[DeviceName] = "all",
         *,
         service: type[Any] | None = None,
         args: tuple[Any, ...] = (),
         isolation: Literal["thread", "process"] | DaskClient = "thread",
         retries: int = 0,
         jobs_per_device: int = 1,
+        start_limit: float | None = None,
     ) -> None:
-        retries = _whole("retries", retries, 0)
-        slots = _whole("jobs_per_device", jobs_per_device, 1)
+        retries = whole_number("retries", retries, 0)
+        slots = whole_number("jobs_per_device", jobs_per_device, 1)
+        if start_limit is not None:
+            start_limit = seconds("start_limit", start_limit)
+            if isolation == "thread" or hasattr(isolation, "scheduler_info"):
+                raise ValueError(
+                    'start_limit needs isolation="process": a constructor on a thread or on a Dask '
+                    "worker cannot be killed. Leave it out, or use processes."
+                )
         if not isinstance(service, type | None):
             raise TypeError(f"service is a class, which is built on each device, not {service!r}")
         if not isinstance(args, tuple | list):
@@ -114,7 +142,9 @@ class Pool(Generic[S]):
         engine: Engine
         if isolation in ("thread", "process"):
             site = ThreadSite if isolation == "thread" else ProcessSite
-            sites = [site(device, slots, service, tuple(args)) for device in choose(named)]
+            sites = [
+                site(device, slots, service, tuple(args), start_limit) for device in choose(named)
+            ]
             engine = LocalEngine(sites, retries)
         elif hasattr(isolation, "scheduler_info"):
             from ._dask import DaskEngine
@@ -133,15 +163,49 @@ class Pool(Generic[S]):
         """Queue `fn(gpu, *a, **k)`. Its Call ends when the job's device work has. Never blocks.
 
         An argument that is a Call is waited for and replaced with its result; if it fails, so
-        does the job, with the same exception.
+        does the job, with the same exception. If `fn` makes a generator, the Call's result is an
+        iterator, as from `iterate`.
         """
         check_function(fn, "a job")
+        yields = is_generator_function(fn) and batching_of(fn) is None
+        if yields and is_generator_function(fn, wrapped=False):
+            return IterableCall.of(self._iterate(fn, name_of(fn), a, k))
         job = Job(self._engine, self._options, fn, a, k)
+        if yields:
+            job.call = job.task.call = IterablePoolCall(job)
+        call = job.call  # A job that returns a generator goes on with another.
         self._engine.submit(job)
-        return job.call
+        return call
+
+    def iterate(
+        self, fn: Callable[Concatenate[S, ...], Iterator[T]], /, *a: Any, **k: Any
+    ) -> Iteration[T]:
+        """The items of the generator `fn(gpu, *a, **k)`, for `for` or `async for`. Never blocks.
+
+        It is one job, which keeps its slot until it ends, runs a few items ahead, and is not
+        retried once it has yielded. Closing, cancelling or dropping the iterator runs the
+        generator's `finally` on its worker.
+        """
+        check_function(fn, "a job")
+        if batching_of(fn) is not None:
+            raise TypeError(f"{name_of(fn)} is batched, and gives one result. Use spawn.")
+        return self._iterate(functools.partial(_generators.items_of, fn), name_of(fn), a, k)
+
+    def _iterate(
+        self, fn: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Iteration[Any]:
+        self._engine.check_iteration(name)
+        self._engine.admit()
+        job = Job(self._engine, self._options, fn, args, kwargs)
+        job.name = job.task.name = name
+        job.stream = Stream(job, self)
+        items: Iteration[Any] = Iteration(job.stream.feed, None)
+        self._engine.submit(job)
+        return items
 
     async def run(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> T:
         """`await spawn(...)`, except that cancelling the wait cancels the job."""
+        await stop_if_cancelled()
         call = self.spawn(fn, *a, **k)
         del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
         try:
@@ -197,16 +261,16 @@ class Pool(Generic[S]):
             progress: True, or a label, shows a progress bar.
             return_failures: Yield a `JobFailure` for a job that fails, instead of raising.
         """
-        check_function(fn, "a job")
+        _check_gives_result(fn, "map")
         engine = self._engine
         engine.admit()
         memo: Memo = []
         return Results(
             engine,
-            lambda item: Job(engine, self._options, fn, (item,), {}, memo),
+            lambda item: Job(engine, self._options, fn, (item,), {}, memo, "map"),
             items,
             ordered=ordered,
-            ahead=_AHEAD * engine.width() if ahead is None else _whole("ahead", ahead, 1),
+            ahead=_AHEAD * engine.width() if ahead is None else whole_number("ahead", ahead, 1),
             progress=progress,
             return_failures=return_failures,
         )
@@ -218,12 +282,14 @@ class Pool(Generic[S]):
 
         The Call ends when all have. If any failed, it fails with an `ExceptionGroup`.
         """
-        check_function(fn, "a job")
+        _check_gives_result(fn, "broadcast")
         if self._options.device is not None:
             raise ValueError("broadcast runs on every device. Leave the device option out.")
         self._engine.admit()
         jobs = {
-            name: Job(self._engine, attrs.evolve(self._options, device=name), fn, a, k)
+            name: Job(
+                self._engine, attrs.evolve(self._options, device=name), fn, a, k, None, "broadcast"
+            )
             for name in self.devices
         }
         if not jobs:
@@ -232,13 +298,13 @@ class Pool(Generic[S]):
             self._engine.check(job.options)
         for job in jobs.values():
             self._engine.submit(job)
-        return Broadcast({name: job.call for name, job in jobs.items()}).start()
+        return Broadcast(name_of(fn), {name: job.call for name, job in jobs.items()}).start()
 
     def options(
         self,
         *,
         priority: float | None = None,
-        device: Device | None = None,
+        device: DeviceName = None,
         run_limit: float | None = None,
         memory: int | None = None,
     ) -> Pool[S]:
@@ -259,11 +325,9 @@ class Pool(Generic[S]):
         if device is not None:
             changes["device"] = self._engine.device_name(device)
         if run_limit is not None:
-            if _finite("run_limit", run_limit) <= 0:
-                raise ValueError(f"run_limit is a number of seconds above 0, not {run_limit!r}")
-            changes["run_limit"] = float(run_limit)
+            changes["run_limit"] = seconds("run_limit", run_limit)
         if memory is not None:
-            changes["memory"] = _whole("memory", memory, 0)
+            changes["memory"] = whole_number("memory", memory, 0)
         options = attrs.evolve(self._options, **changes)
         self._engine.check(options)
         view = object.__new__(type(self))
@@ -295,7 +359,7 @@ class Pool(Generic[S]):
         `cancel=True` first cancels them all. Ctrl-C does that too, and kills worker processes.
         From inside one of the pool's jobs it returns at once, and the pool closes afterwards.
         """
-        check_timeout(timeout)
+        timeout = check_timeout(timeout)
         engine = self._engine
         engine.check_process()
         try:
@@ -384,17 +448,17 @@ def _interrupts(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception | SystemExit | GeneratorExit)
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is a whole number, not {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} is a whole number from {least} up, not {value!r}")
-    return int(value)
+def _check_gives_result(fn: Callable[..., Any], method: str) -> None:
+    check_function(fn, "a job")
+    if is_generator_function(fn, wrapped=False):
+        raise _generators.refusal(name_of(fn), method)
 
 
 def _finite(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is a number, not {value!r}")
+    if isinstance(value, numbers.Integral):
+        return int(value)  # Never a subclass, whose comparisons would run under the pool's lock.
     if not math.isfinite(value):
         raise ValueError(f"{name} is a finite number, not {value!r}")
-    return value if isinstance(value, int) else float(value)
+    return float(value)

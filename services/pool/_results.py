@@ -13,7 +13,15 @@ import attrs
 
 from gpuactors._native import Outcome
 from gpuactors.actors import Call
-from gpuactors.actors._internal import Party, blockers, wait, wait_async
+from gpuactors.actors._internal import (
+    Party,
+    detach,
+    is_instance,
+    notifier,
+    type_name,
+    wait,
+    wait_async,
+)
 
 from ._engine import Engine
 from ._job import Job
@@ -62,8 +70,11 @@ class _Arrivals:
         self._alarm = None
 
     def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        return ()
+
+    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
         # Any job would do, but the map as a whole needs them all.
-        return [party for job in list(self._held)[:1] for party in blockers(job.call)]
+        return [job.call for job in list(self._held)[:1]]
 
 
 class Results(Generic[T_co]):
@@ -91,8 +102,7 @@ class Results(Generic[T_co]):
         self._engine = engine
         self._make: Callable[[Any], Job] | None = make  # It keeps the pool open.
         self._items: Iterator[Any] | AsyncIterator[Any] | None
-        asynchronous = isinstance(items, AsyncIterable) and not isinstance(items, Iterable)
-        self._items = aiter(items) if asynchronous else iter(items)  # type: ignore[arg-type]
+        self._items = iter(items) if _is_sync(items) else aiter(items)  # type: ignore[arg-type]
         self._ahead = ahead
         self._return_failures = return_failures
         # Each job that has been sent and not yielded, with its item, oldest first.
@@ -111,7 +121,7 @@ class Results(Generic[T_co]):
         return self
 
     def __next__(self) -> T_co:
-        if isinstance(self._items, AsyncIterator):
+        if self._needs_loop():
             raise TypeError("this map reads an async iterable; use `async for`")
         try:
             self._begin()
@@ -165,8 +175,7 @@ class Results(Generic[T_co]):
                 job.call.cancel()
         if self._arrivals is not None:
             self._arrivals.clear()
-        if self._bar is not None:
-            self._bar.close()
+        self._draw("close")
 
     def __del__(self) -> None:
         self.close()
@@ -175,11 +184,26 @@ class Results(Generic[T_co]):
         state = "ended" if self._closed else f"{len(self._held)} in hand"
         return f"<Results of {self._engine}: {self._yielded} yielded, {state}>"
 
+    def _needs_loop(self) -> bool:
+        """Whether only `async for` can read its items."""
+        items: object = self._items
+        while isinstance(items, Results):
+            items = items._items
+        return items is not None and not isinstance(items, Iterator)
+
     def _begin(self) -> None:
         if not self._closed:
             self._engine.check_process()
             if self._new_bar is not None:
                 self._bar, self._new_bar = self._new_bar(), None
+
+    def _draw(self, method: str) -> None:
+        try:
+            if self._bar is not None:
+                getattr(self._bar, method)()
+        except Exception as error:  # As when stderr has closed. That is no reason to lose results.
+            self._bar.disable, self._bar = True, None
+            notifier.log_failure("a map's progress bar", detach(error))
 
     def _has_room(self) -> bool:
         return self._items is not None and len(self._held) < self._ahead
@@ -217,7 +241,11 @@ class Results(Generic[T_co]):
 
     def _ended(self) -> Job | None:
         if self._arrivals is not None:
-            return self._arrivals.jobs.popleft() if self._arrivals.jobs else None
+            jobs = self._arrivals.jobs
+            while jobs:
+                if (first := jobs.popleft()) in self._held:  # One that was abandoned comes twice.
+                    return first
+            return None
         job = next(iter(self._held), None)
         return job if job is not None and job.call._done() else None
 
@@ -236,17 +264,21 @@ class Results(Generic[T_co]):
     def _deliver(self, job: Job) -> T_co:
         value: Any = job.call._value
         if (error := job.call.exception()) is not None:
-            if isinstance(error, StopIteration | StopAsyncIteration) and not self._return_failures:
-                raise RuntimeError(f"{job} raised {type(error).__name__}") from error
+            stops = is_instance(error, StopIteration) or is_instance(error, StopAsyncIteration)
+            if stops and not self._return_failures:
+                raise RuntimeError(f"{job} raised {type_name(error)}") from error
             if not self._return_failures:
                 raise error
             item = self._held[job]
             value = JobFailure(item=item, error=error, device=job.device, attempts=job.attempts)
-        if self._bar is not None:
-            self._bar.update()
+        self._draw("update")
         self._yielded += 1
         del self._held[job]
         return cast(T_co, value)
+
+
+def _is_sync(items: object) -> bool:
+    return isinstance(items, Iterable) or not isinstance(items, AsyncIterable)
 
 
 def _bar(progress: bool | str, items: object) -> Any:

@@ -37,7 +37,8 @@ class PoolStats:
     """A pool at one moment. Times are in seconds.
 
     Attributes:
-        health: "degraded" if some devices are out of use, and "faulted" if all are.
+        health: "degraded" if some devices are out of use, and "faulted" if all are, or if one of
+            the pool's own threads has failed.
         pending: Jobs that wait for a device, or for other jobs.
         running: The names of the functions that are running.
         jobs: Jobs that have ended, in any way.
@@ -77,7 +78,8 @@ class Account:
         total, jobs, since = self._busy
         reason, health = self.reason, self.health
         if reason is None:
-            reason, health = fault, "faulted" if fault else "closed" if closed else health
+            reason = fault
+            health = "faulted" if fault is not None else "closed" if closed else health
         return DeviceReport(
             health=health,
             reason=reason,

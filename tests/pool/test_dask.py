@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -68,7 +69,7 @@ def test_cluster_listens_only_on_loopback(client):
 
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     sockets = [s for process in family for s in process.net_connections() if s.status == "LISTEN"]
-    assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+    assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
 
 
 def test_same_jobs_run_on_the_workers(make, client):
@@ -205,3 +206,73 @@ def test_worker_whose_device_has_faulted_gets_no_more_jobs(make, client):
     assert isinstance(pool.spawn(trap).exception(), ga.DeviceFaultError)
     with pytest.raises(ga.DeviceFaultError, match="no device is left"):
         pool.spawn(pid).result(PATIENCE)
+
+
+def test_generators_and_start_limit_are_refused(make, client):
+    def numbers(gpu):
+        yield 1
+
+    pool = make("host:0", isolation=client)
+    for use in pool.iterate, pool.spawn, lambda fn: pool.spawn(lambda gpu: fn(gpu)).result():
+        with pytest.raises(TypeError, match="generator, which Dask cannot run"):
+            use(numbers)
+    with pytest.raises(ValueError, match="start_limit"):
+        make("host:0", isolation=client, start_limit=1)
+
+
+def test_exceptions_cross_as_from_a_process_and_exits_end_no_worker(make, client):
+    class Picky(Exception):
+        def __init__(self, status, reason):
+            super().__init__(f"{status} {reason}")
+            self.lock = threading.Lock()
+
+    class Quits:
+        def __init__(self, device_id=None):
+            device_id and sys.exit(5)
+
+        def __reduce__(self):
+            sys.exit(6)
+
+    def fail(gpu):
+        raise Picky(404, "gone")
+
+    pool, workers = make("host:0", isolation=client), client.run(os.getpid)
+    with pytest.raises(Picky, match="404 gone"):
+        pool.spawn(fail).result(PATIENCE)
+    with pytest.raises(ga.Error, match="status 0"):
+        pool.spawn(lambda _: sys.exit()).result(PATIENCE)
+    for call in pool.spawn(pid, Quits()), pool.spawn(lambda _: Quits()):
+        with pytest.raises(ga.Error, match="status 6"):
+            call.result(PATIENCE)
+    with pytest.raises(ga.Error, match="status 5"):
+        make("host:0", isolation=client, service=Quits)
+    assert pool.broadcast(pid).result(PATIENCE) == workers
+
+
+def test_devices_are_named_as_for_any_pool(make, client):
+    from gpuactors.services.gpu._devices import device_info
+
+    for name in ga.DeviceId("host", 1), device_info(ga.DeviceId("host", 1)):
+        assert make(name, isolation=client).spawn(lambda gpu: gpu.device_id.index).result() == 1
+    with pytest.raises(ga.DeviceNotFoundError):
+        make(np.int64(99), isolation=client)
+    with pytest.raises(TypeError):
+        make(1.5, isolation=client)
+
+
+def test_worker_that_returns_at_its_address_is_used_again_with_its_fault_forgotten():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+
+    def trap(gpu):
+        module = gpu.compile('extern "C" __global__ void trap() { __trap(); }')
+        module.kernel("trap").launch(grid=1, block=1)
+
+    with cluster(1, worker_port=port) as client, ga.Pool("host:0", isolation=client) as pool:
+        [address] = pool.devices
+        assert isinstance(pool.spawn(trap).exception(PATIENCE), ga.DeviceFaultError)
+        client.restart_workers([address])
+        client.wait_for_workers(1, PATIENCE)
+        assert pool.spawn(lambda _: 2).result(PATIENCE) == 2
+        until(lambda: pool.devices == [address])

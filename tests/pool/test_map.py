@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import threading
 import weakref
@@ -136,3 +137,37 @@ async def test_async_items_cut_short_do_not_pass_for_complete(make):
         await anext(results)
     with pytest.raises(RuntimeError, match="cancellation"):
         await anext(results)
+
+
+@pytest.mark.parametrize("same", [False, True])
+def test_one_map_feeds_another(make, same):
+    async def numbers():
+        for n in range(200):
+            yield n
+
+    def twice(items):
+        return second.map(lambda _, n: n + 1, first.map(lambda _, n: 2 * n, items))
+
+    async def read(items):
+        return [n async for n in twice(items)]
+
+    first = make(1)
+    second = first if same else make(["host:1"])
+    odd = [*range(1, 400, 2)]
+    assert list(twice(range(200))) == odd
+    assert asyncio.run(read(range(200))) == asyncio.run(read(numbers())) == odd
+    with pytest.raises(TypeError, match="async for"):
+        next(twice(numbers()))
+    assert list(second.map(lambda _, n: -n, make(1).iterate(lambda _: iter([1, 2])))) == [-1, -2]
+
+
+def test_run_starts_nothing_in_a_cancelled_scope(make):
+    async def main():
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await pool.run(id)
+
+    pool = make(1)
+    trio.run(main)
+    pool.close()
+    assert pool.stats().jobs == 0
