@@ -19,7 +19,7 @@ INSTALL = PYTHON="$(PYTHON)" .ci/install
 NATIVE = $(shell find actors services benchmarks examples tests -type f \( -name '*.cpp' \
 	-o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -path 'services/*/include/*' \))
 
-.PHONY: help demo test test-frameworks lint format bench check-wheel sanitize \
+.PHONY: help demo test test-oldest test-frameworks lint format bench check-wheel sanitize \
 	sanitize-thread sanitize-address
 # The targets share an environment, and each reinstalls into it.
 .NOTPARALLEL:
@@ -35,6 +35,16 @@ test: ## Run the tests that need no framework
 	@$(INSTALL) $(VENV) test dask nvtx $(NVRTC_EXTRA)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not frameworks" \
 		--ignore tests/frameworks $(ARGS)
+
+# The tests that lean most on a dependency.
+OLDEST_TESTS = tests/compile tests/released tests/actors/test_async.py tests/gpu/test_arguments.py \
+	tests/gpu/test_buffers.py tests/pool/test_dask.py tests/pool/test_map.py \
+	tests/supervision/test_pickling.py tests/test_trace.py
+
+test-oldest: ## Test under CUDA 12, with each dependency at its lowest declared version
+	@$(INSTALL) $(VENV)
+	.ci/test-oldest $(VENV) -n auto --maxprocesses 8 --dist worksteal -m "not frameworks" \
+		$(OLDEST_TESTS) $(ARGS)
 
 test-frameworks: ## Run the tests with PyTorch and JAX, in an environment of their own
 	@$(INSTALL) $(VENV)-frameworks test frameworks $(DRIVER_EXTRA)
