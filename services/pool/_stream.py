@@ -14,6 +14,7 @@ from gpuactors.actors._internal import (
     Iteration,
     add_note,
     exit_hooks,
+    notifier,
     tasks,
     text_of,
     type_name,
@@ -27,6 +28,8 @@ from ._sites import Attempt, Fate, Site
 # While its pool closes, an iterator that has gone unread for this long counts as abandoned.
 _UNREAD_AT_CLOSE, _UNREAD_AT_EXIT = 1.0, 0.2
 _POLL = 0.05
+# Its consumer may be waiting for a job that needs its slot. No search for cycles can see that.
+_UNREAD_BEFORE_WARNING = 10.0
 
 
 class Stream:
@@ -34,6 +37,7 @@ class Stream:
 
     def __init__(self, job: Job, pool: object = None) -> None:
         self.has_yielded = False
+        self._has_warned = False
         self._pool = pool  # Kept from being dropped, which would close it.
         self._granted = 0  # Only the consumer writes this and the next.
         self._last_read = time.monotonic()
@@ -75,13 +79,27 @@ class Stream:
             if self._granted > self.feed.count:
                 return True
             patience = _UNREAD_AT_EXIT if exit_hooks.is_draining() else _UNREAD_AT_CLOSE
-            if job.engine.refusing and time.monotonic() - self._last_read > patience:
+            unread = time.monotonic() - self._last_read
+            if unread > _UNREAD_BEFORE_WARNING and not self._has_warned:
+                self._warn_if_in_the_way(job)
+            if job.engine.refusing and unread > patience:
                 why = f"{job.engine} closed while the items of {job} went unread, and stopped it"
                 self.feed.interrupt(ClosedError(why))
                 break
             with contextlib.suppress(queue.Empty):
                 self._bell.get(timeout=_POLL)
         return False
+
+    def _warn_if_in_the_way(self, job: Job) -> None:
+        running = job.engine.running()
+        only_iterators = sum(other.stream is not None for other in running) == job.engine.width()
+        if only_iterators and len(job.engine.jobs) > len(running):
+            self._has_warned = True
+            warning = (
+                f"iterators hold every slot of {job.engine}, and the items of {job} are going "
+                "unread, so no other job can start. Read or close it, or raise jobs_per_device."
+            )
+            notifier.defer(lambda: notifier.log.warning(warning))
 
 
 class Steps:

@@ -14,6 +14,7 @@ import cloudpickle
 import pytest
 
 import gpuactors as ga
+from gpuactors.services.pool import _stream
 from support import PATIENCE, run_python, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -124,6 +125,14 @@ def test_unread_iterator_is_stopped_by_the_close_and_says_so(pool, tmp_path):
         got.extend(items)
     assert got == [0, 1, 2, 3]
     assert len((tmp_path / "log").read_text().split()) == 5
+
+
+def test_unread_iterator_that_keeps_other_jobs_out_says_so(make, monkeypatch, caplog):
+    monkeypatch.setattr(_stream, "_UNREAD_BEFORE_WARNING", 0)
+    pool = make(1)
+    items, later = pool.iterate(places, 9), pool.spawn(lambda _: 1)
+    until(lambda: "the items of the job places are going unread" in caplog.text)
+    assert (len(list(items)), later.result(PATIENCE), len(caplog.records)) == (9, 1, 1)
 
 
 def test_batched_method_may_yield_its_rows(make):
