@@ -139,7 +139,7 @@ def _end_with(row: object, task: Task, device_work: Call[Any] | None) -> None:
         return
     try:
         row = task.checked(row)
-    except TypeError as error:
+    except BaseException as error:  # Closing a coroutine runs its `finally`.
         task.fail(error)
     else:
         task.succeed(row, device_work)

@@ -56,19 +56,32 @@ class Callback:
             due[0](due[1])
 
 
+def _patcher_of(module: str) -> str | None:
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if gevent is not None and gevent.is_module_patched(module):
+        return "gevent"
+    name = "thread" if module == "threading" else module
+    return "eventlet" if eventlet is not None and eventlet.is_monkey_patched(name) else None
+
+
 def refuse_green_threads() -> None:
     """The library's threads wait in native code. As greenlets they would stop all the others."""
-    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
-    if gevent is not None and gevent.is_module_patched("threading"):
-        library, remedy = "gevent", "monkey.patch_all(thread=False)"
-    elif eventlet is not None and eventlet.is_monkey_patched("thread"):
-        library, remedy = "eventlet", "eventlet.monkey_patch(thread=False)"
-    else:
-        return
-    raise Error(
-        f"{library} has replaced this process's threads with greenlets, and gpuactors needs real "
-        f"ones. Use {remedy}, or drive the GPU from a process that is not patched."
-    )
+    if library := _patcher_of("threading"):
+        raise Error(
+            f"{library} has replaced this process's threads with greenlets, and gpuactors needs "
+            "real ones. Drive the GPU from a process that is not patched, or patch with "
+            "thread=False and use no pool or supervised service."
+        )
+
+
+def refuse_green_modules(what: object, *modules: str) -> None:
+    """The greenlet versions of these modules cannot be shared between real threads."""
+    for module in modules:
+        if library := _patcher_of(module):
+            raise Error(
+                f"{library} has replaced the module {module}, and {what} needs Python's own. "
+                "Use a DeviceHandle, or a process that is not patched."
+            )
 
 
 def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
@@ -247,17 +260,24 @@ def _serve() -> None:
     _party = this_party()
     _party.name = "a done-callback"
     _party.insider = True
+    taken: list[tuple[Any, bool] | None] = []
     while True:
         try:
-            return _run_items()
+            return _run_items(taken)
         except BaseException as error:
             log.error("a done-callback failed", exc_info=as_call_failure(error))
 
 
-def _run_items() -> None:
+def _run_items(taken: list[tuple[Any, bool] | None]) -> None:
     global _running
     next_poll = time.monotonic_ns() + _POLL_NANOS
-    while (item := _native.notifier_take(next_poll if _polled else None)) is not None:
+    while True:
+        if not taken:
+            # An exception that is sent to this thread while it sleeps is raised as it wakes.
+            # `extend` has stored the item by then, where an assignment would lose it.
+            taken.extend(map(_native.notifier_take, [next_poll if _polled else None]))
+        if (item := taken.pop()) is None:
+            return
         try:
             if item[1]:
                 _running = item[0]

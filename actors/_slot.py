@@ -184,7 +184,10 @@ class Slot(Target, abc.ABC):
             if self._plain and task.cast is None:
                 return task.fn(self.instance, *task.args, **task.kwargs), None
             work = functools.partial(self._wrapped, task.fn, task.cast, task.args, task.kwargs)
-            return self._through_service(work)
+            value, device_work = self._through_service(work)
+            if device_work is not None:  # While it is in `_running`, so that `stats` has no gap.
+                self._note_device_work(task, device_work)
+            return value, device_work
         finally:
             self._running.pop(task, None)
             self.calls += 1
@@ -199,7 +202,7 @@ class Slot(Target, abc.ABC):
         """An iterator that keeps on the owner a generator that a call has returned."""
         return Iteration(ServiceGenerator(self, task, generator), task.timeout)
 
-    def note_device_work(self, task: Task, work: Outcome) -> None:
+    def _note_device_work(self, task: Task, work: Outcome) -> None:
         calls = self._on_device
         while calls and calls[0][2]._done():
             calls.popleft()

@@ -119,7 +119,6 @@ class Task:
             self.call._settle(value, None, last)
         else:
             self.call._value = value
-            self.slot.note_device_work(self, device_work)
             self.call._follow(device_work)
 
     def fail(self, error: BaseException) -> None:

@@ -88,3 +88,27 @@ def refused(code, *words):
     assert caught.value.code == code, caught.value
     for word in (f"[{code}]", *words):
         assert word in str(caught.value)
+
+
+@contextlib.contextmanager
+def dask_cluster(workers, **options):
+    """A client of a real cluster of worker processes, on loopback."""
+    distributed = pytest.importorskip("distributed")
+    import dask
+
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        # It walks running threads' frames, which crashes free-threaded Python.
+        dask.config.set({"distributed.worker.profile.enabled": False}),
+        distributed.LocalCluster(
+            host="127.0.0.1",
+            dashboard_address=None,
+            # Without a dashboard the scheduler still serves HTTP, by default on port 8787.
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            n_workers=workers,
+            threads_per_worker=1,
+            **options,
+        ) as local,
+        distributed.Client(local, set_as_default=False) as client,
+    ):
+        yield client

@@ -1,0 +1,270 @@
+"""What handles of each kind, supervised handles and pools of each isolation all promise.
+
+Functions may run in another process, so files carry their signals.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import pickle
+import queue
+import sys
+import time
+import traceback
+
+import cloudpickle
+import numpy as np
+import pytest
+import trio
+
+import gpuactors as ga
+from gpuactors.actors._iteration import AHEAD
+from support import PATIENCE, until
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+class TwoArgumentError(Exception):
+    def __init__(self, step, reason):
+        super().__init__(f"step {step}: {reason}")
+        self.step = step
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise SystemExit
+
+    __repr__ = __str__
+
+
+class UnreadableError(Exception):
+    def __getattribute__(self, name):
+        raise RuntimeError(name)
+
+
+def echo(_, value=None):
+    return value
+
+
+def diverge(_):
+    raise TwoArgumentError(3, "diverged")
+
+
+def touch(_, path):
+    path.touch()
+
+
+def hold(_, folder):
+    (folder / "reached").touch()
+    while not (folder / "open").exists():
+        time.sleep(0.001)
+
+
+def counting(_, folder):
+    try:
+        for n in itertools.count():
+            (folder / f"item {n}").touch()
+            yield n
+    finally:
+        (folder / "finally").touch()
+
+
+def up_to(_, stop):
+    yield from range(stop)
+
+
+@contextlib.contextmanager
+def occupied(target, folder):
+    call = target.spawn(hold, folder)
+    try:
+        until((folder / "reached").exists)
+        yield call
+    finally:
+        (folder / "open").touch()
+        call.result(PATIENCE)
+
+
+def assert_serves(target):
+    assert target.spawn(echo, 1).result(PATIENCE) == 1
+    assert target.stats().health == "healthy"
+
+
+# Results and failures.
+
+
+def test_arguments_go_in_and_the_result_comes_back(target):
+    call = target.spawn(lambda _, a, *, fn: a * fn, np.arange(3), fn=2)
+    assert call.result(PATIENCE).tolist() == [0, 2, 4]
+    assert (call.done(), call.exception(), call.cancel()) == (True, None, False)
+
+
+def test_an_exception_keeps_its_type_its_fields_and_where_it_was_raised(target):
+    with pytest.raises(TwoArgumentError, match="step 3: diverged") as caught:
+        target.spawn(diverge).result(PATIENCE)
+    assert caught.value.step == 3
+    assert "in diverge" in "".join(traceback.format_exception(caught.value))
+    assert_serves(target)
+
+
+@pytest.mark.parametrize(("code", "status"), [(0, 0), (None, 0), (7, 7), ("no data", 1)])
+def test_sys_exit_is_an_error_that_gives_the_status(target, code, status):
+    with pytest.raises(ga.Error, match=f"status {status}"):
+        target.spawn(lambda _: sys.exit(code)).result(PATIENCE)
+    assert_serves(target)
+
+
+@pytest.mark.parametrize("error", [UnprintableError, UnreadableError, StopIteration])
+def test_an_awkward_exception_fails_only_its_call(target, error):
+    def throw(_):
+        raise error
+
+    assert issubclass(type(target.spawn(throw).exception(PATIENCE)), Exception)
+    assert_serves(target)
+
+
+def test_what_cannot_be_run_is_refused_at_the_calling_line(target):
+    async def asynchronous(_):
+        pass
+
+    for fn in asynchronous, 3:
+        with pytest.raises(TypeError):
+            target.spawn(fn)
+
+
+# Calls.
+
+
+def test_callbacks_joins_and_futures_see_each_ending(target):
+    good, bad, ended = target.spawn(echo, 1), target.spawn(diverge), queue.Queue()
+    for call in good, bad:
+        call.add_done_callback(ended.put)
+    assert {ended.get(timeout=PATIENCE) for _ in range(2)} == {good, bad}
+    assert good.as_future().result(PATIENCE) == 1
+    assert ga.join_all([good, bad]).exception(PATIENCE).exceptions == (bad.exception(),)
+
+
+def test_a_call_cannot_be_pickled(target):
+    call = target.spawn(echo)
+    with pytest.raises(TypeError, match="its result"):
+        pickle.dumps(call)
+    call.result(PATIENCE)
+
+
+def test_a_time_out_names_the_call_and_ends_only_the_wait(queued, tmp_path):
+    with occupied(queued, tmp_path) as call:
+        with pytest.raises(TimeoutError, match="hold"):
+            call.result(0.001)
+        assert "hold" in until(lambda: queued.stats().running)
+
+
+def test_a_cancelled_call_never_starts(queued, tmp_path):
+    with occupied(queued, tmp_path):
+        calls = [queued.spawn(touch, tmp_path / str(n)) for n in range(8)]
+        assert calls[-1].cancel()
+    assert isinstance(calls.pop().exception(PATIENCE), ga.CancelledError)
+    ga.join_all(calls).result(PATIENCE)
+    assert_serves(queued)
+    assert not (tmp_path / "7").exists()
+
+
+# Event loops.
+
+
+@pytest.mark.parametrize("run", [trio.run, lambda main: asyncio.run(main())], ids=["trio", "aio"])
+def test_both_event_loops_await_results_and_failures(target, run):
+    async def main():
+        with pytest.raises(TwoArgumentError):
+            await target.run(diverge)
+        return await target.run(echo, 1), await target.spawn(echo, 2)
+
+    assert run(main) == (1, 2)
+
+
+async def test_run_starts_nothing_in_a_cancelled_scope(target, tmp_path):
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        await target.run(touch, tmp_path / "ran")
+    assert scope.cancelled_caught
+    assert_serves(target)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_asyncio_wait_refuses_a_call_and_takes_its_future(target):
+    async def main():
+        call = target.spawn(echo, 1)
+        with pytest.raises(TypeError, match="ensure_future"):
+            await asyncio.wait([call])
+        (done,), _ = await asyncio.wait([asyncio.ensure_future(call)])
+        return done.result()
+
+    assert asyncio.run(main()) == 1
+
+
+# Generators.
+
+
+def test_iterate_gives_the_items_in_order_or_is_refused(target, flavour):
+    if flavour == "dask pool":
+        with pytest.raises(TypeError, match="Dask"):
+            target.iterate(up_to, 20)
+    else:
+        assert list(target.iterate(up_to, 20)) == list(range(20))
+        assert list(target.iterate(up_to, 0)) == []
+
+
+async def test_spawn_and_run_of_a_generator_give_an_iterator(streaming):
+    assert [n async for n in streaming.iterate(up_to, 3)] == [0, 1, 2]
+    assert [n async for n in await streaming.run(up_to, 3)] == [0, 1, 2]
+    assert list(streaming.spawn(up_to, 3)) == [0, 1, 2]
+    assert list(await streaming.spawn(lambda service: up_to(service, 3))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("fail", "error"), [(diverge, TwoArgumentError), (lambda _: sys.exit(0), ga.Error)]
+)
+def test_a_generators_failure_arrives_after_its_items(streaming, fail, error):
+    def failing(service):
+        yield from range(2)
+        fail(service)
+
+    items = streaming.iterate(failing)
+    assert [next(items), next(items)] == [0, 1]
+    with pytest.raises(error):
+        next(items)
+    assert list(items) == []
+    assert_serves(streaming)
+
+
+def test_a_generator_stays_a_few_items_ahead_and_close_waits_for_its_finally(streaming, tmp_path):
+    with streaming.iterate(counting, tmp_path) as items:
+        assert list(itertools.islice(items, 10)) == list(range(10))
+    assert (tmp_path / "finally").exists()
+    assert len(list(tmp_path.glob("item *"))) <= 10 + AHEAD + 1
+
+
+@pytest.mark.parametrize("how", ["drop", "cancel"])
+def test_an_abandoned_generator_runs_its_finally(streaming, tmp_path, how):
+    items = streaming.iterate(counting, tmp_path)
+    next(items)
+    if how == "cancel":
+        items.cancel()
+        with pytest.raises(ga.CancelledError):
+            next(items)
+    else:
+        del items
+    until((tmp_path / "finally").exists)
+    assert_serves(streaming)
+
+
+# Closing.
+
+
+def test_close_runs_accepted_calls_then_refuses_more(make):
+    target = make("host:1")
+    calls = [target.spawn(echo, n) for n in range(5)]
+    target.close(PATIENCE)
+    assert [call.result(0) for call in calls] == list(range(5))
+    assert target.stats().health == "closed"
+    with pytest.raises(ga.ClosedError):
+        target.spawn(echo)
+    target.close(PATIENCE)
