@@ -45,7 +45,10 @@ class ServiceGenerator:
         self._borrowed = made is not None  # The service may have kept it too.
         self._sent: collections.deque[Outcome] = collections.deque(maxlen=AHEAD)
         self._admission: Outcome | None = None
-        self._accepted = made is not None
+        self._accepted = False
+        # A step sets this and then reads `_stopping`, and `_stop` does the reverse. So a generator
+        # that `_stop` finds unbegun never begins.
+        self._begun = made is not None
         self._stopping = self._finished = self._cut_short = False
         self._last_thread: Party | None = None
         if made is not None:
@@ -120,7 +123,7 @@ class ServiceGenerator:
         for step in self._sent.copy():
             step._cancel()
         self._sent.clear()
-        if self._finished or not self._accepted:
+        if self._finished or not self._begun:
             self._recipe = None
             return self.stopped if self._cut_short and not self.stopped._done() else ended_call()
         if not first and not here:
@@ -152,12 +155,12 @@ class ServiceGenerator:
         task.name = task.call._name = self._name
         task.slot = task.call._place = self._slot
         task.context = self._context
-        self._accepted |= self._slot.kind != "channel" or task.sender.runner is self._slot.runner
         return task
 
     def _post(self, task: Task) -> Call[Any]:
         # Only the first step takes its turn for room: an overload refuses new work, not half of it.
-        self._admission = self._slot.post(task.call, task, task.sender, bounded=not self._accepted)
+        is_first = not (self._accepted or self._begun)
+        self._admission = self._slot.post(task.call, task, task.sender, bounded=is_first)
         self._accepted = True
         self._sent.append(task.call)
         return task.call
@@ -165,6 +168,7 @@ class ServiceGenerator:
     # On the owner.
 
     def _advance(self, service: object) -> Any:
+        self._begun = True
         if self._cut_short and not self._stopping:
             raise ClosedError(f"{self} was stopped: its service was closed")
         if self._finished or self._stopping:

@@ -53,11 +53,16 @@ def test_sends_that_time_out_leave_nothing_behind(small, busy, send):
         assert repeat(REPEATS) - before < REPEATS // 2
 
 
-async def test_async_sends_that_time_out_leave_nothing_behind(small, busy):
+@pytest.mark.parametrize(
+    "send",
+    [lambda handle: handle.run(nothing), lambda handle: anext(handle.iterate(lambda _: (yield)))],
+    ids=["run", "iterate"],
+)
+async def test_async_sends_that_time_out_leave_nothing_behind(small, busy, send):
     async def repeat(times):
         for _ in range(times):
             with contextlib.suppress(TimeoutError):
-                await small.options(timeout=0).run(nothing)
+                await send(small.options(timeout=0))
         return blocks()
 
     with busy(small):

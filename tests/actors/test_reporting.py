@@ -36,13 +36,13 @@ def test_the_time_out_of_a_command_names_it(host):
 
 def test_a_call_is_running_until_its_device_work_ends(host):
     class Model(ga.GpuService):
-        def forward(self):
+        def forward(self, buffer):
             buffer.fill(1)
 
     buffer, model = host.zeros(1, "int32"), ga.DeviceHandle(Model, "host:0")
     host.fence().result(PATIENCE)
     with paused(host):
-        call = model.spawn(Model.forward)
+        call = model.spawn(Model.forward, buffer)
         model.flush_queue(PATIENCE)
         assert not call.done()
         assert model.stats().running.endswith("Model.forward")
