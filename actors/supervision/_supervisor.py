@@ -18,6 +18,7 @@ from .._errors import ClosedError, DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
 from .._iteration import IterableCall, Iteration
+from .._notifier import refuse_green_modules
 from .._target import HandleStats, Kind, Target
 from .._task import CALL, EXCLUSIVE, Task
 from .._waits import this_party, wait
@@ -46,6 +47,7 @@ class Supervisor(Target):
         self._utilities: dict[bytes, Any] = {}
         if not settings.owned:
             _exit.check_open(service_id)
+        refuse_green_modules("a child process's monitor", "socket", "subprocess")
         outlast(lambda: self._start(args), settings.patience(FIRST_START_PATIENCE))
 
     def _start(self, args: tuple[Any, ...]) -> None:

@@ -143,6 +143,7 @@ class Engine(abc.ABC):
 
     def start(self) -> None:
         exit_hooks.check_open("a new pool")
+        notifier.refuse_green_modules("a pool", "queue")
         exit_hooks.arm()
         try:
             exit_hooks.clients[self] = None

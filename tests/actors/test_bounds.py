@@ -13,7 +13,7 @@ from gpuactors.actors._notifier import MOST_UNWRITTEN
 from support import PATIENCE, held, until
 
 STEPS = 100_000
-REPEATS = 1000
+REPEATS = 3000  # The interpreter's own caches vary by several hundred blocks.
 
 
 def blocks():

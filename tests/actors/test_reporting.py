@@ -30,7 +30,7 @@ def test_the_time_out_of_a_join_names_the_part_that_it_waits_for(channel):
 
 def test_the_time_out_of_a_command_names_it(host):
     buffer = host.zeros(1, "float32")
-    with paused(host), pytest.raises(TimeoutError, match="copy.* on host:0"):
+    with paused(host), pytest.raises(TimeoutError, match="download on host:0"):
         buffer.download().result(0)
 
 

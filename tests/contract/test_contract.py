@@ -18,10 +18,11 @@ import pytest
 import trio
 
 import gpuactors as ga
-from gpuactors.actors._iteration import AHEAD
 from support import PATIENCE, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+MOST_AHEAD = 32  # A supervised child's, which takes short steps in groups.
 
 
 class TwoArgumentError(Exception):
@@ -150,11 +151,12 @@ def test_a_call_cannot_be_pickled(target):
     call.result(PATIENCE)
 
 
-def test_a_time_out_names_the_call_and_ends_only_the_wait(queued, tmp_path):
+def test_a_time_out_names_the_call_and_ends_only_the_wait(queued, flavour, tmp_path):
     with occupied(queued, tmp_path) as call:
         with pytest.raises(TimeoutError, match="hold"):
             call.result(0.001)
-        assert "hold" in until(lambda: queued.stats().running)
+        if flavour != "dask pool":  # Dask does not say when a job starts.
+            assert "hold" in until(lambda: queued.stats().running)
 
 
 def test_a_cancelled_call_never_starts(queued, tmp_path):
@@ -239,7 +241,7 @@ def test_a_generator_stays_a_few_items_ahead_and_close_waits_for_its_finally(str
     with streaming.iterate(counting, tmp_path) as items:
         assert list(itertools.islice(items, 10)) == list(range(10))
     assert (tmp_path / "finally").exists()
-    assert len(list(tmp_path.glob("item *"))) <= 10 + AHEAD + 1
+    assert len(list(tmp_path.glob("item *"))) <= 10 + MOST_AHEAD
 
 
 @pytest.mark.parametrize("how", ["drop", "cancel"])
