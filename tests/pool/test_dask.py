@@ -1,7 +1,6 @@
 """The pool on a real cluster of worker processes, on loopback."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
@@ -14,38 +13,16 @@ import numpy as np
 import pytest
 
 import gpuactors as ga
-from support import PATIENCE, gpu_count, until
+from support import PATIENCE, dask_cluster, gpu_count, until
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.foreign_threads
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-@contextlib.contextmanager
-def cluster(workers, **options):
-    import dask
-
-    with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
-        # It walks running threads' frames, which crashes free-threaded Python.
-        dask.config.set({"distributed.worker.profile.enabled": False}),
-        distributed.LocalCluster(
-            host="127.0.0.1",
-            dashboard_address=None,
-            # Without a dashboard the scheduler still serves HTTP, by default on port 8787.
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            n_workers=workers,
-            threads_per_worker=1,
-            **options,
-        ) as local,
-        distributed.Client(local, set_as_default=False) as client,
-    ):
-        yield client
-
-
 @pytest.fixture(scope="module")
 def shared():
-    with cluster(2) as client:
+    with dask_cluster(2) as client:
         yield client
 
 
@@ -269,7 +246,7 @@ def test_worker_that_returns_at_its_address_is_used_again_with_its_fault_forgott
         module = gpu.compile('extern "C" __global__ void trap() { __trap(); }')
         module.kernel("trap").launch(grid=1, block=1)
 
-    with cluster(1, worker_port=port) as client, ga.Pool("host:0", isolation=client) as pool:
+    with dask_cluster(1, worker_port=port) as client, ga.Pool("host:0", isolation=client) as pool:
         [address] = pool.devices
         assert isinstance(pool.spawn(trap).exception(PATIENCE), ga.DeviceFaultError)
         client.restart_workers([address])
