@@ -1,8 +1,8 @@
 """Device services and the handles that reach them. Nothing here knows of CUDA or NumPy."""
 
-from ._batching import batched
-from ._call import Call
-from ._drain import shutdown
+from ._core._call import Call
+from ._core._join import join_all
+from ._core._task import check_cancelled
 from ._errors import (
     CancelledError,
     ClosedError,
@@ -20,11 +20,11 @@ from ._errors import (
 )
 from ._handle import DeviceHandle
 from ._ids import DeviceId, ServiceId
-from ._join import join_all
+from ._lifecycle._drain import shutdown
+from ._lifecycle._signals import drain_on_signals
+from ._runtime._batching import batched
 from ._service import DeviceService, Stage
-from ._signals import drain_on_signals
 from ._target import HandleStats
-from ._task import check_cancelled
 from .supervision import supervise
 
 __all__ = [

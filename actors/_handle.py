@@ -9,20 +9,23 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _loops, _redefined, _registry, _signals
-from ._batching import batching_of
-from ._call import Call
-from ._device import OnFull
+from . import _registry
+from ._core import _loops
+from ._core._call import Call
+from ._core._functions import check_function, is_generator_function
+from ._core._inspection import frames_of
+from ._core._iteration import IterableCall, Iteration
+from ._core._task import CALL, EXCLUSIVE, Role, Task, never_iterated
+from ._core._waits import check_timeout, deadline_after, time_left, wait
 from ._errors import DeadlockError, DeviceFaultError, ServiceExistsError
-from ._functions import check_function, is_generator_function
 from ._ids import DeviceId, ServiceId
-from ._inspection import frames_of
-from ._iteration import IterableCall, Iteration
+from ._lifecycle import _signals
+from ._runtime import _redefined
+from ._runtime._batching import batching_of
+from ._runtime._device import OnFull
+from ._runtime._entry import Slot
 from ._service import DeviceService
-from ._slot import Slot
 from ._target import HandleStats, Kind, Target
-from ._task import CALL, EXCLUSIVE, Role, Task, never_iterated
-from ._waits import check_timeout, deadline_after, time_left, wait
 
 S = TypeVar("S")
 V = TypeVar("V")

@@ -15,15 +15,16 @@ from typing import Any
 
 import attrs
 
-from . import _exit, _redefined
-from ._checks import whole_number
-from ._device import DEFAULT_MAX_PENDING, Device, OnFull
-from ._drain import devices, drain
+from ._core._checks import whole_number
+from ._core._waits import this_party, wait
 from ._errors import ClosedError, ServiceExistsError
 from ._ids import DeviceId, ServiceId
-from ._slot import CLOSED, CLOSING, Slot
+from ._lifecycle import _exit
+from ._lifecycle._drain import devices, drain
+from ._runtime import _redefined
+from ._runtime._device import DEFAULT_MAX_PENDING, Device, OnFull
+from ._runtime._entry import CLOSED, CLOSING, Slot
 from ._target import Kind
-from ._waits import this_party, wait
 
 
 def _mailbox_limit(limit: int | None) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self, TypeVar
 
-from ._call import Call
+from ._core._call import Call
 from ._ids import DeviceId, identify_device
 
 T = TypeVar("T")

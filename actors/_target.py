@@ -7,11 +7,11 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from ._call import Call
+from ._core._call import Call
+from ._core._iteration import Iteration
+from ._core._task import Task
 from ._errors import DeviceFaultError
 from ._ids import ServiceId
-from ._iteration import Iteration
-from ._task import Task
 
 Kind = Literal["channel", "mutex", "reentrant"]
 Health = Literal["healthy", "restarting", "faulted", "closing", "closed"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gpuactors as ga
-from gpuactors import _command, _doctor
+from gpuactors.services.cli import _command, _doctor
 from gpuactors.services.cuda import _driver, _toolkit
 from support import PATIENCE, gpu_count
 

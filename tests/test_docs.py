@@ -7,7 +7,7 @@ import pytest
 
 import gpuactors as ga
 from gpuactors import ops, testing
-from gpuactors.services.gpu._refusals import Code
+from gpuactors.services.gpu._context._refusals import Code
 from support import PATIENCE, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]

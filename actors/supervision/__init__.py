@@ -33,11 +33,11 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._checks import seconds, whole_number
-from .._device import DEFAULT_MAX_PENDING, OnFull
+from .._core._checks import seconds, whole_number
 from .._handle import DeviceHandle, identify
 from .._ids import DeviceId
 from .._registry import Options
+from .._runtime._device import DEFAULT_MAX_PENDING, OnFull
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor
@@ -116,7 +116,7 @@ def start_supervisor(
         max_pending = whole_number("max_pending", max_pending, 1)
     Options(max_pending=max_pending, on_full=on_full)
 
-    from ._keeper import Settings
+    from ._monitor import Settings
     from ._supervisor import Supervisor
 
     settings = Settings(

@@ -19,23 +19,23 @@ from typing import Any, NoReturn
 
 from gpuactors._native import Outcome, await_readable
 
-from .._batching import batching_of
-from .._call import Call
-from .._failures import Failed
-from .._generators import ServiceGenerator
+from .._core._call import Call
+from .._core._failures import Failed
+from .._core._inspection import text_of
+from .._core._task import CALL, CHORE, EXCLUSIVE, Task
+from .._core._waits import this_party
 from .._handle import DeviceHandle
 from .._ids import DeviceId
-from .._inspection import text_of
-from .._slot import CLOSING, Slot
-from .._task import CALL, CHORE, EXCLUSIVE, Task
-from .._waits import this_party
+from .._runtime._batching import batching_of
+from .._runtime._entry import CLOSING, Slot
+from .._runtime._generators import ServiceGenerator
 from . import _codec
 from ._child_signals import follow_parent
 from ._child_steps import Gone, Kept, Steps, Stop, returned_generator
 from ._codec import Codec, unpack
-from ._ledger import LOADING, RUNNING, WAITING, Ledger
 from ._remote import pack_error, unsendable
 from ._shortage import shortage_behind
+from ._status import LOADING, RUNNING, WAITING, Ledger
 from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
 
 # How long the runner waits for the next express call after answering one.

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from .._call import Call
-from .._generators import ServiceGenerator
-from .._iteration import End, Iteration
-from .._task import CHORE, Task
-from .._waits import Party
+from .._core._call import Call
+from .._core._iteration import End, Iteration
+from .._core._task import CHORE, Task
+from .._core._waits import Party
+from .._runtime._generators import ServiceGenerator
 
 if TYPE_CHECKING:
     from ._child import Answer

@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import time
 
-from .. import _drain, _exit, _notifier
-from .._call import Call
+from .._core import _notifier
+from .._core._call import Call
+from .._core._waits import time_left
 from .._errors import ClosedError
 from .._ids import ServiceId
-from .._waits import time_left
-from ._keeper import Keeper
+from .._lifecycle import _drain, _exit
+from ._monitor import Keeper
 
 # How long the exit waits for a killed child to be gone.
 _KILL_PATIENCE = 1.0

@@ -11,15 +11,15 @@ import collections
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from .. import _notifier
-from .._call import Call
+from .._core import _notifier
+from .._core._call import Call
+from .._core._failures import Failed
+from .._core._iteration import End, IterableCall, Iteration, ended_call
 from .._errors import Error, WorkerLostError
-from .._failures import Failed
-from .._iteration import End, IterableCall, Iteration, ended_call
-from ._book import load_answer
 from ._child_steps import Gone
 from ._codec import Codec
-from ._link import Request
+from ._connection import Request
+from ._requests import load_answer
 from ._wire import Op, Packet
 
 if TYPE_CHECKING:

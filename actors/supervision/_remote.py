@@ -10,8 +10,8 @@ import os
 import pickle
 from collections.abc import Collection
 
+from .._core._inspection import as_call_failure, is_instance, text_of, traceback_of
 from .._errors import Error
-from .._inspection import as_call_failure, is_instance, text_of, traceback_of
 from ._codec import Codec, bare_exception, unpack
 from ._wire import INLINE_BYTES, Packet, Parcel
 

@@ -11,23 +11,24 @@ from typing import Any
 
 from gpuactors._native import Outcome
 
-from .. import _exit, _failures, _loops, _notifier
-from .._batching import batching_of
-from .._call import Call, forked
+from .._core import _failures, _loops, _notifier
+from .._core._call import Call, forked
+from .._core._iteration import IterableCall, Iteration
+from .._core._notifier import refuse_green_modules
+from .._core._task import CALL, EXCLUSIVE, Task
+from .._core._waits import this_party, wait
 from .._errors import ClosedError, DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
-from .._iteration import IterableCall, Iteration
-from .._notifier import refuse_green_modules
+from .._lifecycle import _exit
+from .._runtime._batching import batching_of
 from .._target import HandleStats, Kind, Target
-from .._task import CALL, EXCLUSIVE, Task
-from .._waits import this_party, wait
-from . import _express
+from . import _direct_reply
 from ._codec import Codec, Loan
+from ._connection import Request
 from ._exit_client import ExitClient
 from ._items import IterableRequest, RemoteGenerator, StepsRequest
-from ._keeper import Keeper, Settings, greeting_for
-from ._link import Request
+from ._monitor import Keeper, Settings, greeting_for
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
 from ._wire import Op
@@ -139,7 +140,7 @@ class Supervisor(Target):
         keeper, link = self._keeper, self._keeper.link
         if link is None or self._book.open or request.op != Op.CALL or self._settings.threads > 1:
             return False
-        if timeout is not None and timeout < 2 * _express.PATIENCE:
+        if timeout is not None and timeout < 2 * _direct_reply.PATIENCE:
             return False
         express = link.express
         try:

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpuactors._command import main
+from gpuactors.services.cli._command import main
 
 if __name__ == "__main__":
     sys.exit(main())

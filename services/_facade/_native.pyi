@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self, overload
 
-from gpuactors.actors._call import Call
-from gpuactors.actors._failures import Failed
-from gpuactors.actors._task import Task
+from gpuactors.actors._core._call import Call
+from gpuactors.actors._core._failures import Failed
+from gpuactors.actors._core._task import Task
 
 # actors/native
 

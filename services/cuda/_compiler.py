@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import threading
 from collections.abc import Iterable, Sequence
@@ -11,12 +10,11 @@ from pathlib import Path
 
 import attrs
 
-from gpuactors.actors import CompileError
-
-from ..gpu._cache import cached, fingerprint
-from ..gpu._headers import header_candidates, readable_include_dirs
-from ..gpu._signature import Image
-from ..gpu._source import Source
+from ...actors import CompileError
+from ..compiler._cache import cached, fingerprint
+from ..compiler._headers import header_candidates, readable_include_dirs
+from ..compiler._signature import Image
+from ..compiler._source import Source
 from ._describe import DebugBuild, debug_build, describe
 from ._nvrtc import SHIMS, Output, run_nvrtc
 from ._ptx import may_write_globals
@@ -48,13 +46,8 @@ def compile_source(source: Source, arch: int) -> Image:
     An `-arch` among the options wins, if that GPU can run it: `sm_90a`, or `compute_80`, which
     gives PTX for a newer GPU. Raises CompileError.
     """
-    key = ["cuda", str(arch), _own_code(), *identity(), source.key()]
+    key = ["cuda", str(arch), fingerprint(SHIMS.parent), *identity(), source.key()]
     return cached(key, lambda: _build(source, arch))
-
-
-@functools.cache
-def _own_code() -> str:
-    return fingerprint(sorted([*SHIMS.parent.glob("*.py"), *SHIMS.iterdir()]))
 
 
 def _build(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 
 import attrs
 
-from gpuactors.actors import CompileError
-
-from ..gpu._dwarf import DebugInfo
-from ..gpu._names import demangle, readable
-from ..gpu._signature import CType, Image, Parameter, Signature
-from ..gpu._source import Source
+from ...actors import CompileError
+from ..compiler._dwarf import DebugInfo
+from ..compiler._names import demangle, readable
+from ..compiler._signature import CType, Image, Parameter, Signature
+from ..compiler._source import Source
 from . import _ptx
 from ._nvrtc import Output, run_nvrtc
 

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from gpuactors import _cuda
-from gpuactors.actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
 
-from ..gpu._backend import Limits
+from ...actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
+from ..backend._protocol import Limits
+from ..compiler._signature import Image
+from ..compiler._source import Source
 from ..gpu._devices import visible_devices
-from ..gpu._signature import Image
-from ..gpu._source import Source
-from ._census import ask_driver
 from ._compiler import compile_source
 from ._driver import OUT_OF_MEMORY, DriverError, beside_captures, current, initialise, ok
 from ._library import CudaLibrary
+from ._listing import ask_driver
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.

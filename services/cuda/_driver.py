@@ -7,8 +7,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from gpuactors.actors import DeviceNotFoundError, Error
-
+from ...actors import DeviceNotFoundError, Error
 from ..gpu._devices import visible_devices
 
 _USE_THE_HOST = 'To run on the CPU instead, open "host:0", or "auto" to take whichever is there.'

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuactors import _cuda
-from gpuactors.actors import CompileError, DeviceFaultError, OutOfMemoryError
 
-from ..gpu._backend import Dim3, Function, Limits
+from ...actors import CompileError, DeviceFaultError, OutOfMemoryError
+from ..backend._protocol import Dim3, Function, Limits
 from ._driver import OUT_OF_MEMORY, DriverError, current, ok
 
 _LOG_BYTES = 16384

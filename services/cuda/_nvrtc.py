@@ -10,13 +10,12 @@ from typing import Any
 
 import attrs
 
-from gpuactors.actors import CompileError
-
-from ..gpu._source import Source, encode, include_line, macro_line
+from ...actors import CompileError
+from ..compiler._source import Source, encode, include_line, macro_line
 from ._toolkit import install_hint, load_nvrtc
 
 SHIMS = Path(__file__).resolve().parent / "include"
-PRELUDE = SHIMS.parent.parent / "gpu" / "include" / "ga_tile.h"
+PRELUDE = SHIMS.parent.parent / "compiler" / "include" / "ga_tile.h"
 
 # NVRTC looks for quoted includes beside the program, so a bare name would search the working
 # directory, unseen by the cache.

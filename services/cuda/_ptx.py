@@ -7,7 +7,7 @@ import re
 import struct
 from typing import Any
 
-from ..gpu._names import source_name
+from ..compiler._names import source_name
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")

@@ -6,9 +6,8 @@ import re
 
 import attrs
 
-from gpuactors.actors import CompileError
-
-from ..gpu._source import Source
+from ...actors import CompileError
+from ..compiler._source import Source
 from ._toolkit import install_hint, load_nvrtc, nvrtc_version
 
 ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]+(sm|compute)_(\d+)([af]?)")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpuactors.actors import CompileError
+from ...actors import CompileError
 
 
 @functools.cache

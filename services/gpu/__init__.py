@@ -1,13 +1,13 @@
 """The GPU server and its client. The same code serves every backend."""
 
 from ._arguments import RawPointer, TileMem
-from ._buffer import Buffer
 from ._devices import DeviceInfo, devices
 from ._geometry import LaunchConfig
 from ._gpu import Gpu, GpuStats, open
-from ._kernel import Kernel, LaunchBuilder
-from ._module import Module
-from ._operation import Operation
+from ._launch._kernel import Kernel, LaunchBuilder
+from ._launch._module import Module
+from ._launch._operation import Operation
+from ._memory._buffer import Buffer
 from ._plan import Binding, DispatchPlan, PlanResult
 from ._server import GpuServer
 from ._service import GpuService

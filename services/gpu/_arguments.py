@@ -16,17 +16,16 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpuactors.actors import LaunchError
-
-from . import _dtypes, _foreign
-from ._buffer import Buffer
-from ._refusals import Code, about, shown
-from ._scalars import NUMBERS, pack_number
-from ._signature import CType, Parameter, Signature
-from ._work import READ, UPDATE
+from ...actors import LaunchError
+from ..compiler._signature import CType, Parameter, Signature
+from ._context._refusals import Code, about, shown
+from ._context._work import READ, UPDATE
+from ._memory import _dtypes, _foreign
+from ._memory._buffer import Buffer
+from ._memory._scalars import NUMBERS, pack_number
 
 if TYPE_CHECKING:
-    from ._link import Link
+    from ._context._context import Link
 
 UNDECLARED = "?"
 """The type name of a parameter of loaded code, of which only the size is known."""

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex
 
 import attrs
 
-from gpuactors.actors import DeviceId, DeviceNotFoundError
+from ...actors import DeviceId, DeviceNotFoundError
 
 if TYPE_CHECKING:
-    from ._backend import Backend
+    from ..backend._protocol import Backend
 
 PARTITION = "green"
 partitions: dict[DeviceId, tuple[int, int]] = {}
@@ -55,7 +55,7 @@ def devices() -> list[DeviceInfo]:
 
     It does not initialise CUDA in this process, so children forked afterwards can still use it.
     """
-    from ..cuda._census import census
+    from ..cuda._listing import census
 
     return [
         DeviceInfo(DeviceId("cuda", ordinal), gpu["name"], f"GPU-{gpu['uuid']}", gpu["memory"])

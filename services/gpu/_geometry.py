@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from ._backend import Dim3, Function, Limits
-from ._refusals import Code, shown
+from ..backend._protocol import Dim3, Function, Limits
+from ._context._refusals import Code, shown
 
 Shape = int | Sequence[int]
 _LARGEST = 2**32 - 1

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from gpuactors.actors import (
+from ...actors import (
     Call,
     DeviceFaultError,
     DeviceHandle,
@@ -20,17 +20,16 @@ from gpuactors.actors import (
     OutOfMemoryError,
     ServiceExistsError,
 )
-from gpuactors.actors._internal import Kind, OnFull
-
-from ._buffer import Buffer, allocate, as_shape, upload
-from ._conversion import host_array
+from ...actors.lowlevel import Kind, OnFull
+from ..compiler._source import Source
+from ._context._context import Link
 from ._devices import DeviceName, find_device
-from ._dtypes import as_dtype
-from ._link import Link
-from ._module import Module, read_image
-from ._operation import Operation, record
+from ._launch._module import Module, read_image
+from ._launch._operation import Operation, record
+from ._memory._buffer import Buffer, allocate, as_shape, upload
+from ._memory._conversion import host_array
+from ._memory._dtypes import as_dtype
 from ._server import GpuServer, Policy, Settings
-from ._source import Source
 
 T = TypeVar("T")
 

@@ -6,10 +6,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from gpuactors.actors import DeviceFaultError, Error, OutOfMemoryError
-
-from . import _frameworks
-from ._link import Link
+from ...actors import DeviceFaultError, Error, OutOfMemoryError
+from ._context import _frameworks
+from ._context._context import Link
 
 _WHOLE_DEVICE = 0
 # How the frameworks and their libraries say it, where they have no class for it.

@@ -11,17 +11,16 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gpuactors.actors import Call, LaunchError
-
-from . import _copies, _dtypes
+from ...actors import Call, LaunchError
+from ..compiler._signature import CType
 from ._arguments import TileMem, check_pointee, subject
-from ._buffer import Buffer, allocate, as_shape, upload
-from ._conversion import from_list, host_array
+from ._context._refusals import Code, about, releasing
+from ._context._work import LOOP, OVERWRITE, Work
 from ._geometry import LaunchConfig, Shape
-from ._kernel import Kernel
-from ._refusals import Code, about, releasing
-from ._signature import CType
-from ._work import LOOP, OVERWRITE, Work
+from ._launch._kernel import Kernel
+from ._memory import _copies, _dtypes
+from ._memory._buffer import Buffer, allocate, as_shape, upload
+from ._memory._conversion import from_list, host_array
 
 Role = Literal["input", "output", "input_output", "uniform", "shared", "persistent", "changed"]
 _RETURNED = ("output", "input_output")

@@ -8,11 +8,10 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from gpuactors.actors import DeviceId, DeviceService
-from gpuactors.actors._internal import this_party
-
+from ...actors import DeviceId, DeviceService
+from ...actors.lowlevel import this_party
+from ._context._context import Link
 from ._devices import PARTITION, find_device, open_backend
-from ._link import Link
 
 Policy = Literal["per_thread", "round_robin", "single"]
 _MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.

@@ -10,23 +10,15 @@ from typing import Any, Self, TypeVar
 import attrs
 
 from gpuactors import _native
-from gpuactors.actors import (
-    Call,
-    DeviceFaultError,
-    DeviceId,
-    DeviceService,
-    Error,
-    LaunchError,
-    Stage,
-)
-from gpuactors.actors._internal import holding, text_of
 
-from . import _frameworks
-from ._buffer import Buffer
+from ...actors import Call, DeviceFaultError, DeviceId, DeviceService, Error, LaunchError, Stage
+from ...actors.lowlevel import holding, text_of
+from ._context import _frameworks
+from ._context._refusals import Code, about, shown
+from ._context._work import READ, TOUCH, UPDATE, Uses, make_step
 from ._devices import find_device
 from ._gpu import Gpu, open_to_lend
-from ._refusals import Code, about, shown
-from ._work import READ, TOUCH, UPDATE, Uses, make_step
+from ._memory._buffer import Buffer
 
 T = TypeVar("T")
 

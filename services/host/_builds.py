@@ -9,17 +9,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuactors.actors import CompileError
-
-from ..gpu._dwarf import read_kernels, read_variables
-from ..gpu._names import source_name
-from ..gpu._signature import Image
-from ..gpu._source import STRING_NAME, Source, encode
+from ...actors import CompileError
+from ..compiler._dwarf import read_kernels, read_variables
+from ..compiler._names import source_name
+from ..compiler._signature import Image
+from ..compiler._source import STRING_NAME, Source, encode
 from . import _stack
 from ._clang import launch_bounds, suggested_names
 from ._entries import TABLE_NAME, module_table
+from ._object_symbols import ALIAS_PREFIX, MARK, Survey, namespaces, survey
 from ._options import translate
-from ._survey import ALIAS_PREFIX, MARK, Survey, namespaces, survey
 from ._toolchain import Toolchain
 from ._unsupported import missing_features
 

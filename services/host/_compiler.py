@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpuactors.actors import CompileError
-
-from ..gpu._cache import cached, fingerprint
-from ..gpu._headers import header_candidates, readable_include_dirs
-from ..gpu._signature import Image
-from ..gpu._source import Source
+from ...actors import CompileError
+from ..compiler._cache import cached, fingerprint
+from ..compiler._headers import header_candidates, readable_include_dirs
+from ..compiler._signature import Image
+from ..compiler._source import Source
 from ._toolchain import Toolchain, find_compiler, find_toolchain
 
 __all__ = ["compile_source", "find_compiler"]
 
 _HERE = Path(__file__).parent
-_INCLUDE_DIRS = (_HERE / "include", _HERE.parent / "gpu" / "include")
+_INCLUDE_DIRS = (_HERE / "include", _HERE.parent / "compiler" / "include")
 
 
 def compile_source(source: Source) -> Image:
     """A shared object for this machine, from the disk cache if it is there. Raises CompileError."""
     toolchain = find_toolchain()
-    key = ["host", _own_code(), toolchain.identity, source.key()]
+    key = ["host", fingerprint(_HERE), toolchain.identity, source.key()]
     return cached(key, lambda: _build(source, toolchain))
-
-
-@functools.cache
-def _own_code() -> str:
-    return fingerprint(sorted([*_HERE.glob("*.py"), *_INCLUDE_DIRS[0].rglob("*")]))
 
 
 def _build(source: Source, toolchain: Toolchain) -> tuple[Image, Iterable[Path]]:

@@ -7,15 +7,15 @@ import os
 from typing import TYPE_CHECKING
 
 from gpuactors import _host
-from gpuactors.actors import CompileError
 
-from ..gpu._backend import Dim3, Function, Limits
+from ...actors import CompileError
+from ..backend._protocol import Dim3, Function, Limits
 from ._compiler import compile_source
 from ._memory_limit import memory_limit
 
 if TYPE_CHECKING:
-    from ..gpu._signature import Image
-    from ..gpu._source import Source
+    from ..compiler._signature import Image
+    from ..compiler._source import Source
 
 
 class HostDevice:

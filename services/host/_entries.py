@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 
 from gpuactors import _host
 
-from ..gpu._names import opening_bracket, readable
-from ..gpu._signature import Signature
-from ._survey import Kernel, Survey
+from ..compiler._names import opening_bracket, readable
+from ..compiler._signature import Signature
+from ._object_symbols import Kernel, Survey
 
 TABLE_NAME = "<table of kernels>"
 

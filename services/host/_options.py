@@ -6,9 +6,8 @@ import re
 
 import attrs
 
-from gpuactors.actors import CompileError
-
-from ..gpu._source import Source, include_line, macro_line
+from ...actors import CompileError
+from ..compiler._source import Source, include_line, macro_line
 
 _STANDARD = re.compile(r"--?std[= ]c\+\+(03|11|14|17|20|23)")
 # libcu++ offers these under C++17, and the system's library does not.

@@ -10,9 +10,9 @@ import os
 import re
 
 from gpuactors import _host
-from gpuactors.actors import CompileError
 
-from ..gpu._names import readable
+from ...actors import CompileError
+from ..compiler._names import readable
 
 _IS_X86 = os.uname().machine == "x86_64"
 REPORT_FLAGS = ("-fstack-usage",)

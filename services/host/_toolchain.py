@@ -12,7 +12,7 @@ from pathlib import Path
 
 import attrs
 
-from gpuactors.actors import CompileError
+from ...actors import CompileError
 
 _NAMES = ("c++", "g++", "clang++")
 _REMEDY = (

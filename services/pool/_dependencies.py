@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gpuactors.actors import Call
-
+from ...actors import Call
 from ._job import Job
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import attrs
 
-from gpuactors.actors import WorkerLostError
-from gpuactors.actors._internal import type_name
+from ...actors import WorkerLostError
+from ...actors.lowlevel import type_name
 
 _kept: dict[int, tuple[Generator[Any, None, Any], contextvars.Context]] = {}
 

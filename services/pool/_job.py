@@ -9,22 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 
 from gpuactors._native import Outcome
-from gpuactors.actors import Call, CancelledError
-from gpuactors.actors._internal import (
-    IterableCall,
-    Party,
-    derive,
-    is_instance,
-    notifier,
-    tasks,
-    this_party,
-)
 
+from ...actors import Call, CancelledError
+from ...actors.lowlevel import IterableCall, Party, derive, is_instance, notifier, tasks, this_party
 from ._schedule import Entry
 
 if TYPE_CHECKING:
-    from ._engine import Engine
-    from ._stream import Stream
+    from ._lifecycle import Engine
+    from ._local._stream import Stream
 
 T_co = TypeVar("T_co", covariant=True)
 Memo = list[bytes]

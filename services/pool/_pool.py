@@ -20,8 +20,8 @@ from typing import (
 
 import attrs
 
-from gpuactors.actors import Call, DeadlockError
-from gpuactors.actors._internal import (
+from ...actors import Call, DeadlockError
+from ...actors.lowlevel import (
     IterableCall,
     Iteration,
     batching_of,
@@ -35,15 +35,14 @@ from gpuactors.actors._internal import (
     wait_async,
     whole_number,
 )
-
 from . import _generators
-from ._engine import GRACE, Engine, no_device_left
 from ._job import Broadcast, IterablePoolCall, Job, Memo, Options
-from ._local import LocalEngine
+from ._lifecycle import GRACE, Engine, no_device_left
+from ._local._dispatcher import LocalEngine
+from ._local._executors import ProcessSite, ThreadSite, choose
+from ._local._stream import Stream
 from ._results import JobFailure, Results
-from ._sites import ProcessSite, ThreadSite, choose
 from ._stats import DeviceReport, PoolStats
-from ._stream import Stream
 
 if TYPE_CHECKING:
     from ..gpu import Gpu
@@ -147,7 +146,7 @@ class Pool(Generic[S]):
             ]
             engine = LocalEngine(sites, retries)
         elif hasattr(isolation, "scheduler_info"):
-            from ._dask import DaskEngine
+            from ._dask._dispatcher import DaskEngine
 
             engine = DaskEngine(isolation, named, slots, service, tuple(args), retries)
         else:

@@ -12,19 +12,11 @@ from typing import Any, Generic, Self, TypeVar, cast
 import attrs
 
 from gpuactors._native import Outcome
-from gpuactors.actors import Call
-from gpuactors.actors._internal import (
-    Party,
-    detach,
-    is_instance,
-    notifier,
-    type_name,
-    wait,
-    wait_async,
-)
 
-from ._engine import Engine
+from ...actors import Call
+from ...actors.lowlevel import Party, detach, is_instance, notifier, type_name, wait, wait_async
 from ._job import Job
+from ._lifecycle import Engine
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -7,8 +7,7 @@ import threading
 import time
 from typing import Any
 
-from gpuactors.actors._internal import Party, parties, tasks, this_party
-
+from ...actors.lowlevel import Party, parties, tasks, this_party
 from ._spans import Span, Spans, Thread
 
 _SPARE_NAMES = 1024  # For threads that turn out to send nothing.

@@ -9,8 +9,7 @@ from typing import Any, TextIO
 
 import attrs
 
-from gpuactors.actors import DeviceId
-
+from ...actors import DeviceId
 from ._spans import Span, Stream, Thread
 
 Event = dict[str, Any]

@@ -6,11 +6,11 @@ import contextlib
 import time
 
 from gpuactors._native import Outcome
-from gpuactors.actors import ClosedError, Error
-from gpuactors.actors._internal import wait
 
+from ...actors import ClosedError, Error
+from ...actors.lowlevel import wait
 from ..gpu import _server
-from ..gpu._link import Link
+from ..gpu._context._context import Link
 from ._spans import Span, Spans, Stream
 
 _HANDOVER_SECONDS = 5  # For a closing device to store what it has already taken.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from gpuactors.actors import DeviceId
+from ...actors import DeviceId
 
 
 class Stream(NamedTuple):

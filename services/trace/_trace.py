@@ -12,8 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from gpuactors.actors._internal import notifier, tasks
-
+from ...actors.lowlevel import notifier, tasks
 from ..gpu import _server
 from ._calls import Calls
 from ._chrome import Timeline, write

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import gpuactors as ga
-from gpuactors.actors._notifier import MOST_UNWRITTEN
+from gpuactors.actors._core._notifier import MOST_UNWRITTEN
 from support import PATIENCE, held, until
 
 STEPS = 100_000

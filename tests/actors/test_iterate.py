@@ -10,7 +10,7 @@ import pytest
 import trio
 
 import gpuactors as ga
-from gpuactors.actors._iteration import AHEAD
+from gpuactors.actors._core._iteration import AHEAD
 from support import PATIENCE, held, until
 
 

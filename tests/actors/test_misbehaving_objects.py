@@ -134,7 +134,7 @@ def raise_in(thread):
 def test_when_a_runner_fails_its_waiters_do_and_health_says_so(channel, monkeypatch):
     with held(channel):
         calls = [channel.spawn(lambda _: 1) for _ in range(3)]
-        monkeypatch.setattr("gpuactors.actors._runner.batching_of", refuse)
+        monkeypatch.setattr("gpuactors.actors._runtime._runner.batching_of", refuse)
     for call in calls:
         assert isinstance(call.exception(PATIENCE), ga.DeviceFaultError)
     monkeypatch.undo()

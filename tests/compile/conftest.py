@@ -5,11 +5,11 @@ import subprocess
 import pytest
 
 from gpuactors.actors import CompileError
+from gpuactors.services.compiler._dwarf import read_kernels, read_variables
+from gpuactors.services.compiler._signature import Image
+from gpuactors.services.compiler._source import Source
 from gpuactors.services.cuda import _compiler
 from gpuactors.services.cuda._nvrtc import PRELUDE
-from gpuactors.services.gpu._dwarf import read_kernels, read_variables
-from gpuactors.services.gpu._signature import Image
-from gpuactors.services.gpu._source import Source
 
 # Only declarations matter to the reader, so plain C++ with these names is enough.
 CUDA_NAMES = f"""

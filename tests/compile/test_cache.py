@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuactors.services.gpu import _cache
-from gpuactors.services.gpu._cache import cached
-from gpuactors.services.gpu._signature import Image
-from gpuactors.services.gpu._source import Source
+from gpuactors.services.compiler import _cache
+from gpuactors.services.compiler._cache import cached
+from gpuactors.services.compiler._signature import Image
+from gpuactors.services.compiler._source import Source
 from gpuactors.services.host._compiler import compile_source
 
 
@@ -157,7 +157,7 @@ def test_threads_share_one_build():
 
 def test_processes_that_build_at_once_leave_one_whole_entry(cache_dir):
     script = """if True:
-        from gpuactors.services.gpu._cache import Image, cached
+        from gpuactors.services.compiler._cache import Image, cached
         def build():
             print(flush=True)
             input()

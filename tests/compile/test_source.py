@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from gpuactors.actors import CompileError
-from gpuactors.services.gpu._headers import header_candidates
-from gpuactors.services.gpu._source import Source
+from gpuactors.services.compiler._headers import header_candidates
+from gpuactors.services.compiler._source import Source
 
 SAVERS = {
     "bom": lambda text: text.encode("utf-8-sig"),

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuactors.actors import CompileError
-from gpuactors.services.cuda import _census
+from gpuactors.services.cuda import _listing
 from gpuactors.services.cuda._compiler import header_dirs
 
 KERNEL = "__global__ void k(int* out) { *out = __CUDA_ARCH__; }"
@@ -61,6 +61,6 @@ def test_under_cuda_bindings_12_each_mig_instance_has_its_own_uuid(monkeypatch):
         cuDeviceGetUuid=lambda device: SimpleNamespace(bytes=bytes(16)),
         cuDeviceGetUuid_v2=lambda device: SimpleNamespace(bytes=bytes([device + 1] * 16)),
     )
-    monkeypatch.setattr(_census, "initialise", lambda: driver)
-    monkeypatch.setattr(_census, "ok", lambda answer: answer)
-    assert [gpu["uuid"][:4] for gpu in _census.ask_driver()] == ["0101", "0202"]
+    monkeypatch.setattr(_listing, "initialise", lambda: driver)
+    monkeypatch.setattr(_listing, "ok", lambda answer: answer)
+    assert [gpu["uuid"][:4] for gpu in _listing.ask_driver()] == ["0101", "0202"]

@@ -3,9 +3,9 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import ONE, SOURCE
+from gpuactors.services.compiler._source import Source
 from gpuactors.services.cuda._compiler import compile_source
-from gpuactors.services.gpu._module import read_image
-from gpuactors.services.gpu._source import Source
+from gpuactors.services.gpu._launch._module import read_image
 from support import refused
 
 PTX = """

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import gpuactors as ga
-from gpuactors.services.gpu._source import Source
+from gpuactors.services.compiler._source import Source
 from gpuactors.services.host._compiler import compile_source
 
 STORE = "__global__ void k(int* out) { *out = 1; }"

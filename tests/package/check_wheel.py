@@ -27,7 +27,7 @@ LANDMARKS = [
     *(f"gpuactors/{name}.pyi" for name in EXTENSIONS),
     "gpuactors/services/cuda/include/cstdint",
     "gpuactors/services/cuda/loop.cu",
-    "gpuactors/services/gpu/include/ga_tile.h",
+    "gpuactors/services/compiler/include/ga_tile.h",
     "gpuactors/services/host/include/cuda/std/array",
 ]
 

@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import gpuactors as ga
-from gpuactors.actors._internal import this_party
-from gpuactors.services.pool._sites import Site
+from gpuactors.actors.lowlevel import this_party
+from gpuactors.services.pool._local._dispatcher._executors import Site
 from support import PATIENCE, finish_drops, gpu_count, until
 
 

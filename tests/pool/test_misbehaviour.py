@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpuactors as ga
-from gpuactors.services.pool._local import LocalEngine
+from gpuactors.services.pool._local._dispatcher import LocalEngine
 from support import PATIENCE, run_python, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

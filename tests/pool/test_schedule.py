@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuactors.services.pool._blame import Blame
+from gpuactors.services.pool._quarantine import Blame
 from gpuactors.services.pool._schedule import Entry, Place, Schedule
 
 

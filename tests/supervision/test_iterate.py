@@ -10,7 +10,7 @@ import pytest
 from supervision.specimens import Diary, Unloadable, Worker
 
 import gpuactors as ga
-from gpuactors.actors._task import Task
+from gpuactors.actors._core._task import Task
 from gpuactors.actors.supervision import start_supervisor
 from support import PATIENCE, until
 

@@ -13,7 +13,7 @@ from supervision.specimens import Closer, Worker
 from supervision.test_processes import is_running, program
 
 import gpuactors as ga
-from gpuactors.actors.supervision import _book, dump_error, load_error
+from gpuactors.actors.supervision import _requests, dump_error, load_error
 from support import PATIENCE, finish_drops, run_python, until
 
 
@@ -71,7 +71,7 @@ def test_a_lasting_shortage_is_named(supervised, monkeypatch):
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
     worker = supervised(Worker)
-    monkeypatch.setattr("gpuactors.actors.supervision._keeper.RESTART_PATIENCE", 0.05)
+    monkeypatch.setattr("gpuactors.actors.supervision._monitor.RESTART_PATIENCE", 0.05)
     monkeypatch.setattr("gpuactors.actors.supervision._process.Launcher.start", refuse)
     worker.spawn(Worker.crash).exception()
     with pytest.raises(ga.ClosedError, match="shortage of processes or threads"):
@@ -109,7 +109,7 @@ def test_no_exception_or_result_harms_either_process(supervised):
 
 def test_if_the_keeper_dies_its_waiters_fail_and_health_says_so(supervised, monkeypatch):
     worker = supervised(Worker)
-    monkeypatch.setattr(_book.Book, "answer", lambda *_: 1 / 0)
+    monkeypatch.setattr(_requests.Book, "answer", lambda *_: 1 / 0)
     error = worker.spawn(Worker.count).exception(PATIENCE)
     assert isinstance(error, ga.ClosedError)
     assert isinstance(error.__cause__, ZeroDivisionError)

@@ -2,7 +2,7 @@
 // toolkit. Python looks each function up, for the ABI version given, with cuGetProcAddress.
 #pragma once
 
-#include "services/gpu/native/backend.h"
+#include "services/backend/backend.h"
 
 namespace ga::cuda {
 

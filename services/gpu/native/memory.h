@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "actors/native/ticket.h"
-#include "backend.h"
+#include "services/backend/backend.h"
 
 namespace ga {
 

@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-#include "services/gpu/native/backend.h"
+#include "services/backend/backend.h"
 
 namespace ga::host {
 

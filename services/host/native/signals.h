@@ -7,7 +7,7 @@
 #include <mutex>
 #include <string>
 
-#include "services/gpu/native/backend.h"
+#include "services/backend/backend.h"
 
 namespace ga::host {
 

@@ -1,0 +1,1 @@
+"""Calls, waits and callbacks. Nothing here knows of devices or services."""

@@ -1,0 +1,169 @@
+"""Failures on their way to someone.
+
+Invariant: each is raised to a waiter, raised by its sender's flush or fence, or logged.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Iterable
+
+from gpuactors._native import Failure
+
+from .. import _errors
+from . import _notifier
+from ._inspection import add_note as add_note
+from ._inspection import as_call_failure as as_call_failure
+from ._inspection import detach as detach
+from ._inspection import frames_of
+from ._inspection import name_of as name_of
+from ._inspection import text_of as text_of
+from ._inspection import traceback_of as traceback_of
+from ._waits import Party
+
+# A thread that never flushes must not gather failures for ever. They are logged either way.
+_KEPT_PER_DEVICE = 32
+
+# Those that a Call still holds. A finaliser that runs at teardown comes too late to log.
+_held: set[weakref.ref[Record]] = set()
+
+
+def error_of(failure: Failure) -> BaseException:
+    """The exception for a failure that native code made."""
+    kind, arguments = getattr(_errors, failure.type), failure.arguments
+    if kind is _errors.DeviceFaultError:
+        return _errors.DeviceFaultError(arguments[0], arguments[1], arguments[2:])
+    error: BaseException = kind(*arguments)
+    return error
+
+
+class Record:
+    """One failure, until somebody has seen it."""
+
+    __slots__ = ("__weakref__", "device", "error", "logged", "native", "what", "when")
+
+    def __init__(self, error: BaseException, what: str, device: object = None) -> None:
+        self.error: BaseException | None = error
+        self.what = what
+        self.device = device
+        self.when = time.monotonic_ns()
+        self.logged = False
+        self.native: Failure | None = None
+
+    @classmethod
+    def of_command(cls, when: int, failure: Failure) -> Record:
+        record = cls(error_of(failure), "a device command")
+        record.when, record.native = when, failure
+        return record
+
+    def observe(self) -> None:
+        self.error = None
+        if self.native is not None:
+            self.native.observe()
+
+    def report(self) -> None:
+        """Log it, unless it has been seen or logged."""
+        error = self.error
+        if error is not None and not self.logged:
+            self.logged = True
+            _notifier.log_failure(self.what, error)
+
+    def file(self, sender: Party) -> None:
+        """Keep it for the sender's next flush."""
+        kept = 0
+        for old in sender.failures.copy():
+            if old.error is None or getattr(old.device, "ended", False):
+                _discard(sender, old)
+            else:
+                kept += old.device is self.device
+        if kept < _KEPT_PER_DEVICE:
+            sender.failures.append(self)
+
+
+def _discard(sender: Party, record: Record) -> None:
+    with contextlib.suppress(ValueError):  # Another runner got there first.
+        sender.failures.remove(record)
+
+
+class Failed:
+    """How a Call holds its exception. If the Call goes unread, the failure is logged."""
+
+    __slots__ = ("error", "record", "traceback")
+
+    def __init__(self, error: BaseException, record: Record | None = None) -> None:
+        self.error = error
+        self.traceback = frames_of(error)
+        self.record = record
+        if record is not None:
+            _held.add(weakref.ref(record, _held.discard))
+
+    def take(self) -> BaseException:
+        if self.record is not None:
+            self.record.observe()
+        return self.rewound()
+
+    def rewound(self) -> BaseException:
+        # Every raise adds the waiter's frames; start each from the same place.
+        return BaseException.with_traceback(self.error, self.traceback)
+
+    def __del__(self) -> None:
+        if self.record is not None:
+            self.record.report()
+
+
+def _held_records() -> list[Record]:
+    return [record for held in _held.copy() if (record := held()) is not None]
+
+
+def any_unread() -> bool:
+    return any(record.error is not None and not record.logged for record in _held_records())
+
+
+def report_unread() -> None:
+    """At exit: queue a log for every failure that nobody has read."""
+    for record in sorted(_held_records(), key=lambda record: record.when):
+        record.report()
+
+
+def _leave_to_parent() -> None:
+    for record in _held_records():
+        record.logged = True
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+def unobserved(
+    sender: Party, device: object, commands: Iterable[Record], before: int
+) -> tuple[list[Record], Failed | None]:
+    """The sender's failures on one device, oldest first, and the first of them, to raise."""
+    calls = [record for record in sender.failures.copy() if record.device is device]
+    records = sorted((r for r in [*calls, *commands] if r.when <= before), key=lambda r: r.when)
+    for index, record in enumerate(records):
+        if (error := record.error) is not None:
+            return records[index:], Failed(error)
+    return [], None
+
+
+def claim_first(records: list[Record]) -> None:
+    """The first is about to be raised. Log the others, and let no later flush raise any."""
+    for record in records[1:]:
+        record.report()
+    for record in records:
+        record.observe()
+
+
+def raise_first(records: list[Record], first: Failed | None) -> None:
+    if first is not None:
+        for record in records[1:]:
+            record.report()
+        # So that the log is there for whoever catches this. Ctrl-C here leaves the first unseen.
+        _notifier.catch_up(1.0)
+        claim_first(records)
+        try:
+            raise first.take()
+        finally:
+            del first  # This frame is now part of the exception.

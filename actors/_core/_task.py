@@ -1,0 +1,161 @@
+"""A Python call on its way to a service, and the running of it."""
+
+from __future__ import annotations
+
+import contextvars
+import enum
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FunctionType, GeneratorType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from .._errors import CancelledError
+from ._call import Call
+from ._failures import Failed, Record, detach
+from ._functions import check_result
+from ._inspection import as_call_failure, is_for_this_thread, is_instance, name_of, type_name
+from ._waits import Party, this_party
+
+if TYPE_CHECKING:
+    from .._runtime._entry import Slot
+
+observer: Callable[[Task], AbstractContextManager[object]] | None = None
+"""While set, each user's call runs inside the context that this makes for it."""
+
+
+class Role(enum.Enum):
+    CALL = enum.auto()  # fn(service, *args, **kwargs)
+    EXCLUSIVE = enum.auto()  # fn(*args, **kwargs), with the device to itself
+    CHORE = enum.auto()  # fn(), the library's own: build, flush or close
+
+
+CALL, EXCLUSIVE, CHORE = Role
+
+
+class Task:
+    """Made by the sender; from then on, only the thread that runs it writes to it."""
+
+    __slots__ = (
+        *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
+        *("sender", "sent_at", "site", "slot", "started_at", "stays", "name", "timeout"),
+    )
+    slot: Slot
+    reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        role: Role = CALL,
+        blocking: bool = True,
+    ) -> None:
+        self.call: Call[Any] = Call()
+        self.fn = fn
+        self.name = self.call._name = fn.__qualname__ if type(fn) is FunctionType else name_of(fn)
+        self.timeout: float | None = None  # Its handle's, for the steps of a generator.
+        self.args = args
+        self.kwargs = kwargs or {}
+        self.role = role
+        self.blocking = blocking  # Whether the sender is about to wait for it.
+        self.stays = False  # Whether `send` may do that waiting, with no time-out.
+        self.cast: Callable[[Any], Any] | None = None
+        self.site: tuple[str, int] | None = None  # Where `submit` was called.
+        self.context = contextvars.copy_context()
+        self.sender = this_party()
+        self.sent_at = self.started_at = time.monotonic_ns()
+        self.outer: Task | None = None  # The call it runs inside.
+
+    def enclosing(self) -> Iterator[Task]:
+        """This task and those it runs inside, innermost first."""
+        task: Task | None = self
+        while task is not None:
+            yield task
+            task = task.outer
+
+    def run(self, me: Party) -> None:
+        """Run it on the thread that now owns its service, and settle its call."""
+        if not self.call._start():
+            return
+        try:
+            value, device_work = self.perform(me)
+            value = self.checked(value)
+        except BaseException as error:
+            if me.runner is None and is_for_this_thread(error):
+                # Ctrl-C is for the calling thread, even if that only meant to submit.
+                self.forget()
+                self.call._fail(CancelledError(f"the call was ended by {type_name(error)}"))
+                raise
+            self.fail(error)
+        else:
+            self.succeed(value, device_work, me.runner is not None and self.outer is None)
+
+    def checked(self, value: object) -> object:
+        """The call's result for what its function returned. A generator stays on the owner."""
+        if type(value) is not GeneratorType or self.role is not CALL:
+            check_result(value)
+            return value
+        if self.site is not None:
+            raise never_iterated(self.name)
+        return self.slot.adopt(self, value)
+
+    def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
+        self.outer = me.task
+        self.started_at = time.monotonic_ns()
+        try:
+            me.task = self
+            if observer is None or self.role is CHORE:
+                return self.context.run(self.slot.invoke, self)
+            with observer(self):
+                return self.context.run(self.slot.invoke, self)
+        finally:
+            me.task = self.outer
+
+    def succeed(self, value: object, device_work: Call[Any] | None, last: bool = False) -> None:
+        """`last` says that this is a runner, and that it takes its next message right after."""
+        self.forget()
+        if device_work is None:
+            self.call._settle(value, None, last)
+        else:
+            self.call._value = value
+            self.call._follow(device_work)
+
+    def fail(self, error: BaseException) -> None:
+        error = as_call_failure(error)
+        site = f", submitted at {self.site[0]}:{self.site[1]}," if self.site else ""
+        record = Record(detach(error), f"the call of {self.name} on {self.slot}{site}")
+        record.device = self.slot.device
+        self.slot.failures += self.role is CALL
+        self.forget()
+        if is_instance(error, CancelledError) and self.call._cancel_requested:
+            record.observe()  # Its sender asked for this.
+        elif self.role is not CHORE and self.reaches_flush:
+            record.file(self.sender)
+        if self.site:
+            record.report()
+        self.call._settle(None, Failed(error, record))
+
+    def forget(self) -> None:
+        # Before the waiter wakes, so that it finds the arguments' memory released.
+        self.fn, self.args, self.kwargs = _forgotten, (), {}
+
+
+def never_iterated(name: str) -> TypeError:
+    return TypeError(
+        f"{name} makes a generator, and after submit nothing would run it. Use handle.iterate."
+    )
+
+
+def _forgotten() -> None:
+    pass
+
+
+def check_cancelled() -> None:
+    """Raise CancelledError if the call that this thread is running has been asked to stop.
+
+    Outside a call it does nothing.
+    """
+    task = this_party().task
+    if task is not None and any(t.call._cancel_requested for t in task.enclosing()):
+        raise CancelledError("the call was cancelled while it ran")

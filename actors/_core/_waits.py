@@ -1,0 +1,219 @@
+"""Who waits for whom, and the blocking wait that refuses to close a cycle."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Protocol
+
+from gpuactors._native import Outcome, thread_serial
+
+from .._errors import DeadlockError
+from ._checks import LONGEST_SECONDS
+
+if TYPE_CHECKING:
+    from ._failures import Record
+    from ._task import Task
+
+# A lock can change hands while we wait for it, so a cycle can form without us moving.
+_FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
+# A search through many calls is slow, so a waiter rests this many times as long as it searched.
+_REST_PER_SEARCH = 20
+
+
+class Party:
+    """One thread. Only that thread writes to it, apart from `failures`."""
+
+    def __init__(self) -> None:
+        self.serial = thread_serial()
+        self.name = threading.current_thread().name
+        self.task: Task | None = None  # The innermost call it is running.
+        self.waiting: Outcome | None = None
+        self.runner: object = None
+        self.insider = False  # Whether it is the library's own, so that a drain lets it send.
+        self.failures: list[Record] = []  # Of calls that it sent.
+
+    def __str__(self) -> str:
+        task = self.task
+        return self.name if task is None else str(task.slot)
+
+
+class Owner(Protocol):
+    """Whatever is to settle a call.
+
+    It may also have `depends_on(call)`, the other calls that must end first, and `describe(call)`,
+    what a time-out calls it.
+    """
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        """Its own threads that must move before the call can end."""
+
+
+_local = threading.local()
+parties: weakref.WeakValueDictionary[int, Party] = weakref.WeakValueDictionary()
+
+
+def this_party() -> Party:
+    try:
+        party: Party = _local.party
+    except AttributeError:
+        party = Party()
+        parties[party.serial] = party
+        _local.party = party
+    return party
+
+
+def _forget_parent() -> None:
+    _local.__dict__.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
+def blockers(call: Outcome) -> list[Party]:
+    """The threads that must move before the call can end, through all that it depends on."""
+    found: dict[Party | None, None] = {}
+    seen, heads = {call}, [call]
+    while heads:
+        head = heads.pop()
+        if (owner := head._owner) is None or head._issued:
+            continue
+        found.update(dict.fromkeys(owner.blockers(head)))
+        if (depends_on := getattr(owner, "depends_on", None)) is not None:
+            for other in depends_on(head):
+                if other not in seen:
+                    seen.add(other)
+                    heads.append(other)
+    return [party for party in found if party is not None]
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    """The timeout as a float that any wait takes."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, float | int | numbers.Real):
+        raise TypeError(f"a timeout is None or a number of seconds, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
+    try:
+        return min(float(timeout), LONGEST_SECONDS)
+    except OverflowError:
+        return LONGEST_SECONDS
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    checked = check_timeout(timeout)
+    return None if checked is None else time.monotonic() + checked
+
+
+def time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+
+def wait(call: Outcome, timeout: float | None) -> bool:
+    """Block until the call ends, and say whether it did. Ctrl-C interrupts it."""
+    me = this_party()
+    if timeout is not None:
+        timeout = check_timeout(max(timeout, 0))
+    if me.task is None and not me.insider:
+        return call._wait(timeout)  # Nobody can be waiting for this thread.
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    outer, recheck = me.waiting, _FIRST_RECHECK
+    try:
+        me.waiting = call
+        while True:
+            began = time.thread_time()
+            if deadline > time.monotonic() and (cycle := _find_cycle(me)):
+                me.waiting = None  # So that the others in the cycle see it broken.
+                raise DeadlockError(_describe(cycle))
+            left = deadline - time.monotonic()
+            rest = max(recheck, (time.thread_time() - began) * _REST_PER_SEARCH)
+            if call._wait(min(left, rest)):
+                return True
+            if left <= rest:
+                return False
+            recheck = min(recheck * 4, LONGEST_RECHECK)
+    finally:
+        me.waiting = outer
+
+
+def wait_in_line(request: Outcome, timeout: float | None) -> bool:
+    """Wait for a fair lock.
+
+    A thread that is in no call still holds up those behind it, so it can be part of a cycle. It is
+    never the one at fault, though, and leaves the error to the others.
+    """
+    me = this_party()
+    if me.task is not None:
+        return wait(request, timeout)
+    outer = me.waiting
+    try:
+        me.waiting = request
+        return request._wait(timeout)
+    finally:
+        me.waiting = outer
+
+
+def refuse_cycle(call: Outcome) -> float:
+    """Raise if the call cannot end before this thread moves, for an event loop inside a call.
+
+    The wait shows only during this look. At other times another of the loop's tasks may hold a
+    lock that it is about to give back, and whoever waited for that would see a cycle.
+
+    Returns how long to wait before looking again.
+    """
+    me = this_party()
+    outer, began = me.waiting, time.thread_time()
+    try:
+        me.waiting = call
+        cycle = None if call._done() else _find_cycle(me)
+    finally:
+        me.waiting = outer
+    if cycle:
+        raise DeadlockError(_describe(cycle))
+    return max(LONGEST_RECHECK, (time.thread_time() - began) * _REST_PER_SEARCH)
+
+
+def _find_cycle(me: Party) -> list[Party] | None:
+    seen = {me}
+    paths: list[list[tuple[Party, Outcome]]] = [[]]
+    heads = [me]
+    while heads:
+        party, path = heads.pop(), paths.pop()
+        if (call := party.waiting) is None:
+            continue
+        path = [*path, (party, call)]
+        for blocker in blockers(call):
+            if blocker is me and _still_holds(path):
+                return [member for member, _ in path]
+            if blocker not in seen:
+                seen.add(blocker)
+                heads.append(blocker)
+                paths.append(path)
+    return None
+
+
+def _still_holds(path: list[tuple[Party, Outcome]]) -> bool:
+    # The others moved while we walked. Read backwards from this thread, which stands still, each
+    # link that holds pins the one before it.
+    blocker = path[0][0]
+    for party, call in reversed(path):
+        if party.waiting is not call or blocker not in blockers(call):
+            return False
+        blocker = party
+    return True
+
+
+def _describe(cycle: list[Party]) -> str:
+    if len(cycle) == 1:
+        return (
+            f"{cycle[0]} waits for a call that is queued behind it on the same thread. "
+            "Return the Call instead, or use submit_blocking, which runs inline."
+        )
+    chain = " -> ".join(map(str, [*cycle, cycle[0]]))
+    return f"these wait for each other: {chain}. Make one of them submit or spawn, and not wait."

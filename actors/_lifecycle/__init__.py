@@ -1,0 +1,1 @@
+"""Shutting devices down: on request, on a signal and at exit."""

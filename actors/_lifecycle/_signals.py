@@ -1,0 +1,184 @@
+"""Ending the process in good order, from a signal or from a hook.
+
+The main thread may be in the middle of an accepted call, or waiting for results, so it is left to
+carry on. A watchdog thread drains, and only then moves the main thread along, by steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from gpuactors import _native
+
+from .._core import _notifier
+from .._core._inspection import ENDS_PROCESS, text_of
+from .._errors import ClosedError, DeviceFaultError
+from . import _exit
+from ._exit import Hush, comes_true
+
+_SIGNALS = signal.SIGTERM, signal.SIGINT
+# How long the program gets to take each step by itself once the devices have drained.
+_GRACE = 1.0
+
+_displaced: dict[int, Any] = {}  # The handlers that ours replaced.
+_status: list[int] = []  # The first one counts.
+_evictions: list[bool] = []  # One for each SystemExit that the handler is to raise.
+
+
+def drain_on_signals() -> None:
+    """Make SIGTERM and SIGINT drain every device, then exit with status 128 + the signal.
+
+    Sends from outside raise ClosedError from the signal on, and accepted calls finish, until
+    GPUACTORS_EXIT_TIMEOUT. If the main thread has not returned a second later, SystemExit is
+    raised in it. A second signal ends the process at once.
+
+    Call it from the main thread. A forked child gets the earlier handlers back.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("only the main thread can set signal handlers; call this from there")
+    if not _displaced:
+        _notifier.start_thread(lambda: _see_out(128 + _native.await_signal()), "watchdog")
+    for number in _SIGNALS:
+        _displaced.setdefault(number, signal.signal(number, _on_signal))
+        _native.trap_signal(number)
+
+
+def exit_if_asked(hook: Callable[[DeviceFaultError], object], fault: DeviceFaultError) -> None:
+    """Run a hook. Off the main thread, its `sys.exit` would otherwise end nothing."""
+    try:
+        hook(fault)
+    except SystemExit as request:
+        status = request.code or 0
+        if not isinstance(status, int):
+            with contextlib.suppress(Exception):
+                print(text_of(status), file=sys.stderr)
+            status = 1
+        _begin(status)
+        try:
+            _notifier.start_thread(lambda: _see_out(status), "watchdog")
+        except ClosedError:
+            _see_out(status)
+        if not _notifier.is_current():
+            vars(request)[ENDS_PROCESS] = True
+            raise
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    if not _status:
+        # Saving and restoring this handler, as some libraries do, drops the native one.
+        for trapped in _SIGNALS:
+            if signal.getsignal(trapped) is _on_signal:
+                _native.trap_signal(trapped)
+        _native.note_signal(number)
+    _begin(128 + number)
+    if _evictions and _evictions.pop() and (not _main_has_returned() or _is_joining(frame)):
+        _raise_exit()
+
+
+def _raise_exit() -> None:
+    trio = sys.modules.get("trio")
+    if trio and trio.lowlevel.in_trio_run() and trio.lowlevel.currently_ki_protected():
+        # Trio's own code does not survive an exception; cancel the main task instead.
+        def cancel() -> None:
+            trio.lowlevel.current_root_task().child_nurseries[-1].cancel_scope.cancel()
+
+        with contextlib.suppress(trio.RunFinishedError):
+            trio.lowlevel.current_trio_token().run_sync_soon(cancel)
+    else:
+        request = SystemExit(_status[0])
+        vars(request)[ENDS_PROCESS] = True
+        raise request
+
+
+def _is_our_doing(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_our_doing, error.exceptions))
+    cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
+    return isinstance(error, (ClosedError, SystemExit, cancelled))
+
+
+def _begin(status: int) -> None:
+    """Safe to repeat, and inside a signal handler."""
+    _status.append(status)
+    _native.force_exit_status(_status[0])
+    if not isinstance(sys.excepthook, Hush):
+        sys.excepthook = Hush(sys.excepthook, lambda _, error, __: _is_our_doing(error))
+        sys.unraisablehook = Hush(sys.unraisablehook, lambda info: info.exc_type is SystemExit)
+        threading.excepthook = Hush(threading.excepthook, lambda i: _is_our_doing(i.exc_value))
+    if _exit.in_multiprocessing_child():  # It leaves by os._exit, with a status of its own.
+        sys.modules["multiprocessing.util"].Finalize(None, _leave, exitpriority=-sys.maxsize)
+    _exit.stop_intake()
+
+
+def _see_out(status: int) -> NoReturn:
+    def has_company() -> bool:
+        main = threading.main_thread()
+        return any(not t.daemon and t is not main for t in threading.enumerate())
+
+    try:
+        _begin(status)
+        deadline = time.monotonic() + _exit.exit_timeout()
+        _exit.drain_everything()
+        if not comes_true(_main_has_returned, _GRACE):
+            if not _evict():
+                _leave()
+            comes_true(_main_has_returned, max(deadline - time.monotonic(), _GRACE))
+        if _main_has_returned():
+            if not comes_true(lambda: not has_company(), _GRACE) and not _evict():
+                _leave()
+            # The atexit handlers are running, and the process normally ends during this wait.
+            comes_true(lambda: False, max(deadline - time.monotonic(), _GRACE))
+    finally:
+        _leave()
+
+
+def _evict() -> bool:
+    """Raise SystemExit in the main thread, if a handler of ours can be made to run there."""
+    for number in _SIGNALS:
+        if signal.getsignal(number) is _on_signal:
+            _evictions.append(True)
+            _native.expect_own_signal()
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+            return True
+    return False
+
+
+def _main_has_returned() -> bool:
+    # Asking the thread whether it is alive takes a lock that its own exit asserts to be free.
+    return bool(vars(threading).get("_SHUTTING_DOWN"))
+
+
+def _is_joining(frame: FrameType | None) -> bool:
+    """Whether the main thread is waiting for the others, as against running atexit handlers."""
+    while frame is not None:
+        if frame.f_code.co_name == "_shutdown" and frame.f_globals is vars(threading):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _leave() -> NoReturn:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(_status[0])
+
+
+def _forget_parent() -> None:
+    for number, handler in _displaced.items():
+        if signal.getsignal(number) is _on_signal:
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    _displaced.clear()
+    _status.clear()
+    _evictions.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,1 @@
+"""A device's services, and the threads and locks that run their calls."""

@@ -1,0 +1,350 @@
+"""One registered service: its instance and its life, whatever the kind of handle."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from gpuactors._native import Outcome, Port
+
+from .._core import _loops, _notifier
+from .._core._call import Call, forked
+from .._core._functions import check_result
+from .._core._iteration import Iteration
+from .._core._task import CALL, CHORE, Task
+from .._core._waits import Party, this_party
+from .._errors import ClosedError, DeadlockError, DeviceFaultError
+from .._ids import ServiceId
+from .._service import DeviceService, Stage
+from .._target import HandleStats, Target
+from . import _redefined
+from ._generators import ServiceGenerator
+from ._runner import ACCEPTED, Runner
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+OPEN, DRAINING, CLOSING, CLOSED = range(4)
+
+
+class Slot(Target, abc.ABC):
+    """Only the service's owner touches the instance and the counters; anyone may read them."""
+
+    runner: Runner
+
+    def __init__(self, device: Device, service_id: ServiceId) -> None:
+        self.device = device
+        self.service_id = service_id
+        self.kind = device.kind
+        self.stage = Stage(getattr(service_id.service_type, "stage", Stage.DOWNSTREAM))
+        self.port = Port()
+        self.instance: Any = None
+        self.args: tuple[Any, ...] | None = None  # Those it was built with.
+        self.built = False
+        self.builder: Party | None = None  # Whose request ran the constructor.
+        self.closes_at_exit = True
+        self.skips_close = False
+        self.closed: Call[None] = Call(self)
+        self.closed._start()
+        self.closed._name, self.closed._place = "close", service_id
+        self.calls = self.failures = self._waited = self._ran = 0
+        self._utilities: object = None
+        self._building = False
+        self._plain = True  # Whether calls need no wrapping.
+        self._close_begun = False
+        # Not a stack: an upstream service's `exclusive` runs beside its calls.
+        self._running: dict[Task, None] = {}
+        # The names and starts of calls that have returned, with their device work; oldest first.
+        self._on_device: collections.deque[tuple[str, int, Outcome]] = collections.deque()
+        self._close_queued = False
+        self.generators: dict[ServiceGenerator, None] = {}  # Those that have begun and not ended.
+        self.handles = _redefined.handle_set_for(service_id.service_type)
+
+    def __str__(self) -> str:
+        return str(self.service_id)
+
+    # What the kinds do differently.
+
+    @abc.abstractmethod
+    def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
+        """Queue a native command, or have `inline` issue it on this thread."""
+
+    @abc.abstractmethod
+    def runs_inline(self, task: Task) -> bool:
+        """Whether the task's sender already owns the service, so that it must not queue."""
+
+    # Sending.
+
+    def blockers(self, call: Outcome) -> tuple[Party | None]:
+        return (self.runner.party,)
+
+    def reach(self, me: Party) -> int:
+        """The last state of the port in which this thread is still let in."""
+        if me.task is None:
+            return DRAINING if me.insider else OPEN
+        return CLOSING if any(task.slot is self for task in me.task.enclosing()) else DRAINING
+
+    def admits(self, me: Party) -> bool:
+        alarm = self.device.alarm
+        return not (alarm._inherited or alarm._done() or self.port.state > self.reach(me))
+
+    def admit(self, me: Party) -> None:
+        """Raise unless this thread may send."""
+        if not self.admits(me):
+            raise self.refusal()
+
+    def refusal(self) -> BaseException:
+        if self.device.alarm._inherited:
+            return forked(self)
+        if self.port.state < CLOSING and (fault := self.device.fault) is not None:
+            return fault
+        return ClosedError(f"{self} {self.device.why_closed}")
+
+    def post(
+        self,
+        call: Outcome,
+        task: Task | None,
+        me: Party,
+        to: Runner | None = None,
+        *,
+        bounded: bool = True,
+    ) -> Outcome | None:
+        """Queue a message. Returns its admission if it must wait for room."""
+        runner = me.runner
+        privileged = runner.device is self.device if isinstance(runner, Runner) else me.insider
+        if privileged and runner is None and _notifier.is_current():
+            (to or self.runner).throttle()
+        bounded = bounded and not privileged and (task is None or task.role is not CHORE)
+        verdict = (to or self.runner).post(call, task, self.port, self.reach(me), bounded)
+        if verdict == ACCEPTED:
+            return None
+        if isinstance(verdict, int):
+            raise self.refusal()
+        return verdict
+
+    def post_essential(self, task: Task) -> bool:
+        """Queue a chore that must run even after a fault. False if the runner has ended."""
+        task.slot = self
+        return self.runner.post(task.call, task, self.port, CLOSED, False) == ACCEPTED
+
+    def source(self, task: Task) -> ServiceGenerator:
+        return ServiceGenerator(self, task)
+
+    def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
+        return Iteration(self.source(task), timeout)
+
+    async def run(self, task: Task, timeout: float | None) -> None:
+        task.slot = self
+        if self.runs_inline(task):
+            self.send(task, timeout)
+            return
+        admission = self.post(task.call, task, task.sender)
+        try:
+            ended = await _loops.wait(task.call, timeout)
+        finally:
+            if admission is not None and not admission._done():
+                self.runner.mailbox.withdraw(admission)
+        if not ended:
+            raise TimeoutError(f"{self} did not answer {task.name} within {timeout:g} s")
+
+    def chore(self, fn: Callable[[], object], timeout: float | None, name: str = "") -> Any:
+        """Run the library's own function on the owner, in its turn, and wait for it."""
+        task = Task(fn, role=CHORE)
+        self.send(task, timeout)
+        return self.await_chore(task, timeout, name or task.name)
+
+    def await_chore(self, task: Task, timeout: float | None, name: str) -> Any:
+        task.call._name, task.call._place = name, self
+        try:
+            return task.call.result(timeout)
+        finally:
+            # Chores pass a full mailbox, so those that nobody waits for must not gather there.
+            if timeout is not None and task.call._cancel():
+                self.runner.mailbox.remove(task.call)
+
+    def raise_unobserved(self) -> None:
+        self.device.raise_unobserved(this_party())
+
+    # On the owner.
+
+    def invoke(self, task: Task) -> tuple[Any, Call[Any] | None]:
+        if task.role is CHORE:
+            return task.fn(), None
+        if self.device.alarm._done() or self.closed._done():
+            raise self.device.fault or self.refusal()
+        try:
+            self._running[task] = None
+            if task.role is not CALL:
+                self.device.quiesce()
+                return task.fn(*task.args, **task.kwargs), None
+            if self._plain and task.cast is None:
+                return task.fn(self.instance, *task.args, **task.kwargs), None
+            work = functools.partial(self._wrapped, task.fn, task.cast, task.args, task.kwargs)
+            value, device_work = self._through_service(work)
+            if device_work is not None:  # While it is in `_running`, so that `stats` has no gap.
+                self._note_device_work(task, device_work)
+            return value, device_work
+        finally:
+            self._running.pop(task, None)
+            self.calls += 1
+            self._waited += task.started_at - task.sent_at
+            self._ran += time.monotonic_ns() - task.started_at
+
+    def run_as_call(self, fn: Callable[[Any], Any]) -> tuple[Any, Call[Any] | None]:
+        """Run `fn(service)` inside the service's hooks, even after a fault."""
+        return self._through_service(functools.partial(self._wrapped, fn, None, (), {}))
+
+    def adopt(self, task: Task, generator: Iterator[Any]) -> Iteration[Any]:
+        """An iterator that keeps on the owner a generator that a call has returned."""
+        return Iteration(ServiceGenerator(self, task, generator), task.timeout)
+
+    def _note_device_work(self, task: Task, work: Outcome) -> None:
+        calls = self._on_device
+        while calls and calls[0][2]._done():
+            calls.popleft()
+        calls.append((task.name, task.started_at, work))
+
+    def _wrapped(self, fn: Any, cast: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        service = self.instance
+        with getattr(service, "around_call", contextlib.nullcontext)():
+            return fn(service if cast is None else cast(service), *args, **kwargs)
+
+    def _through_service(self, work: Callable[[], Any]) -> tuple[Any, Call[Any] | None]:
+        if isinstance(self.instance, DeviceService):
+            return self.instance._invoke(work)
+        return work(), None
+
+    def build(self, make: Callable[[], object], args: tuple[Any, ...] | None) -> bool:
+        """Make the instance unless that has been done, and say whether this call did it."""
+        if self.built:
+            return False
+        if self._building:
+            raise DeadlockError(f"the constructor of {self} asks for a handle to itself")
+        if self.port.state >= CLOSING:
+            raise self.refusal()
+        try:
+            self._building = True
+            self.builder = getattr(this_party().task, "sender", None)
+            self.instance = make()
+            self._utilities = getattr(self.instance, "utilities", lambda: None)()
+            self._plain = all(
+                getattr(type(self.instance), hook, default) is default
+                for hook in ("around_call", "_invoke")
+                for default in [getattr(DeviceService, hook)]
+            )
+            self.args = args
+            self.device.enrol(self)
+            self.built = True
+        except BaseException:
+            self.port.advance(CLOSING)
+            self.finish()
+            raise
+        finally:
+            self._building = False
+        return True
+
+    def begin_close(self) -> Call[None]:
+        if self.closed._inherited:
+            raise forked(self)
+        self.port.advance(CLOSING)
+        if not self.closed._done() and not self._close_queued:
+            try:
+                self.runner.start()
+            except ClosedError:
+                self.finish()  # It never had a thread, so it was never built.
+                return self.closed
+            self._queue_close()
+        return self.closed
+
+    def _queue_close(self) -> None:
+        self.post_essential(Task(self._close_in_turn, role=CHORE, blocking=False))
+        self._close_queued = True
+
+    def resume_close(self) -> None:
+        """Queue the close again, if there was one, since the runner may have lost it."""
+        if self.port.state == CLOSING:
+            self._queue_close()
+
+    def _close_in_turn(self) -> None:
+        if self.runner.mailbox.holds(self.port) and not self.device.ended:
+            self._queue_close()  # Its last calls sent more; go behind those.
+        else:
+            self.finish()
+
+    def finish(self) -> None:
+        """Run the service's `close`, once, and leave the registry. Repeating it is harmless."""
+        failure = None
+        try:
+            while self.generators:
+                self.generators.popitem()[0].finish()
+            begun, self._close_begun = self._close_begun, True
+            close = getattr(self.instance, "close", None)
+            if close is not None and not begun and not self.skips_close:
+                value, device_work = self._through_service(close)
+                check_result(value)
+                if device_work is not None:
+                    device_work.exception()
+        except BaseException as error:
+            failure = error
+        self.port.advance(CLOSED)
+        self.instance = self.args = None
+        self._on_device.clear()
+        self.device.remove(self)
+        _redefined.forget(self)
+        if failure is None:
+            self.closed._resolve(None)
+        else:
+            self.closed._fail(failure, f"closing {self}")
+
+    # Read without queueing.
+
+    @property
+    def utilities(self) -> Any:
+        return self._utilities
+
+    def close_at_exit(self, enabled: bool) -> None:
+        self.closes_at_exit = enabled
+
+    def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None:
+        if self.closed._inherited:
+            raise forked(self)
+        self.device.on_fault(hook)
+
+    def is_in_use(self) -> bool:
+        # In the order that work moves, so that none slips by.
+        return bool(
+            self.handles or self.runner.mailbox.holds(self.port) or self._running or self.generators
+        )
+
+    def _oldest_running(self) -> tuple[str | None, int]:
+        task = next(reversed(self._running.copy()), None)
+        for name, started_at, work in self._on_device.copy():
+            if not work._done():
+                return name, started_at
+        return (None, 0) if task is None else (task.name, task.started_at)
+
+    def pending(self) -> int:
+        return self.runner.pending()
+
+    def stats(self) -> HandleStats:
+        if self.closed._inherited:
+            raise forked(self)
+        (running, started_at), fault = self._oldest_running(), self.device.fault
+        closed = self.port.state == CLOSED or self.device.ended
+        state = "healthy" if self.port.state == OPEN else "closing"
+        return HandleStats(
+            health="closed" if closed else "faulted" if fault else state,  # type: ignore[arg-type]
+            fault=fault,
+            pending=self.pending(),
+            running=running,
+            running_for=0.0 if running is None else (time.monotonic_ns() - started_at) / 1e9,
+            calls=self.calls,
+            failures=self.failures,
+            wait_time=self._waited / 1e9,
+            run_time=self._ran / 1e9,
+        )

@@ -1,0 +1,67 @@
+"""Closing services whose class `__main__` has defined again, as re-running a notebook cell does.
+
+The registry keeps a service for the next handle to its class. Once the class's name means another
+class and no handle is left, that next handle will not come.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING
+
+from .._core import _notifier
+from .._core._inspection import is_instance
+
+if TYPE_CHECKING:
+    from ._entry import Slot
+
+_watched: dict[Slot, None] = {}
+os.register_at_fork(after_in_child=_watched.clear)
+
+
+def note_handle(slot: Slot, handle: object) -> None:
+    if (handles := slot.handles) is not None:
+        handles.add(handle)
+        if slot not in _watched:
+            _watched[slot] = None
+            _notifier.poll(close_unused)
+
+
+def forget(slot: Slot) -> None:
+    _watched.pop(slot, None)
+
+
+def handle_set_for(service: type) -> weakref.WeakSet[object] | None:
+    """None unless `__main__` has the class under its own name. A factory's classes it has not."""
+    return weakref.WeakSet() if _now_named_as(service) is service else None
+
+
+def close_unused() -> bool:
+    """Begin to close those that nothing can reach. Says whether any are left to watch."""
+    for slot in _watched.copy():
+        if slot.closed._done() or slot.device.draining:
+            _watched.pop(slot, None)
+        elif not slot.is_in_use() and _is_redefined(slot.service_id.service_type):
+            _watched.pop(slot, None)
+            slot.begin_close()
+    return bool(_watched)
+
+
+def _is_redefined(service: type) -> bool:
+    successor = _now_named_as(service)
+    return (
+        is_instance(successor, type)
+        and successor is not service
+        and successor.__qualname__ == service.__qualname__
+    )
+
+
+def _now_named_as(service: type) -> object:
+    if service.__module__ != "__main__":
+        return None
+    found: object = sys.modules.get("__main__")
+    for name in service.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found

@@ -1,0 +1,169 @@
+"""A mailbox and the thread that serves it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from gpuactors._native import Failure, Mailbox, Outcome, Port
+
+from .._core import _notifier, _waits
+from .._core._failures import error_of
+from .._core._inspection import detach, text_of, type_name
+from .._core._task import CALL, CHORE, Task
+from .._core._waits import Party, this_party
+from .._errors import DeadlockError, OverloadedError
+from ._batching import Batches, batching_of
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+ACCEPTED, FULL, REFUSED, FAULTED = range(4)
+_EVEN_AFTER_A_FAULT = 3  # The reach of a close: the last state that a port has.
+
+# Free-threaded Python leaves an object's release to the thread that made it. An idle runner must
+# therefore stir, or the results and failures that it has handed out would never be freed.
+_FREE_THREADED = "t" in sys.abiflags
+_STIR_NANOS = 200_000_000
+_CALLBACK_ALLOWANCE = 4096  # Messages past max_pending.
+_THROTTLE_SECONDS = 0.002
+
+
+class Runner:
+    """On the channel kind, a stage's owner. On the lock kinds, the helper of async callers."""
+
+    def __init__(self, device: Device, name: str, run: Callable[[Task, Party], None]) -> None:
+        self.device = device
+        self.name = f"{device.id} {name}"
+        self.mailbox = Mailbox(device.max_pending, device.alarm)
+        self.party: Party | None = None
+        self.run = run
+        self._batches = Batches()
+        self._started = False
+
+    def start(self) -> None:
+        # No lock: racing or interrupted starters may start two threads, and the mailbox takes one.
+        if not self._started:
+            self.device.adopt(_notifier.start_thread(self._serve, self.name))
+            self._started = True
+        if self.device.ended:  # Its end may not have seen this runner.
+            self.mailbox.close()
+
+    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+        return (self.party,)
+
+    def post(
+        self, call: Outcome, task: Task | None, port: Port, reach: int, bounded: bool
+    ) -> int | Outcome:
+        """Queue a message. On a full mailbox it waits in line, and its admission is returned."""
+        call._owner = self
+        verdict = self.mailbox.post(call, task, port, reach, bounded, None)
+        if verdict != FULL:
+            return verdict
+        if self.device.on_full == "raise":
+            raise OverloadedError(
+                f"{self.name} has {self.device.max_pending} messages waiting. "
+                "Send less, or raise max_pending."
+            )
+        admission = Outcome(self)
+        verdict = self.mailbox.post(call, task, port, reach, True, admission)
+        return admission if verdict == FULL else verdict
+
+    def throttle(self) -> None:
+        """Hold back a done-callback that has sent far past the limit, unless that would deadlock.
+
+        Callbacks pass a full mailbox, since all the others wait while one does.
+        """
+        limit = self.device.max_pending
+        if self.mailbox.size() > limit + _CALLBACK_ALLOWANCE:
+            with contextlib.suppress(DeadlockError):
+                while self.mailbox.size() > limit + _CALLBACK_ALLOWANCE // 2:
+                    _waits.wait(Outcome(self), _THROTTLE_SECONDS)
+
+    def await_room(
+        self, admission: Outcome, timeout: float | None, what: str = "a command"
+    ) -> None:
+        try:
+            _waits.wait(admission, timeout)
+        finally:
+            withdrawn = not admission._done() and self.mailbox.withdraw(admission)
+        if withdrawn:
+            raise TimeoutError(
+                f"{self.name} had no room for {what} within {timeout:g} s; nothing was sent"
+            )
+        if (failure := admission._failure) is not None:
+            raise error_of(failure)
+
+    def nudge(self) -> None:
+        """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
+        if tasks := self._batches.tasks():
+            task = Task(_nothing, role=CHORE)
+            task.slot = tasks[0].slot
+            self.mailbox.post(task.call, task, Port(), _EVEN_AFTER_A_FAULT, False, None)
+
+    def pending(self) -> int:
+        return self.mailbox.size() + len(self._batches.tasks())
+
+    def idle_mark(self) -> int:
+        mark = self.mailbox.idle_mark()
+        return -1 if self._batches.gathering else mark
+
+    def fail_pending(self, failure: Failure) -> None:
+        self.mailbox.fail_pending(failure)
+        for task in self._batches.tasks():
+            task.call._reject(failure)
+
+    def _serve(self) -> None:
+        if not self.mailbox.claim():
+            return
+        me = self.party = this_party()
+        me.runner, me.insider = self, True
+        while True:
+            try:
+                return self._run_messages(me)
+            except BaseException as error:
+                self._break_down(error, me)
+
+    def _break_down(self, error: BaseException, me: Party) -> None:
+        """An error came between calls, so one may be lost. Fail all, and stay for the closes."""
+        cause = f"{type_name(error)}: {text_of(error)}"
+        message = f"the thread of {self.name} failed ({cause}). Shut {self.device.id} down."
+        failure = Failure("DeviceFaultError", [message, cause])
+        me.task = me.waiting = None
+        self.device.alarm._reject(failure)
+        self.mailbox.fail_taken(failure)
+        self._batches.abandon(failure)
+        _notifier.log_failure(f"the thread of {self.name}", detach(error))
+        for slot in self.device.closing_order():
+            if slot.runner is self:
+                slot.resume_close()
+
+    def _run_messages(self, me: Party) -> None:
+        mailbox, batches, alarm = self.mailbox, self._batches, self.device.alarm
+        # A call may fork and return. The child must not go on to run its parent's queue.
+        while not alarm._inherited:
+            if batches.gathering:
+                task = mailbox.take(0 if self.device.draining else batches.next_due())
+            else:
+                stir = time.monotonic_ns() + _STIR_NANOS if _FREE_THREADED else None
+                if (task := mailbox.take(stir)) is None:
+                    if stir is None or time.monotonic_ns() < stir:
+                        self.device.runner_ended(self, me)
+                        return
+                    _notifier.defer(_nothing)
+            if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
+                batches.add(task, batching, me)
+            else:
+                if batches.gathering:
+                    overtakes = not self.device.draining and (task is None or task.role is CALL)
+                    batches.run_due(me, time.monotonic_ns() if overtakes else float("inf"))
+                if task is not None:
+                    self.run(task, me)
+            del task
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,135 @@
+"""The parent's end of the socket to one child, and the requests that cross it."""
+
+from __future__ import annotations
+
+import collections
+import errno
+import math
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from gpuactors._native import Outcome
+
+from .._core._call import Call
+from .._core._waits import Party
+from ._direct_reply import Express
+from ._status import Ledger, Line
+from ._wire import DONT_WAIT, Descriptor, Packet, Parcel
+
+_TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
+
+
+class Request(Call[Any]):
+    """A call for the child. Its sender fills it in; once it is posted, only the keeper writes.
+
+    Attributes:
+        line: Its line of the ledger, until it is answered for good.
+        parcel: What to send, until then too.
+        admission: Ends when there is room for it, if it had to wait for any. Only then is it sent.
+        gathers_for: How long it may wait for the rest of its batch.
+        on_cancel: Told when it has been cancelled before it started.
+        timeout: Its handle's, for the items of a generator that it returns.
+        deaths: How many children died while unpickling it.
+        lost: Whether it failed because its child was lost.
+    """
+
+    __slots__ = (
+        *("admission", "deaths", "limit", "line", "lost", "name", "op", "parcel", "sender"),
+        *("gathers_for", "on_cancel", "sent_at", "serial", "site", "timeout"),
+    )
+    op: int
+    serial: int
+    line: Line | None
+    parcel: Parcel | None
+    name: str
+    limit: float
+    sent_at: float
+    sender: Party | None
+    site: tuple[str, int] | None
+    admission: Outcome | None
+    deaths: int
+    lost: bool
+    gathers_for: float
+    timeout: float | None
+    on_cancel: Callable[[Request], None] | None
+
+    @classmethod
+    def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Self:
+        request = cls()
+        request.op, request.parcel, request.name, request.limit = op, parcel, name, limit
+        request.line = request.sender = request.site = request.admission = request.on_cancel = None
+        request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
+        request.sent_at, request.timeout = time.monotonic(), None
+        return request
+
+    @property
+    def awaits_room(self) -> bool:
+        return self.admission is not None and not self.admission._done()
+
+    def take_item(self, packet: Packet) -> None:
+        raise TypeError(f"{self.name} is not a generator's request, and has no items")
+
+    def cancel(self) -> bool:
+        if self._inherited:
+            return False
+        line, tell = self.line, self.on_cancel
+        if line is not None and line.cancel() and self._cancel() and tell is not None:
+            tell(self)
+        return self._never_started()
+
+
+class Link:
+    """Senders hold no lock, so neither Ctrl-C nor a signal handler can block the keeper.
+
+    The price is that a request may be sent twice, which the child notices. The descriptors close
+    with the last reference, so a sender that still has an old link writes to a dead socket.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.backlog: collections.deque[Request] = collections.deque()
+        """Unsent, oldest first. Only the keeper removes one, and only after sending it."""
+        self.bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        self.express = Express()
+        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        for end in self.socket, self.far_end:
+            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+
+    def __del__(self) -> None:
+        if hasattr(self, "socket"):
+            self.socket.close()
+            self.far_end.close()
+
+    def ring(self) -> None:
+        """Wake the keeper."""
+        os.eventfd_write(self.bell.fd, 1)
+
+    def post(self, request: Request) -> None:
+        """Send now if that keeps the order and needs no wait, or leave it to the keeper."""
+        try:
+            if not self.backlog and self.transmit(request):
+                return
+        except OSError:
+            pass  # The keeper will meet it too, and fail the call.
+        self.defer(request)
+
+    def defer(self, request: Request) -> None:
+        self.backlog.append(request)
+        self.ring()
+
+    def transmit(self, request: Request) -> bool:
+        """Say whether it went, or no longer needs to."""
+        line, parcel = request.line, request.parcel
+        if parcel is None or (line is None and request.serial):
+            return True
+        try:
+            index = 0 if line is None else line.index
+            parcel.send(self.socket, request.op, request.serial, index, DONT_WAIT)
+        except OSError as error:
+            if error.errno in _TRY_LATER:
+                return False
+            raise
+        return True

@@ -1,0 +1,256 @@
+"""The parent's record of accepted requests: how many wait, which is overdue, and how each ends."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import threading
+import time
+
+from .._core._failures import Failed, Record, detach
+from .._core._inspection import add_note, as_call_failure, is_instance
+from .._errors import CancelledError
+from .._ids import ServiceId
+from ._codec import unpack
+from ._connection import Link, Request
+from ._remote import unpack_error
+from ._status import FINISHED, LOADING, RUNNING, Ledger
+from ._wire import EMPTY, Op, Packet
+
+USERS_OPS = Op.CALL, Op.EXPRESS, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
+# Checking this often spares the sender of a call with a longer limit from waking the keeper.
+_LONGEST_UNCHECKED = 0.5
+# A tiny limit must not keep the keeper checking while its call is only queued.
+_SHORTEST_UNCHECKED = 0.005
+# However small its limit, a call gets this long to reach an idle child and be loaded there.
+_LEAST_TIME_TO_START = 1.0
+
+
+class Book:
+    """Any thread may enter a request or read. The keeper ends them, apart from express ones.
+
+    Attributes:
+        open: Requests that a child has yet to answer, in the order they were accepted.
+        queue: Those among them whose senders still wait for room. They have not been sent.
+        cancelled: Those that will never start, and whose arguments are still held.
+        next_check: No call can pass its limit before this time.
+        check_now: Set by whoever enters a request that can.
+    """
+
+    def __init__(self, service_id: ServiceId, max_pending: int, threads: int) -> None:
+        self.cancelled: collections.deque[Request] = collections.deque()
+        self.open: dict[int, Request] = {}
+        self.queue: dict[int, Request] = {}
+        self.next_check = math.inf
+        self.check_now = False
+        self.calls = self.failures = self.successes = 0
+        self.waited = self.ran = 0.0
+        self._service_id = service_id
+        self._max_pending = max_pending
+        self._threads = threads
+        self._stall: tuple[object, float] = None, 0.0  # What stood still, and since when.
+        self._serials = itertools.count(1)
+        self._last_run = 0
+        self._last_success = math.inf, 0.0  # When it started and ended.
+
+    def number(self, request: Request, ledger: Ledger) -> None:
+        # In this order, so that the serials on any one line only grow.
+        request.line = ledger.lease()
+        request.serial = next(self._serials)
+
+    def requests(self) -> list[Request]:
+        return list(self.open.copy().values())
+
+    def pending(self, ledger: Ledger) -> int:
+        return max(len(self.open) - len(self.queue) - ledger.count_started(), 0)
+
+    def has_unstarted_calls(self) -> bool:
+        return any(map(_is_unstarted_call, self.requests()))
+
+    def is_full(self, ledger: Ledger) -> bool:
+        return bool(self.queue) or (
+            len(self.open) >= self._max_pending and self.pending(ledger) >= self._max_pending
+        )
+
+    def admit(self, link: Link) -> None:
+        if (room := self._max_pending - self.pending(link.ledger)) > 0:
+            for request in itertools.islice(self.queue.copy().values(), room):
+                link.backlog.append(request)
+                self._let_go(request)
+
+    def _let_go(self, request: Request) -> None:
+        if request.admission is not None:
+            self.queue.pop(request.serial, None)
+            request.admission._settle(None, None)
+
+    def release_cancelled(self, link: Link | None) -> None:
+        """Drop their arguments. Given the link to a child, have that drop its copies too."""
+        while self.cancelled:
+            request = self.cancelled.popleft()
+            if link is None or request.awaits_room:
+                self.retire(request)
+            elif request.parcel is not None:
+                request.parcel = EMPTY
+                link.backlog.append(request)
+
+    def settle_without_child(self) -> bool:
+        """If no call needs a child, end the flushes, and say so."""
+        requests = self.requests()
+        if any(map(_is_unstarted_call, requests)):
+            return False
+        for request in requests:
+            self.succeed(request, None)
+        return True
+
+    def overdue(self) -> list[Request]:
+        """The calls that have passed their limits, in a child that has built its service."""
+        # First, so that a request which this misses asks for another check.
+        self.next_check, self.check_now = math.inf, False
+        now, late, running = time.monotonic(), [], 0
+        soonest = now + _LONGEST_UNCHECKED
+        began, ended = self._last_success
+        waiting: list[tuple[Request, int]] = []
+        for request in self.requests():
+            if (line := request.line) is None or (state := line.state) == FINISHED:
+                continue
+            if state != RUNNING:
+                waiting.append((request, state))
+                soonest = min(soonest, now + max(request.limit, _SHORTEST_UNCHECKED))
+                continue
+            running, since = running + 1, line.started
+            if not self._threads and since > began:
+                since = max(since, ended)  # Until then its device work was waiting its turn.
+            if since + request.limit <= now:
+                late.append(request)
+            soonest = min(soonest, since + request.limit)
+        if (head := self._next_to_start(waiting, running)) is None:
+            self._stall = None, now
+        else:
+            if self._stall[0] != (mark := (head.serial, head.deaths, self.calls)):
+                self._stall = mark, now
+            if (due := self._stall[1] + _time_to_start(head)) <= now and not late:
+                late.append(head)
+            soonest = min(soonest, due)
+        self.next_check = soonest
+        return late
+
+    def _next_to_start(self, waiting: list[tuple[Request, int]], running: int) -> Request | None:
+        """The request that no other is holding up, if there is one."""
+        if running >= max(self._threads, 1):
+            return None
+        first = []
+        for request, state in waiting:
+            if state == LOADING:
+                return request
+            if running and request.op not in (Op.CALL, Op.EXPRESS, Op.STEPS, Op.STOP):
+                return None  # It waits for every thread.
+            if request.op == Op.FLUSH and request.limit == math.inf:
+                continue
+            first.append(request)
+            if request.op != Op.BATCHED:  # Later calls may overtake a batch that is gathering.
+                break
+        return min(first, key=_time_to_start, default=None)
+
+    def begin_child(self) -> None:
+        self._stall, self.check_now = (None, 0.0), True
+
+    def answer(self, request: Request, packet: Packet) -> None:
+        """End a request as the child says. An express caller does this for itself."""
+        if packet.op == Op.ITEM:
+            request.take_item(packet)
+            return
+        if packet.op == Op.DROPPED:
+            request._cancel()
+            self.retire(request)
+            return
+        self.count(request, packet.extra, packet.op == Op.RESULT)
+        if packet.op != Op.RESULT:
+            self.fail(request, unpack_error(packet))
+            return
+        value, error = load_answer(packet, request.name)
+        if error is not None:
+            self.fail(request, error)
+            return
+        self.successes += request.op in USERS_OPS
+        self.succeed(request, value)
+
+    def count(self, request: Request, run: int, succeeded: bool) -> None:
+        """Add an answered request to the statistics."""
+        line = request.line
+        if line is None or line.state != FINISHED or request.op not in USERS_OPS:
+            return
+        started, ended = line.started, line.ledger.ended[line.index]
+        if succeeded:
+            self._last_success = started, ended
+        if request.op != Op.BATCHED or run != self._last_run:
+            self.calls += 1
+            self.waited += started - request.sent_at
+            self.ran += ended - started
+        self._last_run = run
+
+    def retire(self, request: Request) -> None:
+        self.open.pop(request.serial, None)
+        request.parcel = request.line = request.on_cancel = None
+        self._let_go(request)
+
+    def succeed(self, request: Request, value: object) -> None:
+        self._close(request)
+        request._settle(value, None)
+
+    def fail(self, request: Request, error: BaseException) -> None:
+        site = f", submitted at {request.site[0]}:{request.site[1]}," if request.site else ""
+        what = f"the call of {request.name} on {self._service_id}{site}"
+        record = Record(detach(error), what, self)
+        line = request.line
+        asked = line is not None and line.ledger.cancelled[line.index]
+        is_from_finally = request.op == Op.STOP and line is not None and line.state == FINISHED
+        del line
+        self._close(request)
+        if request._done() or not (request.op in USERS_OPS or is_from_finally):
+            record.observe()
+        elif asked and is_instance(error, CancelledError):
+            self.failures += 1
+            record.observe()
+        else:
+            self.failures += 1
+            if request.sender is not None:
+                record.file(request.sender)
+            if request.site:
+                record.report()
+        request._settle(None, Failed(error, record))
+
+    def _close(self, request: Request) -> None:
+        request._start()  # So that a cancel cannot get in ahead of the outcome.
+        self.retire(request)
+
+
+def load_answer(packet: Packet, name: str) -> tuple[object, BaseException | None]:
+    """The value, or why it cannot be loaded. Only what a signal's handler raises gets out."""
+    try:
+        return unpack(packet.parts()), None
+    except BaseException as error:
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and not is_instance(error, Exception) and _loads(packet):
+            raise
+        failure = as_call_failure(error)
+        add_note(failure, f"This came from loading the answer of {name}, which did run.")
+        return None, failure
+
+
+def _loads(packet: Packet) -> bool:
+    try:
+        unpack(packet.parts())
+    except BaseException:
+        return False
+    return True
+
+
+def _is_unstarted_call(request: Request) -> bool:
+    line = request.line
+    unstarted = line is not None and line.state < RUNNING
+    return unstarted and request.op in USERS_OPS and not request._done()
+
+
+def _time_to_start(request: Request) -> float:
+    return request.gathers_for + max(request.limit, _LEAST_TIME_TO_START)

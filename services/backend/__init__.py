@@ -1,0 +1,1 @@
+"""What a backend must provide, in Python and in C++."""

@@ -1,0 +1,92 @@
+"""What a backend gives the GPU server, beside its native table (backend.h)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+import attrs
+
+if TYPE_CHECKING:
+    from ..compiler._signature import Image
+    from ..compiler._source import Source
+
+Dim3 = tuple[int, int, int]
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """What a device can launch. `max_cluster` is 0 where there are no clusters."""
+
+    max_grid: Dim3
+    max_block: Dim3
+    max_threads: int
+    max_shared_bytes: int
+    max_cluster: int
+    multiprocessors: int
+
+
+@attrs.frozen(kw_only=True)
+class Function:
+    """A loaded kernel.
+
+    Attributes:
+        handle: What the native table launches.
+        max_threads: Per block, after registers and `__launch_bounds__`.
+        static_shared_bytes: Taken by its `__shared__` variables.
+        parameter_sizes: As the loader sees them, or None if it cannot tell.
+        cluster: The shape that `__cluster_dims__` fixes, if any.
+    """
+
+    handle: int
+    max_threads: int
+    static_shared_bytes: int = 0
+    parameter_sizes: tuple[int, ...] | None = None
+    cluster: Dim3 | None = None
+
+
+class Library(Protocol):
+    """Loaded code with globals of its own, even if the same image is loaded twice."""
+
+    def symbols(self) -> list[str]:
+        """The symbols of its kernels."""
+
+    def function(self, symbol: str) -> Function:
+        """Load a kernel, allowed all the shared memory the device has. KeyError if unknown."""
+
+    def variable(self, symbol: str) -> tuple[int, int]:
+        """The address and size of a global. KeyError if unknown."""
+
+    def resident_blocks(
+        self, function: Function, block: Dim3, shared_bytes: int, cluster: Dim3 | None
+    ) -> int:
+        """How many such blocks the device runs at once: the limit of a cooperative grid."""
+
+    def unload(self) -> None:
+        """Called at most once, when no work uses it."""
+
+
+class Backend(Protocol):
+    """One opened device. Any thread may call it, and its current CUDA context is left as it was."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def memory(self) -> int:
+        """Total bytes."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def table(self) -> object:
+        """The capsule of the native table."""
+
+    def compile(self, source: Source) -> Image:
+        """Compile, or fetch from the disk cache. Raises CompileError."""
+
+    def prepare_loops(self) -> None:
+        """Load whatever the native table's `launch_loop` needs. Repeating it is cheap."""
+
+    def load(self, code: bytes) -> Library:
+        """Load an `Image.code`, or on CUDA any PTX, cubin or fatbin. Raises CompileError."""

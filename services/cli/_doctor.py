@@ -1,0 +1,234 @@
+"""`gpuactors doctor`: what works on this machine, and how to mend what does not."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import importlib.metadata
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from ...actors import CompileError, DeviceId, DeviceNotFoundError, Error
+from ..compiler._cache import cache_dir
+from ..cuda import _driver, _toolkit
+from ..cuda._device import _OLDEST_DRIVER
+from ..gpu._devices import DeviceInfo, device_info, devices
+from ..host._toolchain import find_toolchain
+
+Verdict = Literal["ok", "note", "warn", "FAIL"]
+Version = tuple[int, int]
+
+_PATIENCE = 180  # Seconds for one device, with the driver's first start and a compile.
+_NO_GPU = {34, 100}  # The statuses of a toolkit's stub in place of a driver, and of no device.
+_HEADERS = ("cuda_fp16.h", "cooperative_groups.h", "cuda/std/version")
+_KERNEL = """
+extern "C" __global__ void reverse(int k, const int* x, int* y) {
+  __shared__ int tile[64];
+  int i = blockIdx.x * 64 + threadIdx.x;
+  tile[threadIdx.x] = k * x[i];
+  __syncthreads();
+  y[i] = tile[63 - threadIdx.x];
+}
+"""
+
+
+@attrs.frozen
+class Finding:
+    verdict: Verdict
+    subject: str
+    text: str
+
+    def __str__(self) -> str:
+        head = f"{self.verdict:<5} {self.subject:<9} "
+        return head + textwrap.indent(self.text, " " * len(head)).lstrip()
+
+
+def doctor() -> int:
+    """Print each finding as it is made. Returns 1 if any is a failure."""
+    print(f"gpuactors {_version_of('gpuactors')}, Python {platform.python_version()}", flush=True)
+    failed = []
+    for finding in _examine():
+        print(finding, flush=True)
+        if finding.verdict == "FAIL":
+            failed.append(finding.subject)
+    print(f"Failed: {', '.join(failed)}." if failed else "Nothing failed.")
+    return 1 if failed else 0
+
+
+def _examine() -> Iterator[Finding]:
+    finding, driver, gpus = _check_driver()
+    yield finding
+    yield from _check_toolkit(driver, needed=bool(gpus))
+    yield (compiler := _check_compiler(needed=not gpus))
+    yield _check_cache()
+    usable = [*gpus, device_info(DeviceId("host", 0))] if compiler.verdict == "ok" else gpus
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        yield from threads.map(_check_device, usable)
+
+
+def _check_driver() -> tuple[Finding, Version | None, list[DeviceInfo]]:
+    if not _driver.has_driver():
+        text = (
+            "none found (libcuda.so.1), so only host devices run.\nFor a GPU, install NVIDIA's "
+            "driver; in a container, also pass the GPU in (`docker run --gpus all`)."
+        )
+        return Finding("note", "driver", text), None, []
+    try:
+        if not (gpus := devices()):
+            _driver.initialise()  # For its reason. The census has shown that this does not hang.
+        number = _driver.ok(_driver.bindings().cuDriverGetVersion())
+        version = _split(number)
+    except DeviceNotFoundError as error:
+        absent = getattr(error.__cause__, "status", None) in _NO_GPU
+        advice = "" if absent else "\nCheck nvidia-smi. After a driver update, reboot."
+        return Finding("note" if absent else "FAIL", "driver", f"{error}{advice}"), None, []
+    except (Error, ImportError, RuntimeError) as error:
+        text = f"cuda-bindings cannot reach it: {error}\n{_toolkit.install_hint()}"
+        return Finding("FAIL", "driver", text), None, []
+    text = f"runs CUDA {_dotted(version)}, and shows {len(gpus)} GPU{'s' * (len(gpus) != 1)}"
+    if number < _OLDEST_DRIVER:
+        text += f".\nUpdate it: CUDA {_dotted(_split(_OLDEST_DRIVER))} or newer is needed."
+    return Finding("FAIL" if number < _OLDEST_DRIVER else "ok", "driver", text), version, gpus
+
+
+def _check_toolkit(driver: Version | None, needed: bool) -> Iterator[Finding]:
+    try:
+        version = _toolkit.nvrtc_version()
+    except CompileError:
+        text = f"not found; only GPUs need it.\n{_toolkit.install_hint()}"
+        yield Finding("FAIL" if needed else "note", "NVRTC", text)
+        return
+    text = f"{_dotted(version)}, with cuda-bindings {_version_of('cuda-bindings')}"
+    if driver is not None and version[0] > driver[0]:
+        text += (
+            f". The driver runs only CUDA {_dotted(driver)}, and cannot load what this builds.\n"
+            f"Update the driver, or `pip install 'gpuactors[cu{max(driver[0], 12)}]'`."
+        )
+        yield Finding("FAIL", "NVRTC", text)
+    elif driver is not None and version > driver:
+        text += (
+            f". That is newer than the driver's CUDA {_dotted(driver)}.\nCompiled kernels run, but "
+            "to load PTX from this release, update the driver."
+        )
+        yield Finding("note", "NVRTC", text)
+    else:
+        yield Finding("ok", "NVRTC", text)
+
+    folders = _toolkit.header_dirs()
+    missing = [h for h in _HEADERS if not any(os.path.isfile(folder / h) for folder in folders)]
+    if missing:
+        text = (
+            f"no {', '.join(missing)}, so kernels that include those will not compile for a GPU.\n"
+            f"Run `pip install 'gpuactors[cu{version[0]}]'`, or set CUDA_HOME to a toolkit."
+        )
+        yield Finding("warn" if needed else "note", "headers", text)
+    else:
+        yield Finding("ok", "headers", "\n".join(map(str, folders)))
+
+
+def _check_compiler(needed: bool) -> Finding:
+    try:
+        toolchain = find_toolchain()
+    except CompileError as error:
+        return Finding("FAIL" if needed else "warn", "compiler", str(error))
+    release = toolchain.identity.partition("\n")[0]
+    return Finding("ok", "compiler", f"{' '.join(toolchain.command)}: {release}")
+
+
+def _check_cache() -> Finding:
+    advice = "so every run compiles afresh.\nSet GPUACTORS_CACHE_DIR to a writable folder."
+    if (folder := cache_dir()) is None:
+        return Finding("warn", "cache", f"there is no home folder, {advice}")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"room for a kernel?")
+    except OSError as error:
+        return Finding("warn", "cache", f"cannot write to {folder} ({error.strerror}), {advice}")
+    return Finding("ok", "cache", str(folder))
+
+
+def _check_device(device: DeviceInfo) -> Finding:
+    trouble = _trouble_with(str(device.id))
+    if trouble is None:
+        return Finding("ok", str(device.id), f"{device.name}: compiled, ran and checked a kernel")
+    advice = (
+        "Mend any failure above. Else check the card with nvidia-smi, or hide it with "
+        "CUDA_VISIBLE_DEVICES."
+        if device.id.backend == "cuda"
+        else "Host devices need a recent g++ or clang++. Set CXX to choose one."
+    )
+    return Finding("FAIL", str(device.id), f"{device.name}: {trouble}\n{advice}")
+
+
+def _trouble_with(device: str) -> str | None:
+    """Try it in a process of its own, which may crash or hang without harm to the others."""
+    program = (
+        "import sys; device, *sys.path[:] = sys.argv[1:]\n"
+        f"from {__name__} import try_kernel; sys.exit(try_kernel(device))"
+    )
+    try:
+        # An empty cache, since a kernel from last week says nothing of today's compiler.
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as output:
+            child = subprocess.Popen(
+                [sys.executable, "-c", program, device, *map(str, sys.path)],
+                env=os.environ | {"GPUACTORS_CACHE_DIR": cache},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+            try:
+                status = child.wait(_PATIENCE)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(5)  # One that is stuck inside the driver outlives even this.
+                return f"the kernel had not ended after {_PATIENCE} s."
+            output.seek(0)
+            said = output.read().decode(errors="replace").strip().splitlines()
+    except OSError as error:
+        return f"could not start a process to try it in: {error}"
+    if status < 0:
+        said.insert(0, f"its process died: {signal.strsignal(-status)}.")
+    return None if status == 0 else "\n".join(said[:20]) or f"its process ended with {status}."
+
+
+def try_kernel(device: str) -> str | None:
+    """None if the device gives the right answer, else what went wrong."""
+    import numpy as np
+
+    from ..gpu._gpu import open
+
+    x = np.arange(8 * 64, dtype="int32").reshape(8, 64)
+    try:
+        with open(device) as gpu:
+            y = gpu.zeros(x.shape, "int32")
+            gpu.compile(_KERNEL).kernel("reverse").launch(3, gpu.upload(x), y, grid=8, block=64)
+            wrong = np.count_nonzero(y.download().result() != 3 * x[:, ::-1])
+    except Error as error:
+        return f"{type(error).__name__}: {error}"
+    return f"the kernel ran, but {wrong} of its {x.size} results are wrong." if wrong else None
+
+
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _split(number: int) -> Version:
+    return number // 1000, number % 1000 // 10
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

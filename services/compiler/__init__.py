@@ -1,0 +1,1 @@
+"""What compiling takes on any backend: sources, signatures and the disk cache."""

@@ -1,0 +1,188 @@
+"""The disk cache of compiled images.
+
+An entry is one file, put in place by a rename: a checksum, a line of JSON, then the code. Any
+trouble with the cache costs a compile and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ._headers import read_header
+from ._signature import CType, Field, Image, Parameter, Signature, Variable
+
+MAX_BYTES = 512 << 20
+MAX_ENTRIES = 4096
+# A file this fresh can change again without its timestamps showing it.
+_SETTLE_NS = 2_000_000_000
+_CHECKSUM_BYTES = 32
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(image|[0-9a-f]{16}\.part)")
+
+_building: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_building.clear)
+
+
+def cache_dir() -> Path | None:
+    """Where entries are kept, or None if the user has no home to keep them in."""
+    if chosen := os.environ.get("GPUACTORS_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "gpuactors")
+    return None
+
+
+def cached(key: Sequence[str], build: Callable[[], tuple[Image, Iterable[Path]]]) -> Image:
+    """The image stored under `key` if its headers are unchanged, else a newly built one.
+
+    `key` holds the text, the options, the folders and the compiler's identity. `build` also returns
+    the headers it read, and may add paths with no file: one appearing there is a change too.
+    Threads that want the same key share one build.
+    """
+    folder = cache_dir()
+    if folder is None:
+        return build()[0]
+    # An image depends on the code that described it.
+    digest = hashlib.sha256(
+        json.dumps([fingerprint(Path(__file__).parent), *key]).encode()
+    ).hexdigest()
+    entry = folder / f"{digest}.image"
+    if image := _load(entry):
+        return image
+    with _building.setdefault(digest, threading.RLock()):
+        if image := _load(entry):
+            return image
+        started = time.time_ns()
+        image, headers = build()
+        with contextlib.suppress(OSError):
+            _store(entry, image, headers, started)
+            _trim(folder)
+        return image
+
+
+@functools.cache
+def fingerprint(package: Path) -> str:
+    """A part of a key that stands for a package's code and headers, whatever they are named."""
+    files = sorted([*package.glob("*.py"), *package.glob("include/**/*")])
+    return hashlib.sha256(repr([_content(path) for path in files]).encode()).hexdigest()
+
+
+def _content(path: Path) -> str | None:
+    data = read_header(path)
+    return None if data is None else hashlib.sha256(data).hexdigest()
+
+
+def _stamp(path: str | Path) -> list[int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+
+
+def _load(entry: Path) -> Image | None:
+    try:
+        data = entry.read_bytes()
+    except OSError:
+        return None
+    body = data[_CHECKSUM_BYTES:]
+    if _checksum(entry, body) != data[:_CHECKSUM_BYTES]:
+        return None
+    line, _, code = body.partition(b"\n")
+    headers, description = json.loads(line)
+    for path, content, stamp in headers:
+        if (stamp is None or stamp != _stamp(path)) and content != _content(Path(path)):
+            return None
+    with contextlib.suppress(OSError):
+        os.utime(entry)  # The least recently used go first.
+    return _image(code, *description)
+
+
+def _store(entry: Path, image: Image, headers: Iterable[Path], started: int) -> None:
+    records = []
+    for path in dict.fromkeys(Path(header).absolute() for header in headers):
+        content, stamp = _content(path), _stamp(path)
+        if content and stamp and started <= stamp[0] <= time.time_ns():
+            return  # Saved during the build: the compiler may have read either version.
+        settled = stamp is not None and stamp[0] < started - _SETTLE_NS
+        records.append((str(path), content, stamp if settled else None))
+    body = json.dumps([records, _description(image)]).encode() + b"\n" + image.code
+    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    part = entry.with_suffix(f".{os.urandom(8).hex()}.part")
+    try:
+        part.write_bytes(_checksum(entry, body) + body)
+        part.replace(entry)
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def _checksum(entry: Path, body: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + body).digest()
+
+
+def _trim(folder: Path) -> None:
+    """Delete the oldest entries beyond the limits. The folder may hold other people's files."""
+    files = []
+    for name in filter(_OUR_FILE.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(folder / name)
+            files.append((status.st_mtime_ns, status.st_size, name))
+    total = 0
+    for count, (_, size, name) in enumerate(sorted(files, reverse=True), 1):
+        total += size
+        if total > MAX_BYTES or count > MAX_ENTRIES:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _description(image: Image) -> list[Any]:
+    """All but the code, for JSON. Each type is one row of a table, after those that it holds."""
+    rows: list[Any] = []
+    numbers: dict[CType, int] = {}
+
+    def number(t: CType) -> int:
+        if t not in numbers:
+            element = None if t.element is None else number(t.element)
+            fields = [(field.name, field.offset, number(field.type)) for field in t.fields]
+            numbers[t] = len(rows)
+            rows.append(
+                (t.name, t.category, t.size, t.alignment, element, t.count, fields, t.const)
+            )
+        return numbers[t]
+
+    kernels = [
+        (k.name, k.symbol, [(p.name, number(p.type), p.restrict) for p in k.parameters])
+        for k in image.kernels
+    ]
+    variables = [(v.name, v.symbol, number(v.type)) for v in image.variables]
+    return [rows, kernels, variables, image.aliases, image.writes_globals]
+
+
+def _image(
+    code: bytes, rows: Any, kernels: Any, variables: Any, aliases: Any, writes_globals: bool
+) -> Image:
+    types: list[CType] = []
+    for name, category, size, alignment, element, count, fields, const in rows:
+        inner = None if element is None else types[element]
+        members = tuple(Field(n, offset, types[t]) for n, offset, t in fields)
+        types.append(CType(name, category, size, alignment, inner, count, members, const))
+    return Image(
+        code,
+        tuple(
+            Signature(name, symbol, tuple(Parameter(n, types[t], r) for n, t, r in parameters))
+            for name, symbol, parameters in kernels
+        ),
+        tuple(Variable(name, symbol, types[t]) for name, symbol, t in variables),
+        tuple((expression, symbol) for expression, symbol in aliases),
+        writes_globals,
+    )

@@ -1,0 +1,1 @@
+"""What all users of one open device share."""

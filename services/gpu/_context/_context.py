@@ -1,0 +1,228 @@
+"""What every buffer, kernel and client of one open device shares. Any thread may use it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from gpuactors import _native
+
+from ....actors import Call, DeviceId
+from ....actors.lowlevel import Record, Slot, claim_first, notifier, tasks, this_party, wait
+from ...backend._protocol import Backend, Library
+from .._caches import caches_to_follow
+from .._devices import cuda_ordinal
+from .._memory._buffer import Buffer
+from . import _frameworks
+from ._overdraft import current_overdraft
+from ._refusals import Code
+from ._work import FENCE, Work
+
+
+class _Unhurried(Call[Any]):
+    """The call of a sender that must not block: on a full mailbox it waits in line by itself."""
+
+    __slots__ = ()
+
+
+class _Fence(Call[None]):
+    __slots__ = ("device", "found", "sender")
+    device: Any
+    sender: Any
+    found: dict[None, Any]
+
+    @property
+    def _succeeded(self) -> bool:
+        return False  # Only `_verdict` can tell.
+
+    def _verdict(self) -> BaseException | None:
+        if (error := super()._verdict()) is not None:
+            return error
+        if None not in self.found:
+            # All waiters must get one answer, so nothing counts as observed until that is fixed.
+            unobserved = self.device.unobserved(self.sender, _native.issued_at(self))
+            claim_first(self.found.setdefault(None, unobserved)[0])
+        first = self.found[None][1]
+        return None if first is None else first.take()
+
+
+class Link:
+    """It is also the device's `Hardware`, for the actor layer."""
+
+    def __init__(
+        self, slot: Slot, backend: Backend, policy: int, streams: int, batching: bool
+    ) -> None:
+        self.slot = slot
+        self.backend = backend
+        self.device_id: DeviceId = slot.service_id.device_id
+        self.ordinal = cuda_ordinal(self.device_id)  # None on the host.
+        self.queues = slot.kind == "channel"
+        self.libraries: set[Library] = set()
+        self.unused: collections.deque[Library] = collections.deque()
+        self.client = _native.Client(
+            backend.table,
+            str(self.device_id),
+            backend.memory,
+            policy,
+            streams,
+            batching,
+            caches_to_follow() if self.queues else [],
+            slot.runner.mailbox,
+            slot.port,
+            self.queues,
+            slot.runner,
+            Call,
+            Buffer,
+            self._send_slowly,
+            self.ordinal or 0,
+        )
+
+    def check_open(self) -> None:
+        self.slot.admit(this_party())
+
+    def send(self, work: Work, *, patient: bool = True) -> Call[Any]:
+        """Send it as one command. Unless `patient`, wait neither for room nor for its issue.
+
+        Another library's array cannot wait in a mailbox, since its owner may use it on the next
+        line. So with one, this returns only once that library's streams wait for the command.
+        """
+        shared = [buffer for buffer in work.buffers if buffer._origin or buffer._exported]
+        if any(buffer._exported for buffer in shared):
+            _frameworks.follow_jax(self.ordinal)
+        streams = _frameworks.streams_for(self.ordinal, shared) if shared else {}
+        keep = (work.keep, streams) if work.keep or streams else None
+        if shared and patient:
+            # With no stream to hold the owner back by, only the end of the work will do.
+            unknown = any(b._origin and not b._origin.follows_streams for b in shared)
+            return self.hand_over(
+                work.steps,
+                list(streams),
+                until_done=self.ordinal is None or unknown,
+                keep=keep,
+                replayed=work.replayed,
+                timed=work.timed,
+            )
+        kind = None if patient else _Unhurried
+        call: Call[Any] = self.client.send(
+            work.steps, keep, None, list(streams), work.replayed, work.timed, kind
+        )
+        return call
+
+    def hand_over(
+        self, steps: list[_native.Step], streams: list[int], *, until_done: bool, **details: Any
+    ) -> Call[Any]:
+        """Send a command and wait until it is issued, or done. Its failure is raised here."""
+        issued = _native.Outcome(self.slot.runner)
+        call: Call[Any] = self.client.send(steps, issued=issued, foreign=streams, **details)
+        if not until_done:
+            wait(issued, None)
+        if until_done or issued._failure is not None:
+            call.result()
+        return call
+
+    def fence(self, own: bool = False) -> Call[None]:
+        """With `own`, it waits only for what this thread has sent."""
+        fence: _Fence = self.client.send(
+            [_native.Step(self.client, FENCE, (), int(own))], type=_Fence
+        )
+        fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
+        return fence
+
+    def is_busy(self) -> bool:
+        return -1 in self.slot.device.idle_marks()
+
+    def needs_fence(self, own: bool) -> bool:
+        """False only if a fence would succeed at once. Asking takes no trip to the runner."""
+        device, me = self.slot.device, this_party()
+        # In the order that work moves, so that none slips by.
+        if -1 in device.queue_marks() or not self.client.has_ended(own):
+            return True
+        if me.failures and device.unobserved(me, time.monotonic_ns())[0]:
+            return True
+        return not self.slot.admits(me)
+
+    def raise_refused(self, since: int) -> None:
+        """Raise the first unobserved failure among the commands that this thread has issued."""
+        if failures := self.failures(_native.thread_serial()):
+            records = [
+                Record.of_command(when, failure) for when, failure in failures if when >= since
+            ]
+            if records and (error := records[0].error) is not None:
+                claim_first(records)
+                raise error
+
+    def _send_slowly(self, call: Call[Any]) -> None:
+        me = this_party()
+        if self.queues and me.runner is not self.slot.runner and self._overdraws(call):
+            slot = self.slot
+            if slot.runner.post(call, None, slot.port, slot.reach(me), False):
+                raise slot.refusal()
+        elif type(call) is not _Unhurried or me.task is not None:
+            self.slot.send_command(call, self._issue)
+        elif self.queues:
+            self.slot.post(call, None, me)
+        else:
+            # Sending means taking the lock, so leave that to the device's helper.
+            errand = tasks.Task(functools.partial(self._issue, call), role=tasks.CHORE)
+            errand.slot = self.slot
+            self.slot.post(errand.call, errand, me)
+            errand.call.add_done_callback(functools.partial(self._end_if_unsent, call))
+
+    def _overdraws(self, call: Call[Any]) -> bool:
+        device = self.slot.device
+        if device.on_full == "raise" or type(call) is _Unhurried:
+            return False
+        overdraft = current_overdraft()
+        return overdraft is not None and overdraft.takes_command(call, device.max_pending)
+
+    def _end_if_unsent(self, call: Call[Any], errand: Call[Any]) -> None:
+        if (error := errand.exception()) is not None:
+            lost = self.slot.device.alarm._failure
+            call._reject(lost or _native.Failure("ClosedError", [str(error)]))
+
+    def _issue(self, call: Call[Any]) -> None:
+        if not self.client.issue(call):
+            raise Code.STILL_QUEUED(
+                "this runs inline, ahead of the queue, but uses a buffer whose allocation is still "
+                "in the queue. Make the buffer before sending this call, or inside it."
+            )
+
+    def unload_unused(self) -> None:
+        """Unloading may wait for the whole device, so it is done only where loading might too."""
+        while True:
+            try:
+                library = self.unused.popleft()
+                self.libraries.remove(library)
+            except IndexError:
+                return
+            except KeyError:
+                continue
+            library.unload()
+
+    def close(self) -> None:
+        self.client.quiesce()
+        self.client.close()
+        self.unused.extend(self.libraries.copy())
+        self.unload_unused()
+        failures, forgotten = self.client.failures()
+        for _, when, failure in failures:
+            Record.of_command(when, failure).report()
+        if forgotten:
+            text = f"{forgotten} more commands on {self.device_id} failed, and nobody looked"
+            notifier.defer(lambda: notifier.log.error(text))
+
+    def quiesce(self) -> None:
+        self.client.quiesce()
+
+    def idle_mark(self) -> int:
+        return self.client.idle_mark()
+
+    def failures(self, sender: int) -> Iterable[tuple[int, _native.Failure]]:
+        return [(when, failure) for by, when, failure in self.client.failures()[0] if by == sender]
+
+    def abandon(self, failure: _native.Failure) -> None:
+        self.libraries.clear()  # Kernels may still be running, so their code must stay loaded.
+        self.client.abandon(failure)

@@ -1,0 +1,181 @@
+"""Code on a device: its kernels and its variables."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ....actors import CompileError
+from ...backend._protocol import Library
+from ...compiler._declared import declared_signature
+from ...compiler._names import source_name, tidy, unqualified
+from ...compiler._signature import CType, Image, Parameter, Signature, Variable
+from .._arguments import UNDECLARED
+from .._context._context import Link
+from .._context._refusals import Code
+from .._context._work import MODULE
+from .._memory import _dtypes
+from .._memory._buffer import Buffer
+from ._kernel import Kernel
+
+Named = TypeVar("Named", Signature, Variable)
+_BYTE = np.dtype(np.uint8)
+
+
+class _Retirement:
+    """Dropped when no kernel, variable or unfinished launch needs the code any more."""
+
+    def __init__(self, library: Library, unused: collections.deque[Library]) -> None:
+        self._library, self._unused = library, unused
+
+    def __del__(self) -> None:
+        self._unused.append(self._library)
+
+
+class Module:
+    """Loaded code, from `gpu.compile` or `gpu.load`. Each has its own copy of the globals."""
+
+    def __init__(self, link: Link, image: Image, described: bool) -> None:
+        link.check_open()
+        link.unload_unused()
+        self._link, self._image, self._described = link, image, described
+        self._writes_globals = image.writes_globals
+        # A kernel may follow a pointer that a variable holds. Of loaded code, we cannot tell.
+        self._reaches_anywhere = (
+            any(variable.type.holds_pointers for variable in image.variables)
+            if described
+            else image.writes_globals
+        )
+        self._library = link.backend.load(image.code)
+        link.libraries.add(self._library)
+        retirement = _Retirement(self._library, link.unused)
+        self._globals = Buffer._of(link, (0,), _BYTE, MODULE, 0, retirement)
+        self._signatures: Sequence[Signature] = image.kernels
+        if not described:
+            self._signatures = [Signature(source_name(s), s, ()) for s in self._library.symbols()]
+        self._kernels: dict[tuple[str, str | None], Kernel] = {}
+
+    @property
+    def kernel_names(self) -> list[str]:
+        return sorted(signature.name for signature in self._signatures)
+
+    def kernel(self, name: str, signature: str | None = None) -> Kernel:
+        """A kernel, by its name in the source, such as `ns::scale<float>`, or by its symbol.
+
+        `signature`, such as `"int n, const float* x"`, declares the parameters of loaded code, or
+        picks one of several overloads.
+        """
+        if (kernel := self._kernels.get((name, signature))) is None:
+            self._link.check_open()
+            kernel = self._kernels.setdefault((name, signature), self._make_kernel(name, signature))
+        return kernel
+
+    def variable(self, name: str) -> Buffer:
+        """A `__device__` or `__constant__` variable. In loaded code, its bytes: use `view`."""
+        self._link.check_open()
+        ctype, symbol = None, name
+        if self._described:
+            variable = self._one(name, _matches(name, self._image.variables), self._image.variables)
+            ctype, symbol = variable.type, variable.symbol
+        try:
+            address, nbytes = self._library.variable(symbol)
+        except KeyError:
+            raise Code.NAME(f"the module has no variable {name!r}. Check its name.") from None
+        dtype = None if ctype is None else _dtypes.dtype_of(ctype)
+        if ctype is None or dtype is None:
+            return self._globals._part(address, (nbytes,), _BYTE)
+        return self._globals._part(address, _dtypes.shape_of(ctype), dtype)
+
+    def __repr__(self) -> str:
+        return f"<Module on {self._link.device_id}: {', '.join(self.kernel_names) or 'no kernels'}>"
+
+    def _make_kernel(self, name: str, declaration: str | None) -> Kernel:
+        aliases = {tidy(text): symbol for text, symbol in self._image.aliases}
+        found = _matches(aliases.get(tidy(name), name), self._signatures)
+        declared = None
+        if declaration is not None:
+            declared = declared_signature(name, "", declaration, self._link.backend.compile)
+            if self._described and len(found) > 1:
+                found = [one for one in found if _types(one) == _types(declared)] or found
+        chosen = self._one(name, found, self._signatures)
+        function = self._library.function(chosen.symbol)
+        sizes = function.parameter_sizes or ()
+        if self._described:
+            mismatch = declared is not None and _types(declared) != _types(chosen)
+            actual = str(chosen)
+        else:
+            own = declared.parameters if declared else tuple(map(_undeclared, sizes))
+            chosen = Signature(chosen.name, chosen.symbol, own)
+            mismatch = tuple(parameter.type.size for parameter in own) != sizes
+            actual = f"parameters of {list(sizes)} bytes"
+        if mismatch:
+            raise Code.SIGNATURE(
+                f"{name} was declared as ({declaration}), but the code has {actual}. "
+                "Declare it as its source does."
+            )
+        return Kernel(self, chosen, function)
+
+    def _one(self, name: str, found: Sequence[Named], known: Iterable[Named]) -> Named:
+        if len(found) == 1:
+            return found[0]
+        if found:
+            choices = "; ".join(f"{one} as {one.symbol}" for one in found)
+            raise Code.NAME(f"{name!r} could be {choices}. Give its symbol or its signature.")
+        names = ", ".join(sorted({one.name for one in known})) or "none"
+        raise Code.NAME(
+            f"the module has no {name!r}; it has {names}. "
+            "A template is there only if it was named in compile(instantiate=[...])."
+        )
+
+
+def read_image(path: str | os.PathLike[str]) -> Image:
+    from ...cuda._ptx import may_write_globals
+
+    try:
+        code = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise CompileError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    _check_whole(path, code)
+    return Image(code, (), writes_globals=may_write_globals(code))
+
+
+def _check_whole(path: object, code: bytes) -> None:
+    """The driver is told no length, so it would read past the end of a file that was cut short."""
+    size = 1
+    if code.startswith(b"\x7fELF"):
+        header = np.frombuffer(code[:64].ljust(64, b"\xff"), "<u8, <u8, <u8, <u8, <u8, <u8, 8<u2")[
+            0
+        ]
+        programs, sections, counts = int(header[4]), int(header[5]), header[6].tolist()
+        size = max(programs + counts[3] * counts[4], sections + counts[5] * counts[6])
+    elif code.startswith(b"\x50\xed\x55\xba"):
+        size = 16 + int.from_bytes(code[8:16], "little")
+    if len(code) < size:
+        raise CompileError(f"{path} is empty or cut short, at {len(code)} bytes. Build it again.")
+
+
+def _matches(name: str, known: Iterable[Named]) -> list[Named]:
+    """By symbol, else by full name, else without namespaces."""
+    wanted = tidy(name)
+    known = list(known)
+    return (
+        [one for one in known if one.symbol == name]
+        or [one for one in known if one.name == wanted]
+        or [one for one in known if unqualified(one.name) == wanted]
+    )
+
+
+def _types(signature: Signature) -> list[object]:
+    def plain(ctype: CType | None) -> object:
+        return ctype and (ctype.category, ctype.size, ctype.const, plain(ctype.element))
+
+    return [plain(parameter.type) for parameter in signature.parameters]
+
+
+def _undeclared(size: int) -> Parameter:
+    return Parameter("", CType(f"{UNDECLARED}{size}", "opaque", size, 8))

@@ -1,0 +1,67 @@
+"""Lazy copies, fills and downloads, to compose with launches. Each is checked when it is made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from .._context._refusals import Code, releasing, shown
+from .._context._work import Work
+from .._memory import _copies
+from .._memory._buffer import Buffer
+from ._operation import Operation, copy_across, device_operation
+from ._stages import Fixed
+
+
+@releasing
+def copy(source: Buffer, target: Buffer) -> Operation[None]:
+    """Copy between buffers of the same dtype and shape, on one device or two."""
+    _check("copy", source)
+    source._check_copy(target)
+    if source._link is not target._link:
+        return copy_across(source, target)
+    work = Work(source._link)
+    _copies.add_copy(work, source, target)
+    return device_operation(work.link, Fixed(work.steps, work.buffers), "copy")
+
+
+@releasing
+def fill(buffer: Buffer, value: object) -> Operation[None]:
+    """Set every element."""
+    _check("fill", buffer)
+    work = Work(buffer._link)
+    _copies.add_fill(work, buffer, _copies.pattern_of(buffer.dtype, value))
+    return device_operation(work.link, Fixed(work.steps, work.buffers), "fill")
+
+
+@releasing
+def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
+    """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
+    _check("write", buffer)
+    _copies.source_for(buffer, array)
+
+    def part(work: Work, values: list[Any]) -> None:
+        _copies.add_upload(work, buffer, _copies.source_for(buffer, array))
+        values.append(None)
+
+    return device_operation(buffer._link, part, "write", reads=array)
+
+
+@releasing
+def download(buffer: Buffer, out: NDArray[Any] | None = None) -> Operation[NDArray[Any]]:
+    """Copy to a new array each time, or to `out`."""
+    _check("download", buffer)
+    if out is not None:
+        _copies.check_out(buffer, out)
+
+    def part(work: Work, values: list[Any]) -> None:
+        values.append(_copies.add_download(work, buffer, out))
+
+    return device_operation(buffer._link, part, "download", writes=out)
+
+
+def _check(verb: str, buffer: object) -> None:
+    if not isinstance(buffer, Buffer):
+        raise Code.NOT_A_BUFFER(f"{verb}: {shown(buffer)} is not a Buffer. Pass gpu.upload(array).")
+    buffer._check_own(verb)

@@ -1,0 +1,151 @@
+"""One run of an operation of several stages. It goes on in done-callbacks, and never recurses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gpuactors._native import Outcome
+
+from ....actors import Call
+from ....actors.lowlevel import as_call_failure, notifier, this_party, time_left, wait
+from .._context._work import Work
+from .._memory._peers import CopyBetween
+from ._stages import WHAT, Both, Command, CopyAcross, Map, Proceed, Stage, Values
+
+
+class _Branch:
+    """Stages that run one after another. One thread at a time has it."""
+
+    def __init__(self, stages: Sequence[Stage], parent: _Branch | None) -> None:
+        self.todo: list[Stage | CopyBetween] = list(reversed(stages))
+        self.values: Values = []
+        self.error: BaseException | None = None
+        self.parent = parent
+        self.children: Sequence[_Branch] = ()
+        self.unfinished: list[int] = []  # Counts the children down; pop() is atomic.
+        self.is_first: bool = parent is None or parent.is_first  # No stage has come before.
+        self._ends_before_a_send: bool = parent is not None and parent.sends_next()
+
+    def sends_next(self) -> bool:
+        """Whether the next stage that it leads to is for a device, and not a Python step."""
+        for stage in reversed(self.todo):
+            if not callable(stage):
+                return not isinstance(stage, Map | Proceed)
+        return self._ends_before_a_send
+
+
+class Run(notifier.Notifier):
+    """The owner of the operation's Call.
+
+    Args:
+        stages_of: Gives the stages of an operation, and refuses anything else.
+    """
+
+    def __init__(self, stages: Sequence[Stage], stages_of: Callable[[Any], Sequence[Stage]]):
+        self._stages, self._stages_of = stages, stages_of
+        self._awaited: dict[Call[Any], None] = {}
+        self._call: Call[Any] = Call(self)
+        self._call._start()
+        self._waits = self._waits_past_python = False
+        self._deadline: float | None = None
+
+    def spawn(self, patient: bool, in_order: bool = False) -> Call[Any]:
+        """With `in_order`, send every stage before the first Python step before returning."""
+        call, self._waits = self._call, in_order
+        self._advance(_Branch(self._stages, None), patient, starting=True)
+        return call
+
+    def run_inline(self, deadline: float | None) -> Call[Any]:
+        """Inside a call, later stages must run there too: queued, they would be behind it."""
+        self._waits_past_python, self._deadline = True, deadline
+        return self.spawn(patient=True, in_order=True)
+
+    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+        return self._awaited.copy()
+
+    def _advance(self, first: _Branch, patient: bool = False, starting: bool = False) -> None:
+        ready, waits = [first], starting and self._waits
+        while ready:
+            branch = ready.pop()
+            while branch.todo and branch.error is None:
+                stage = branch.todo.pop()
+                if isinstance(stage, Both):
+                    self._fork(branch, stage, ready)
+                    break
+                is_python = isinstance(stage, Map | Proceed)
+                waits &= self._waits_past_python or not is_python
+                try:
+                    sent = self._begin(branch, stage, patient and (waits or branch.is_first))
+                except BaseException as error:
+                    is_own = isinstance(error, Exception | SystemExit) or this_party().insider
+                    if starting and (branch.is_first or not is_own):
+                        raise  # At the calling line.
+                    branch.error = as_call_failure(error)
+                    continue
+                branch.is_first = False
+                if sent is None:
+                    continue
+                is_needed = waits and (self._waits_past_python or branch.sends_next())
+                if is_needed and not wait(sent, time_left(self._deadline)):
+                    raise TimeoutError(f"{WHAT} did not end in time; its later steps will not run")
+                if not sent.done():
+                    self._awaited[sent] = None
+                    sent.add_done_callback(functools.partial(self._resume, branch))
+                    break
+                self._take_outcome(branch, sent)
+            else:
+                self._finish(branch, ready)
+
+    def _begin(self, branch: _Branch, stage: Stage | CopyBetween, patient: bool) -> Any:
+        """Start a stage, and return its Call unless it is over."""
+        values = branch.values
+        if isinstance(stage, Command):
+            return stage.send(values, patient)
+        if isinstance(stage, CopyAcross):
+            branch.todo.append(copy := CopyBetween(stage.source, stage.target, patient))
+            return copy.taken
+        if isinstance(stage, CopyBetween):
+            values.append(None)
+            return stage.deliver(patient)
+        if isinstance(stage, Map):
+            values[-1] = stage.fn(values[-1])
+        elif isinstance(stage, Proceed):
+            branch.todo += reversed(self._stages_of(stage.fn(values.pop())))
+        else:
+            assert callable(stage)
+            stage(Work(None), values)  # type: ignore[arg-type]  # It touches only the stack.
+        return None
+
+    def _resume(self, branch: _Branch, sent: Call[Any]) -> None:
+        del self._awaited[sent]
+        self._take_outcome(branch, sent)
+        self._advance(branch)
+
+    def _take_outcome(self, branch: _Branch, sent: Call[Any]) -> None:
+        # A copy's second half passes the failure of its first on to the target.
+        if not (branch.todo and isinstance(branch.todo[-1], CopyBetween)):
+            branch.error = sent.exception()
+
+    def _fork(self, branch: _Branch, both: Both, ready: list[_Branch]) -> None:
+        branch.children = [_Branch(self._stages_of(one), branch) for one in (both.left, both.right)]
+        branch.unfinished, branch.is_first = [0, 1], False
+        ready += reversed(branch.children)
+
+    def _finish(self, branch: _Branch, ready: list[_Branch]) -> None:
+        if (parent := branch.parent) is None:
+            call = self._call
+            del self._call  # Its owner is this.
+            call._owner = None
+            if branch.error is None:
+                call._resolve(branch.values[-1])
+            else:
+                call._fail(branch.error, WHAT)
+        elif parent.unfinished.pop() == 0:
+            left, right = parent.children
+            parent.children = ()
+            parent.error = right.error if left.error is None else left.error
+            if parent.error is None:
+                parent.values.append((left.values[-1], right.values[-1]))
+            ready.append(parent)

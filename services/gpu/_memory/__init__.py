@@ -1,0 +1,1 @@
+"""Buffers, their copies, and sharing them with other libraries."""

@@ -1,0 +1,165 @@
+"""Turning the user's numbers into an array of a dtype. What would become junk is refused."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ....actors import LaunchError
+from .._context._refusals import Code
+from ._dtypes import OLD_BFLOAT16, DType, as_dtype, kind_of, name_of
+
+_NUMBER_KINDS = "biufc"  # Each holds those before it, less range and precision.
+
+
+class _RangeError(LaunchError, OverflowError, ValueError):
+    """Also what NumPy raises for a list's value that does not fit."""
+
+
+def host_array(
+    array: ArrayLike, dtype: DTypeLike | None = None, subject: str = "upload: a value"
+) -> NDArray[Any]:
+    """The data as the device needs it: contiguous, and in this machine's byte order."""
+    if isinstance(array, bytes | bytearray):
+        array = np.frombuffer(array, np.uint8)
+    if isinstance(array, np.ndarray) and array.dtype == OLD_BFLOAT16:
+        array = array.view(as_dtype(array.dtype))
+    found = np.asarray(array) if dtype is None else convert(array, as_dtype(dtype), subject)
+    return np.asarray(found, as_dtype(found.dtype), order="C")
+
+
+def from_list(values: Sequence[Any], dtype: DType, subject: str) -> NDArray[Any]:
+    """An array of that dtype, if that loses only precision; otherwise of the values' own."""
+    if dtype.fields is not None:
+        return host_array(convert(values, dtype, subject, truncates=False))
+    source = _exact(values, dtype)
+    have, want = _kind(source), kind_of(dtype).replace("u", "i")
+    if have in _NUMBER_KINDS and want in _NUMBER_KINDS:
+        fits = _NUMBER_KINDS.index(have.replace("u", "i")) <= _NUMBER_KINDS.index(want)
+    else:
+        fits = np.can_cast(source.dtype, dtype, "same_kind")
+    return host_array(source, dtype if fits or not source.size else None, subject)
+
+
+def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> NDArray[Any]:
+    """Round the values to the dtype; with `truncates`, fractions to integers too, towards zero."""
+    if isinstance(values, np.ndarray) and values.dtype == dtype:
+        return values
+    if dtype.fields is not None:
+        return _records(values, dtype, subject, truncates)
+    source = _exact(values, dtype)
+    have, want = _kind(source), kind_of(dtype)
+    if have in _NUMBER_KINDS and want in "SUV" and source.size:
+        raise Code.DTYPE(
+            f"{subject} is a number, and {name_of(dtype)} holds text or raw bytes. "
+            "Use a dtype of numbers, then view the buffer as this one."
+        )
+    if have not in _NUMBER_KINDS or want not in "iufc":
+        return np.asarray(source, dtype)
+    if have == "c" and want != "c":
+        source = source.astype(complex)
+        _refuse_any(source.imag != 0, source, dtype, subject, "is real")
+        source, have = source.real, "f"
+    if source.dtype.isbuiltin == 2:  # ml_dtypes' types do not all convert to each other.
+        source = source.astype(float if have == "f" else int)
+    if want in "fc":
+        return _reals(source, dtype, subject)
+    if have == "f":
+        source = source if source.dtype.kind == "f" else source.astype(float)
+        _refuse_any(~np.isfinite(source), source, dtype, subject, "holds only whole numbers")
+        if not truncates:
+            _refuse_any(source % 1 != 0, source, dtype, subject, "holds only whole numbers")
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    for extreme in (source.min(), source.max()) if source.size else ():
+        if not limits.min <= int(extreme) <= limits.max:
+            raise _out_of_range(extreme, dtype, subject, f"holds {limits.min} to {limits.max}")
+    return (source.astype(int) if dtype.isbuiltin == 2 else source).astype(dtype)
+
+
+def _exact(values: Any, dtype: DType) -> NDArray[Any]:
+    """The values as they are. NumPy would make floats of a list with integers from 2**63 up."""
+    source: NDArray[Any] = np.asarray(values)
+    if source.dtype.kind == "f" and dtype.kind in "iu" and isinstance(values, list | tuple):
+        exact = np.asarray(values, object)
+        if source.size and _kind(exact) == "i":
+            return exact
+    return source
+
+
+def _kind(source: NDArray[Any]) -> str:
+    if source.dtype.kind != "O":
+        return kind_of(source.dtype)
+    types = set(map(type, source.flat))
+    for kind, base in ("i", numbers.Integral), ("f", numbers.Real), ("c", numbers.Complex):
+        if all(issubclass(one, base) for one in types):
+            return kind
+    return "f" if all(hasattr(one, "__float__") for one in types) else "O"
+
+
+def _reals(source: NDArray[Any], dtype: DType, subject: str) -> NDArray[Any]:
+    if source.dtype.kind == "O":
+        try:
+            source = source.astype(complex if dtype.kind == "c" else float)
+        except OverflowError:
+            raise _out_of_range("too large", dtype, subject, "would make it infinite") from None
+    with np.errstate(all="ignore"):
+        result = source.astype(dtype)
+        if dtype.isbuiltin != 2 and np.isfinite(result).all():
+            return result
+        wrong = np.isfinite(source) != np.isfinite(result)
+        if dtype.isbuiltin == 2:  # The smallest formats have no infinity, and saturate.
+            limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+            most = float(limits.max) * (1 + float(limits.eps) / 2)
+            wrong |= (np.abs(source.astype(float)) > most) & np.isfinite(result)
+            wrong |= np.isnan(source) != np.isnan(result)
+    _refuse_any(wrong, source, dtype, subject, "cannot hold it")
+    return result
+
+
+def _records(values: Any, dtype: DType, subject: str, truncates: bool) -> NDArray[Any]:
+    """Member by member, from tuples or other records."""
+    names = dtype.names or ()
+    if not (isinstance(values, np.ndarray | np.void) and values.dtype.names):
+        first = values
+        while isinstance(first, list) and first:
+            first = first[0]
+        is_record = isinstance(first, tuple) or getattr(getattr(first, "dtype", 0), "names", None)
+        if not is_record and np.size(first) and (len(names) > 1 or dtype[0].shape):
+            # NumPy would put each number in every member of a record of its own.
+            raise Code.DTYPE(
+                f"{subject} is not a tuple, and each {name_of(dtype)} needs one of its "
+                f"{len(names)} members. Pass tuples, or upload numbers and view them as records."
+            )
+        values = np.array(values, of_objects(dtype))
+    if len(values.dtype.names) != len(names):
+        raise Code.DTYPE(f"{subject} is {values.dtype}, not {dtype}. Give it the same members.")
+    result = np.zeros(values.shape, dtype)
+    for name, theirs in zip(names, values.dtype.names, strict=True):
+        member = f"{subject}, in member {name},"
+        result[name] = convert(values[theirs], dtype[name].base, member, truncates)
+    return result
+
+
+def of_objects(dtype: DType) -> DType:
+    """The same record with Python objects for members, so that nothing is converted yet."""
+    if dtype.names is None:
+        return np.dtype(object)
+    return np.dtype([(n, of_objects(dtype[n].base), dtype[n].shape) for n in dtype.names])
+
+
+def _refuse_any(wrong: Any, source: NDArray[Any], dtype: DType, subject: str, why: str) -> None:
+    if np.any(wrong):
+        raise _out_of_range(source[wrong].flat[0], dtype, subject, why)
+
+
+def _out_of_range(value: object, dtype: DType, subject: str, why: str) -> Exception:
+    return _RangeError(
+        f"{subject} is {value}, but {name_of(dtype)} {why}. Pass a value that fits, or use a "
+        "wider dtype.",
+        Code.RANGE.value,
+    )

@@ -1,0 +1,97 @@
+"""Lending a buffer to another library."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any
+
+from gpuactors._native import Loan, dlpack_offer
+
+from ....actors.lowlevel import notifier
+from .._context import _frameworks
+from .._context._frameworks import LEGACY_STREAM
+from .._context._work import MODULE, TOUCH, UPDATE, freed, make_step
+from ._dtypes import name_of
+
+if TYPE_CHECKING:
+    from ._buffer import Buffer
+
+# DLPack's numbers for devices, and for NumPy's kinds of dtype.
+CPU, CUDA, PINNED = 1, 2, 3
+KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+
+
+class _LoanBesideJax:
+    """JAX may let go of an array while its work on it is still queued."""
+
+    def __init__(self, loan: Loan, ordinal: int | None) -> None:
+        self._end = functools.partial(_end_after_jax, loan, ordinal)
+
+    def __del__(self) -> None:
+        # Not from here: JAX drops arrays while it holds locks of its own.
+        if notifier.is_serving():
+            notifier.defer(self._end)
+
+
+def _end_after_jax(loan: Loan, ordinal: int | None) -> None:
+    _frameworks.follow_jax(ordinal)
+
+
+def dlpack_device(buffer: Buffer) -> tuple[int, int]:
+    ordinal = buffer._link.ordinal
+    return (CPU, 0) if ordinal is None else (CUDA, ordinal)
+
+
+def to_dlpack(
+    buffer: Buffer,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    device, dtype = dlpack_device(buffer), buffer.dtype
+    if copy or (dl_device is not None and tuple(dl_device) != device):
+        raise BufferError("a Buffer is shared where it is, never copied. Use download or copy_to.")
+    if (code := KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
+        raise BufferError(f"DLPack has no type for {dtype}. Export a view of another dtype.")
+    loan = _lend(buffer, [] if stream == -1 else [_frameworks.portable(stream)])
+    address = buffer._base + buffer._offset
+    offer = dlpack_offer(loan, address, buffer.shape, code, 8 * dtype.itemsize, *device)
+    return offer.__dlpack__(max_version=max_version)
+
+
+def to_interface(buffer: Buffer) -> dict[str, Any]:
+    if buffer._link.ordinal is None:
+        raise AttributeError("a host buffer has no __cuda_array_interface__. Use DLPack.")
+    # This protocol has no release: its consumer keeps the Buffer, so the Buffer keeps the loan.
+    buffer._loan = _lend(buffer, [LEGACY_STREAM])
+    return {
+        "version": 3,
+        "shape": buffer.shape,
+        "typestr": buffer.dtype.str,
+        "descr": buffer.dtype.descr,
+        "data": (buffer._base + buffer._offset if buffer.size else 0, False),
+        "strides": None,
+        "stream": LEGACY_STREAM,
+    }
+
+
+def _lend(buffer: Buffer, asked: list[int]) -> object:
+    """Return once the consumer's streams wait for all earlier work on the buffer."""
+    if buffer._kind == MODULE:
+        raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
+    link = buffer._link
+    # The consumer's own handle may be gone by the time it lets go; these are known to last.
+    lasting = {} if link.ordinal is None else _frameworks.current_streams(link.ordinal)
+    streams = [] if link.ordinal is None else list({*asked, *lasting})
+    beside_jax = link.ordinal is not None and "jax" in sys.modules
+    if beside_jax:
+        lasting.setdefault(LEGACY_STREAM, None)
+    try:
+        loan = Loan(buffer, list(lasting), lasting)
+    except KeyError:
+        raise freed() from None
+    step = make_step(link, TOUCH, [(buffer, -1, UPDATE)])
+    link.hand_over([step], streams, keep=lasting, until_done=not asked or link.ordinal is None)
+    return _LoanBesideJax(loan, link.ordinal) if beside_jax else loan

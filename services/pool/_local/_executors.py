@@ -1,0 +1,368 @@
+"""Where a device's jobs run: on the pool's threads, or in a supervised child."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import functools
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from ....actors import (
+    Call,
+    ClosedError,
+    DeviceFaultError,
+    DeviceHandle,
+    DeviceId,
+    DeviceNotFoundError,
+    Error,
+)
+from ....actors.lowlevel import (
+    FIRST_START_PATIENCE,
+    batching_of,
+    is_instance,
+    outlast,
+    start_supervisor,
+    tasks,
+    this_party,
+)
+from ...gpu import Gpu
+from ...gpu._devices import device_info, devices, find_device, visible_devices
+from ...gpu._gpu import open_to_lend
+from ...gpu._job_scope import release_unused_memory
+from .._job import Memo
+from .._wrappers import PoolWorker, ServiceJob, WorkerJob, build_service, release_memory, run_fenced
+
+if TYPE_CHECKING:
+    from ....actors.lowlevel import Supervisor
+
+_UNOBSERVED = contextlib.nullcontext()
+# Collecting garbage is not the job's own work, so it gets this much beyond the job's run limit.
+_RELEASE_ALLOWANCE = 3.0
+
+
+class Fate(enum.Enum):
+    """Whose doing the end of an attempt was."""
+
+    OWN = enum.auto()  # It returned or raised.
+    WRONGED = enum.auto()  # Not its own: it is to run again, free.
+    CRASHED = enum.auto()  # Its process died. It, or any job beside it, may be the cause.
+    OVERRAN = enum.auto()  # Its process was killed, because it passed its run limit.
+
+
+Attempt = tuple[Any, BaseException | None, Fate]
+
+
+def choose(named: list[Any]) -> list[DeviceId]:
+    """The devices that were named, each once."""
+    chosen: list[DeviceId] = []
+    for device in named:
+        if not (isinstance(device, str) and device == "all"):
+            chosen.append(find_device(device))
+        elif gpus := devices():
+            chosen += [gpu.id for gpu in gpus]
+        else:
+            raise DeviceNotFoundError(
+                f'"all" means every GPU, and none was found; {visible_devices()}. '
+                "Check the driver with nvidia-smi, "
+                'or run on the CPU by naming host devices: Pool(["host:0", "host:1"]).'
+            )
+    return list(dict.fromkeys(chosen))
+
+
+def name_of(device: Any) -> str:
+    return str(find_device(device))
+
+
+class Site(abc.ABC):
+    """One device. Any number of workers may use it at once; one opens and closes it."""
+
+    summary: str
+    kills: bool
+
+    def __init__(
+        self,
+        device_id: DeviceId,
+        slots: int,
+        service: type | None,
+        args: tuple[Any, ...],
+        start_limit: float | None = None,
+    ) -> None:
+        self.device_id = device_id
+        self.name = str(device_id)
+        self.slots = slots
+        self.memory = 0  # Known once it is open.
+        self.has_service = service is not None
+        self._service = service
+        self._args = args
+        self._start_limit = start_limit
+        self._sent: dict[Call[Any], Call[Any]] = {}  # By the call of the job.
+        if service is not None:
+            self.summary += f", {service.__name__}"
+
+    @abc.abstractmethod
+    def open(self) -> None: ...
+
+    @abc.abstractmethod
+    def attempt(
+        self,
+        task: tasks.Task,
+        run_limit: float | None = None,
+        memo: Memo | None = None,
+        lane: int = 0,
+    ) -> Attempt:
+        """Run a job to the end of its device work. It does not raise.
+
+        Attempts that name one `lane`, from 0 to `slots - 1`, run on one thread.
+        """
+
+    @abc.abstractmethod
+    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+        """Free what garbage and caches hold where jobs run, for the job of that name."""
+
+    @abc.abstractmethod
+    def broken(self) -> BaseException | None:
+        """Why it can never run another job, if it cannot. Any thread may ask."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def restarts(self) -> int:
+        return 0
+
+    def serves(self, task: tasks.Task) -> bool:
+        """Whether that is a call on its service, in this process."""
+        return False
+
+    def recover(self) -> None:  # noqa: B027
+        """Wait until the next process serves, or there is to be none."""
+
+    def expect_close(self) -> None:  # noqa: B027
+        """From now on, replace a lost process only for a job. It does not block."""
+
+    def probe(self) -> Call[Any] | None:
+        """After a fault beside it: a command whose end shows whether that took this device too."""
+        return None
+
+    def kill(self) -> None:  # noqa: B027
+        """End its jobs by force, without blocking."""
+
+    def recall(self, task: tasks.Task) -> None:
+        """Pass a cancellation on."""
+        if (call := self._sent.get(task.call)) is not None:
+            call.cancel()
+
+    def _follow(self, task: tasks.Task, call: Call[Any]) -> BaseException | None:
+        self._sent[task.call] = call
+        try:
+            if task.call._cancel_requested:  # Read after the entry, so `recall` misses none.
+                call.cancel()
+            if self.kills:
+                call._wait(None)  # No thread here can hold a child up: skip the search for cycles.
+            return call.exception()
+        finally:
+            del self._sent[task.call]
+
+    def _for_service(self, task: tasks.Task) -> Any:
+        # Calls gather into a batch by their function, so that must go as it is.
+        if batching_of(task.fn) is not None:
+            return task.fn
+        return ServiceJob(task.fn, task.name, alone=self.kills)
+
+
+class ThreadSite(Site):
+    summary = "threads"
+    kills = False
+    device = None  # It stands in for the slot of its tasks, which are on no device's runner.
+    _gpu: Gpu | None = None
+    _handle: DeviceHandle[Any] | None = None
+
+    def __str__(self) -> str:
+        return f"a job on {self.name}"
+
+    def open(self) -> None:
+        self._gpu = open_to_lend(self.device_id)
+        self.memory = self._gpu.memory
+        if self._service is not None:
+            name = f"pool {uuid.uuid4().hex[:12]}"
+            self._handle = build_service(self._service, self.device_id, self._args, name)
+
+    def attempt(
+        self,
+        task: tasks.Task,
+        run_limit: float | None = None,
+        memo: Memo | None = None,
+        lane: int = 0,
+    ) -> Attempt:
+        if (reason := self.broken()) is not None:
+            return None, reason, Fate.WRONGED
+        me = this_party()
+        task.slot = self  # type: ignore[assignment]
+        try:
+            me.task = task
+            if self._handle is not None:
+                return task.context.run(self._on_service, self._handle, task)
+            assert self._gpu is not None
+            gpu, slot = self._gpu, self._gpu._link.slot
+            task.started_at, observer = time.monotonic_ns(), tasks.observer
+            with observer(task) if observer else _UNOBSERVED:
+                value = task.context.run(
+                    run_fenced, slot, task.fn, gpu, task.args, task.kwargs, own=self.slots > 1
+                )
+            return value, None, Fate.OWN
+        except BaseException as error:
+            return None, error, Fate.OWN
+        finally:
+            me.task = None
+
+    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+        assert self._gpu is not None
+        with contextlib.suppress(Exception):  # The job may well fit without it.
+            release_unused_memory(self._gpu._link)
+        return None, None, Fate.OWN
+
+    def probe(self) -> Call[Any] | None:
+        if self._gpu is None or self._gpu._link.ordinal is None or self.broken() is not None:
+            return None
+        try:
+            return self._gpu.zeros(1, "uint8").download()
+        except Error:
+            return None
+
+    def serves(self, task: tasks.Task) -> bool:
+        return self._handle is not None and task.slot is self._handle._target
+
+    def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
+        call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
+        error = self._follow(task, call)
+        return call.result() if error is None else None, error, Fate.OWN
+
+    def broken(self) -> BaseException | None:
+        if self._gpu is None:
+            return None
+        slot = self._gpu._link.slot
+        if not (slot.device.alarm._done() or slot.closed._done()):
+            return None
+        return slot.device.fault or ClosedError(f"{self.name} was closed while a pool had it")
+
+    def close(self) -> None:
+        if self._handle is not None:
+            with contextlib.suppress(DeviceFaultError):  # It was logged, and failed its jobs.
+                self._handle.close()
+
+
+class ProcessSite(Site):
+    summary = "processes"
+    kills = True
+    _child: Supervisor | None = None
+    _killed = _closing = False
+    _reason: BaseException | None = None
+
+    def open(self) -> None:
+        # A service is promised one call at a time. A bare job gets a thread, off the runner.
+        child = self._child = start_supervisor(
+            self._service or PoolWorker,
+            self.device_id,
+            self._args,
+            restarts=None,
+            threads=None if self._service else self.slots,
+            owned=True,
+            start_limit=self._start_limit,
+            build=build_service if self._service else None,
+        )
+        if self._closing:
+            child.begin_exit()
+        if self._killed:
+            child.kill()
+        self.memory = device_info(self.device_id).memory
+        child.ready.result()
+
+    def attempt(
+        self,
+        task: tasks.Task,
+        run_limit: float | None = None,
+        memo: Memo | None = None,
+        lane: int = 0,
+    ) -> Attempt:
+        child = self._child
+        assert child is not None
+        try:
+            call = self._send(child, task, run_limit, memo, lane)
+        except BaseException as refusal:
+            return None, refusal, self._judge(refusal)
+        if (error := self._follow(task, call)) is None:
+            return call.result(), None, Fate.OWN
+        if child.lost(call):
+            return None, error, Fate.OVERRAN if is_instance(error, TimeoutError) else Fate.CRASHED
+        return None, error, self._judge(error)
+
+    def _send(
+        self,
+        child: Supervisor,
+        task: tasks.Task,
+        run_limit: float | None,
+        memo: Memo | None,
+        lane: int,
+    ) -> Call[Any]:
+        fn = (
+            self._for_service(task)
+            if self._service
+            else WorkerJob(task.fn, task.name, self.slots == 1)
+        )
+        return outlast(
+            lambda: child.spawn(
+                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, lane=lane
+            ),
+            FIRST_START_PATIENCE,
+            lambda: not task.call._cancel_requested,
+        )
+
+    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+        release = functools.partial(release_memory, device_id=self.device_id)
+        limit = None if run_limit is None else run_limit + _RELEASE_ALLOWANCE
+        _, error, fate = self.attempt(tasks.Task(release), limit, None, lane)
+        if fate is Fate.OVERRAN:
+            error = TimeoutError(
+                f"{name} on {self.name} passed its limit of {run_limit:g} s before it had started: "
+                "its process was stuck while freeing memory for it, and was killed"
+            )
+        return None, None if fate is Fate.OWN else error, fate  # The job may fit without it.
+
+    def _judge(self, error: BaseException) -> Fate:
+        assert self._child is not None
+        # Its health says "closing" all through the pool's close, when a job may raise this itself.
+        gone = is_instance(error, ClosedError) and self._child._keeper.closing
+        if gone and not self._killed:
+            self._reason = error
+        return Fate.WRONGED if gone else Fate.OWN
+
+    def recover(self) -> None:
+        assert self._child is not None
+        if self._closing:
+            return  # Asking would have the service rebuilt, perhaps only to be closed.
+        try:
+            self._child.serving().result()
+        except Exception as error:
+            self._judge(error)
+
+    def expect_close(self) -> None:
+        self._closing = True
+        if self._child is not None:
+            self._child.begin_exit()
+
+    def broken(self) -> BaseException | None:
+        return self._reason
+
+    def restarts(self) -> int:
+        return 0 if self._child is None else self._child.restarts
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._child is not None:
+            self._child.kill()
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.begin_close().result()

@@ -1,0 +1,120 @@
+"""Running a job to the end of its device work, wherever the device is open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import GeneratorType
+from typing import Any
+
+from ...actors import DeviceHandle, DeviceId, Error, Stage
+from ...actors.lowlevel import Slot, add_note, check_result, text_of, this_party, type_name
+from ..gpu import GpuService
+from ..gpu._context._context import Link
+from ..gpu._gpu import open_to_lend
+from ..gpu._job_scope import job_scope, release_unused_memory
+from ._generators import keep
+
+
+def run_fenced(
+    slot: Slot,
+    fn: Callable[..., Any],
+    held: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    own: bool = False,
+    alone: bool = False,
+) -> Any:
+    """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there.
+
+    A generator that it returns is kept here, unstarted, and a `Kept` is returned in its place.
+
+    Args:
+        own: Wait only for what this thread sent, and not for the jobs beside it.
+        alone: No other job runs in this process.
+    """
+    link = slot.device.hardware
+    try:
+        if isinstance(link, Link) and link.ordinal is not None and _is_plain(type(held)):
+            with job_scope(link, alone):
+                value = fn(held, *args, **kwargs)
+        else:
+            value = fn(held, *args, **kwargs)
+        check_result(value)
+    except BaseException as error:
+        # Its memory is counted as free from now on, and its failures must not pass to the next job.
+        if (failure := _fence(slot, own)) is not None and type(failure) is not type(error):
+            add_note(error, f"Its device work failed too: {type_name(failure)}: {text_of(failure)}")
+        raise
+    if (failure := _fence(slot, own)) is not None:
+        raise failure
+    return keep(value) if type(value) is GeneratorType else value
+
+
+def _is_plain(service: type) -> bool:
+    """A `GpuService` orders the frameworks' work itself, on its own stream."""
+    return not issubclass(service, GpuService)
+
+
+def _fence(slot: Slot, own: bool) -> BaseException | None:
+    # A fence costs several times what the rest of a job does.
+    if not isinstance(link := slot.device.hardware, Link) or not link.needs_fence(own):
+        return None
+    try:
+        return link.fence(own).exception()
+    except Error as refusal:
+        return refusal
+
+
+def build_service(
+    service: type, device_id: DeviceId, args: tuple[Any, ...], name: str | None = None
+) -> DeviceHandle[Any]:
+    """Build a pool's service. Its constructor finds the GPU current, as its jobs will."""
+    if device_id.backend == "host" or not _is_plain(service):
+        return DeviceHandle(service, device_id, args=args, name=name)
+    gpu = open_to_lend(device_id)
+
+    def build(_: object) -> DeviceHandle[Any]:
+        with job_scope(gpu._link):
+            return DeviceHandle(service, device_id, args=args, name=name)
+
+    if getattr(service, "stage", None) is Stage.UPSTREAM:
+        return build(None)  # The GPU's runner must not wait for that stage.
+    return gpu.handle.submit_blocking(build)  # On the service's own runner, so it is built inline.
+
+
+def release_memory(held: object, device_id: DeviceId) -> None:
+    """The job that goes before one that needs the memory."""
+    release_unused_memory(open_to_lend(device_id)._link)
+
+
+class PoolWorker:
+    """The service of a child whose pool has none."""
+
+    def __init__(self, device_id: DeviceId) -> None:
+        self.gpu = open_to_lend(device_id)
+
+
+class _Wrapped:
+    """A job's function, under its own name so that messages about it make sense."""
+
+    def __init__(self, fn: Callable[..., Any], name: str, alone: bool) -> None:
+        self.fn = fn
+        self.alone = alone
+        self.__qualname__ = name
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.fn, self.__qualname__, self.alone)  # Faster than the default.
+
+
+class WorkerJob(_Wrapped):
+    def __call__(self, worker: PoolWorker, /, *args: Any, **kwargs: Any) -> Any:
+        gpu = worker.gpu
+        return run_fenced(gpu._link.slot, self.fn, gpu, args, kwargs, alone=self.alone)
+
+
+class ServiceJob(_Wrapped):
+    def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
+        task = this_party().task
+        assert task is not None
+        return run_fenced(task.slot, self.fn, service, args, kwargs, alone=self.alone)

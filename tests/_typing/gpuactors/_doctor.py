@@ -1,1 +1,0 @@
-../../../services/_facade/_doctor.py
