@@ -23,7 +23,7 @@ from ._lifecycle import _signals
 from ._runtime import _redefined
 from ._runtime._batching import batching_of
 from ._runtime._device import OnFull
-from ._runtime._entry import Slot
+from ._runtime._entry import ServiceEntry
 from ._service import DeviceService
 from ._target import HandleStats, Kind, Target
 
@@ -68,12 +68,12 @@ class DeviceHandle(Generic[S]):
         service_id = identify(service, device, name)
         given = tuple(args or ())
         make = functools.partial(build, service_id, given)
-        slot, created = _registry.find_or_build(service_id, options, make, given)
+        entry, created = _registry.find_or_build(service_id, options, make, given)
         if args is not None and not created:
-            _registry.check_args(slot, given)
-        self._target, self._cast, self._timeout = slot, None, None
+            _registry.check_args(entry, given)
+        self._target, self._cast, self._timeout = entry, None, None
         self._created = os.getpid() if created else 0
-        _redefined.note_handle(slot, self)
+        _redefined.note_handle(entry, self)
 
     @classmethod
     def insert(
@@ -97,10 +97,10 @@ class DeviceHandle(Generic[S]):
                 instance._adopt(service_id.device_id)
             return instance
 
-        slot, created = _registry.find_or_build(service_id, options, adopt, None)
+        entry, created = _registry.find_or_build(service_id, options, adopt, None)
         if not created:
-            raise ServiceExistsError(f"{slot} already exists. Close it, or give this one a name.")
-        return handle_of(slot, created=True)
+            raise ServiceExistsError(f"{entry} already exists. Close it, or give this one a name.")
+        return handle_of(entry, created=True)
 
     # Calls.
 
@@ -231,7 +231,7 @@ class DeviceHandle(Generic[S]):
 
     def _send_and_wait(self, task: Task) -> Call[Any]:
         if self._timeout is None:
-            task.stays = True
+            task.waits_in_send = True
             return self._send(task)
         deadline = deadline_after(self._timeout)
         call = self._send(task)
@@ -360,7 +360,7 @@ def handle_of(
     handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
     handle._target, handle._cast, handle._timeout = target, cast, timeout
     handle._created = os.getpid() if created else 0
-    if isinstance(target, Slot):
+    if isinstance(target, ServiceEntry):
         _redefined.note_handle(target, handle)
     return handle
 

@@ -16,14 +16,14 @@ from typing import Any
 import attrs
 
 from ._core._checks import whole_number
-from ._core._waits import this_party, wait
+from ._core._waits import this_thread, wait
 from ._errors import ClosedError, ServiceExistsError
 from ._ids import DeviceId, ServiceId
 from ._lifecycle import _exit
 from ._lifecycle._drain import devices, drain
 from ._runtime import _redefined
 from ._runtime._device import DEFAULT_MAX_PENDING, Device, OnFull
-from ._runtime._entry import CLOSED, CLOSING, Slot
+from ._runtime._entry import CLOSED, CLOSING, ServiceEntry
 from ._target import Kind
 
 
@@ -74,38 +74,40 @@ def find_or_build(
     options: Options,
     make: Callable[[], object],
     args: tuple[Any, ...] | None,
-) -> tuple[Slot, bool]:
+) -> tuple[ServiceEntry, bool]:
     """The service's slot, and whether this caller built it."""
-    me = this_party()
+    me = this_thread()
     while True:
         device = _device(service_id.device_id, options)
-        if device.ended or (device.draining and me.task is None and not me.insider):
+        if device.ended or (device.draining and me.task is None and not me.is_library_thread):
             drain([device], None)  # Help the old device to its end, then start afresh.
             continue
         _check_options(device, options)
-        slot = device.slot(service_id)
-        if slot.port.state >= CLOSING and slot.reach(me) < CLOSING:
-            wait(slot.begin_close(), None)  # If that fails, it is for whoever closed it to see.
+        entry = device.entry(service_id)
+        if entry.state.phase >= CLOSING and entry.last_admitted_phase(me) < CLOSING:
+            wait(entry.begin_close(), None)  # If that fails, it is for whoever closed it to see.
             continue
-        if slot.built:
-            return slot, False
+        if entry.built:
+            return entry, False
         _redefined.close_unused()  # First, so that the new service has the old one's memory.
         try:
-            return slot, slot.chore(functools.partial(slot.build, make, args), None)
+            return entry, entry.run_internal(functools.partial(entry.build, make, args), None)
         except ClosedError:
             # Either it was closed under us, or its constructor raised this itself.
-            if slot.builder is me or (slot.port.state <= slot.reach(me) and not device.ended):
+            if entry.builder is me or (
+                entry.state.phase <= entry.last_admitted_phase(me) and not device.ended
+            ):
                 raise
 
 
-def check_args(slot: Slot, args: tuple[Any, ...]) -> None:
-    first = slot.args
-    if slot.port.state == CLOSED:  # Since it was found; its args have gone with it.
+def check_args(entry: ServiceEntry, args: tuple[Any, ...]) -> None:
+    first = entry.args
+    if entry.state.phase == CLOSED:  # Since it was found; its args have gone with it.
         return
     if first is None or len(first) != len(args) or not all(map(_same, first, args)):
         origin = "was inserted" if first is None else f"was built with args={first!r}"
         raise ServiceExistsError(
-            f"{slot} {origin}, not with {args!r}. Leave args out to share it, or give this one "
+            f"{entry} {origin}, not with {args!r}. Leave args out to share it, or give this one "
             "a name."
         )
 

@@ -6,7 +6,7 @@ from ._core import _notifier as notifier
 from ._core import _task as tasks
 from ._core._call import forked
 from ._core._checks import seconds, whole_number
-from ._core._failures import Record, claim_first
+from ._core._failures import UnreadError, claim_first
 from ._core._functions import check_function, check_result, is_generator_function
 from ._core._inspection import (
     add_note,
@@ -24,12 +24,12 @@ from ._core._join import chain, derive
 from ._core._loops import stop_if_cancelled
 from ._core._loops import wait as wait_async
 from ._core._waits import (
-    Party,
+    ThreadState,
     blockers,
     check_timeout,
     deadline_after,
-    parties,
-    this_party,
+    this_thread,
+    thread_states,
     time_left,
     wait,
 )
@@ -37,7 +37,7 @@ from ._handle import handle_of
 from ._lifecycle import _exit as exit_hooks
 from ._runtime._batching import batching_of
 from ._runtime._device import OnFull
-from ._runtime._entry import Slot
+from ._runtime._entry import ServiceEntry
 from ._runtime._holding import holding
 from ._target import Kind
 from .supervision import dump_error, load_error, start_supervisor
@@ -55,9 +55,9 @@ __all__ = [
     "Iteration",
     "Kind",
     "OnFull",
-    "Party",
-    "Record",
-    "Slot",
+    "ServiceEntry",
+    "ThreadState",
+    "UnreadError",
     "add_note",
     "as_call_failure",
     "batching_of",
@@ -82,14 +82,14 @@ __all__ = [
     "name_of",
     "notifier",
     "outlast",
-    "parties",
     "seconds",
     "shortage_behind",
     "start_supervisor",
     "stop_if_cancelled",
     "tasks",
     "text_of",
-    "this_party",
+    "this_thread",
+    "thread_states",
     "time_left",
     "traceback_of",
     "type_name",

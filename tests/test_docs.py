@@ -7,7 +7,7 @@ import pytest
 
 import gpuactors as ga
 from gpuactors import ops, testing
-from gpuactors.services.gpu._context._refusals import Code
+from gpuactors.services.gpu._context._refusals import ErrorCode
 from support import PATIENCE, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,7 +44,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 def test_every_error_code_is_explained():
     listed = re.findall(r"^\| (E\d{4}) ", (ROOT / "docs" / "errors.md").read_text(), re.M)
-    assert listed == [code.value for code in Code]
+    assert listed == [code.value for code in ErrorCode]
 
 
 def test_every_public_name_is_in_the_reference():

@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._errors import CancelledError, ClosedError
 from . import _loops, _notifier, _waits
-from ._failures import Failed, Record, detach, error_of
+from ._failures import StoredError, UnreadError, detach, error_of
 from ._functions import check_function
 from ._inspection import as_call_failure, is_for_this_thread, type_name
 
@@ -27,14 +27,14 @@ def forked(what: object) -> ClosedError:
     )
 
 
-class Call(Outcome, Generic[T_co]):
+class Call(CallBase, Generic[T_co]):
     """A result to come. Any number of threads and trio or asyncio tasks may wait for it.
 
     A time-out, or cancelling an `await`, ends only that wait.
     """
 
     __slots__ = ("__weakref__", "_made_error", "_name", "_place")
-    _made_error: Failed
+    _made_error: StoredError
     _name: str  # Its function's, and where that runs. Either may be unset.
     _place: object
 
@@ -157,7 +157,7 @@ class Call(Outcome, Generic[T_co]):
         if (failure := self._failure) is None:
             return None
         if not hasattr(self, "_made_error"):
-            self._made_error = Failed(error_of(failure))
+            self._made_error = StoredError(error_of(failure))
         failure.observe()
         return self._made_error.take()
 
@@ -172,8 +172,8 @@ class Call(Outcome, Generic[T_co]):
     ) -> bool:
         """End it with an error. Given `what` it was, a failure that nobody reads is logged."""
         error = as_call_failure(error)
-        record = None if what is None else Record(error, what)
-        failed = Failed(detach(error, detached), record)
+        record = None if what is None else UnreadError(error, what)
+        failed = StoredError(detach(error, detached), record)
         if not (settled := self._settle(None, failed)):
             failed.record = None
         return settled

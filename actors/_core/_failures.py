@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Iterable
 
-from gpuactors._native import Failure
+from gpuactors._native import NativeError
 
 from .. import _errors
 from . import _notifier
@@ -22,16 +22,16 @@ from ._inspection import frames_of
 from ._inspection import name_of as name_of
 from ._inspection import text_of as text_of
 from ._inspection import traceback_of as traceback_of
-from ._waits import Party
+from ._waits import ThreadState
 
 # A thread that never flushes must not gather failures for ever. They are logged either way.
 _KEPT_PER_DEVICE = 32
 
 # Those that a Call still holds. A finaliser that runs at teardown comes too late to log.
-_held: set[weakref.ref[Record]] = set()
+_held: set[weakref.ref[UnreadError]] = set()
 
 
-def error_of(failure: Failure) -> BaseException:
+def error_of(failure: NativeError) -> BaseException:
     """The exception for a failure that native code made."""
     kind, arguments = getattr(_errors, failure.type), failure.arguments
     if kind is _errors.DeviceFaultError:
@@ -40,7 +40,7 @@ def error_of(failure: Failure) -> BaseException:
     return error
 
 
-class Record:
+class UnreadError:
     """One failure, until somebody has seen it."""
 
     __slots__ = ("__weakref__", "device", "error", "logged", "native", "what", "when")
@@ -51,10 +51,10 @@ class Record:
         self.device = device
         self.when = time.monotonic_ns()
         self.logged = False
-        self.native: Failure | None = None
+        self.native: NativeError | None = None
 
     @classmethod
-    def of_command(cls, when: int, failure: Failure) -> Record:
+    def of_command(cls, when: int, failure: NativeError) -> UnreadError:
         record = cls(error_of(failure), "a device command")
         record.when, record.native = when, failure
         return record
@@ -71,7 +71,7 @@ class Record:
             self.logged = True
             _notifier.log_failure(self.what, error)
 
-    def file(self, sender: Party) -> None:
+    def file(self, sender: ThreadState) -> None:
         """Keep it for the sender's next flush."""
         kept = 0
         for old in sender.failures.copy():
@@ -83,17 +83,17 @@ class Record:
             sender.failures.append(self)
 
 
-def _discard(sender: Party, record: Record) -> None:
+def _discard(sender: ThreadState, record: UnreadError) -> None:
     with contextlib.suppress(ValueError):  # Another runner got there first.
         sender.failures.remove(record)
 
 
-class Failed:
+class StoredError:
     """How a Call holds its exception. If the Call goes unread, the failure is logged."""
 
     __slots__ = ("error", "record", "traceback")
 
-    def __init__(self, error: BaseException, record: Record | None = None) -> None:
+    def __init__(self, error: BaseException, record: UnreadError | None = None) -> None:
         self.error = error
         self.traceback = frames_of(error)
         self.record = record
@@ -114,7 +114,7 @@ class Failed:
             self.record.report()
 
 
-def _held_records() -> list[Record]:
+def _held_records() -> list[UnreadError]:
     return [record for held in _held.copy() if (record := held()) is not None]
 
 
@@ -137,18 +137,18 @@ os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def unobserved(
-    sender: Party, device: object, commands: Iterable[Record], before: int
-) -> tuple[list[Record], Failed | None]:
+    sender: ThreadState, device: object, commands: Iterable[UnreadError], before: int
+) -> tuple[list[UnreadError], StoredError | None]:
     """The sender's failures on one device, oldest first, and the first of them, to raise."""
     calls = [record for record in sender.failures.copy() if record.device is device]
     records = sorted((r for r in [*calls, *commands] if r.when <= before), key=lambda r: r.when)
     for index, record in enumerate(records):
         if (error := record.error) is not None:
-            return records[index:], Failed(error)
+            return records[index:], StoredError(error)
     return [], None
 
 
-def claim_first(records: list[Record]) -> None:
+def claim_first(records: list[UnreadError]) -> None:
     """The first is about to be raised. Log the others, and let no later flush raise any."""
     for record in records[1:]:
         record.report()
@@ -156,7 +156,7 @@ def claim_first(records: list[Record]) -> None:
         record.observe()
 
 
-def raise_first(records: list[Record], first: Failed | None) -> None:
+def raise_first(records: list[UnreadError], first: StoredError | None) -> None:
     if first is not None:
         for record in records[1:]:
             record.report()

@@ -13,13 +13,13 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 import attrs
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._errors import CancelledError, DeadlockError
 from . import _loops, _notifier
 from ._call import Call, forked
 from ._inspection import is_instance
-from ._waits import Party, wait
+from ._waits import ThreadState, wait
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -68,7 +68,7 @@ class Iteration(Generic[T_co]):
         self._timeout = timeout
         self._steps: collections.deque[Call[Any]] = collections.deque()
         self._reading = threading.Lock()
-        self._origin = Outcome()  # Tells whether this process is a fork of the one it was made in.
+        self._origin = CallBase()  # Tells whether this process is a fork of the one it was made in.
         self._closed = self._cancelled = False
         source.begin(self._steps)
 
@@ -270,7 +270,7 @@ class Feed:
         self._stop = {0: stop}  # pop() is atomic.
         self._grant = grant
         self._credits: collections.deque[Call[Any]] = collections.deque()
-        self._credited = Outcome()
+        self._credited = CallBase()
         self._ended = False
         self._interruption: BaseException | None = None
         call.add_done_callback(lambda _: self.end())
@@ -291,7 +291,7 @@ class Feed:
     def wait_for_credit(self) -> bool:
         """Block until there is room for an item. False if no more are wanted."""
         while True:
-            credited = self._credited = Outcome()
+            credited = self._credited = CallBase()
             if self.stopped or self._ended or self._credits:
                 return not (self.stopped or self._ended)
             wait(credited, None)
@@ -359,10 +359,10 @@ class Feed:
 
     # As the owner of its steps.
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         return ()
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return (self.call,)
 
 

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ._call import Call
 from ._inspection import is_for_this_thread
 from ._notifier import Notifier
-from ._waits import this_party
+from ._waits import this_thread
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class _Parts(Notifier):
         self._calls = calls
         self._what = what
 
-    def describe(self, call: Outcome) -> str:
+    def describe(self, call: CallBase) -> str:
         part = next((part for part in self._calls if not part._done()), None)
         if part is None:
             return self._what
@@ -31,7 +31,7 @@ class _Parts(Notifier):
         awaited = inner._what if type(inner) is _Parts else part._describe()
         return f"{self._what}, waiting for {awaited},"
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self._calls
 
 
@@ -69,7 +69,7 @@ def _after(
             try:
                 step()
             except BaseException as error:
-                if not this_party().insider and is_for_this_thread(error):
+                if not this_thread().is_library_thread and is_for_this_thread(error):
                     raise  # Ctrl-C, on the thread that is making this call.
                 # Taking a part's failure restores its traceback. Left to grow at each link of a
                 # chain, or gone through again, that would cost the square of the chain's length.

@@ -14,15 +14,15 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gpuactors._native import Outcome, Waker
+from gpuactors._native import CallBase, Waker
 
-from ._waits import refuse_cycle, this_party
+from ._waits import refuse_cycle, this_thread
 
 if TYPE_CHECKING:
     import asyncio
 
 
-class _Switchboard:
+class _LoopWaiters:
     """One loop's sleeping tasks. Only the loop's thread uses it."""
 
     def __init__(self) -> None:
@@ -30,15 +30,15 @@ class _Switchboard:
         self.open = True
         # A call is watched once, however often waits for it are cancelled. Holding it here keeps
         # its id, which is the token, from being reused.
-        self._sleepers: dict[int, tuple[Outcome, dict[Callable[[], None], None]]] = {}
+        self._sleepers: dict[int, tuple[CallBase, dict[Callable[[], None], None]]] = {}
 
-    def add(self, call: Outcome, wake: Callable[[], None]) -> None:
+    def add(self, call: CallBase, wake: Callable[[], None]) -> None:
         if id(call) not in self._sleepers:
             self.waker.watch(call, id(call))
             self._sleepers[id(call)] = call, {}
         self._sleepers[id(call)][1][wake] = None
 
-    def remove(self, call: Outcome, wake: Callable[[], None]) -> None:
+    def remove(self, call: CallBase, wake: Callable[[], None]) -> None:
         if entry := self._sleepers.get(id(call)):
             entry[1].pop(wake, None)
 
@@ -61,27 +61,27 @@ _local = threading.local()
 os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
 
 
-def _switchboard(loop: object, attach: Callable[[_Switchboard], object]) -> _Switchboard:
+def _waiters_of(loop: object, attach: Callable[[_LoopWaiters], object]) -> _LoopWaiters:
     # The loop alone keeps its switchboard alive, so the descriptor goes when the loop does.
-    boards: dict[int, weakref.ref[_Switchboard]] = _local.__dict__.setdefault("boards", {})
+    boards: dict[int, weakref.ref[_LoopWaiters]] = _local.__dict__.setdefault("boards", {})
     known = boards.get(id(loop))
     board = known() if known else None
     if board is None or not board.open:
-        board = _Switchboard()
+        board = _LoopWaiters()
         attach(board)
         key = id(loop)
         boards[key] = weakref.ref(board, lambda _: boards.pop(key, None))
     return board
 
 
-async def wait(call: Outcome, timeout: float | None = None) -> bool:
+async def wait(call: CallBase, timeout: float | None = None) -> bool:
     """Wait until the call ends, and say whether it did. Always lets other tasks run.
 
     A small kernel ends in about the time that their turn takes, and in less than the loop takes
     to sleep and wake. So a device command is looked at again before the loop may sleep.
     """
-    me, sleep = this_party(), _wait_in_trio if _in_trio() else _wait_in_asyncio
-    if me.task is None and not me.insider:
+    me, sleep = this_thread(), _wait_in_trio if _in_trio() else _wait_in_asyncio
+    if me.task is None and not me.is_library_thread:
         await sleep(call, timeout)  # Nobody can be waiting for this thread.
         return call._done()
     left = math.inf if timeout is None else timeout
@@ -107,7 +107,7 @@ def _in_trio() -> bool:
     return sniffio.current_async_library() == "trio"
 
 
-async def _wait_in_asyncio(call: Outcome, timeout: float | None) -> None:
+async def _wait_in_asyncio(call: CallBase, timeout: float | None) -> None:
     import asyncio
 
     if call._may_be_brief:
@@ -115,7 +115,7 @@ async def _wait_in_asyncio(call: Outcome, timeout: float | None) -> None:
         if call._linger():
             return
     loop = asyncio.get_running_loop()
-    board = _switchboard(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
+    board = _waiters_of(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
     woken = loop.create_future()
     wake = functools.partial(_resolve, woken)
     timer = None if timeout is None else loop.call_later(timeout, wake)
@@ -133,7 +133,7 @@ def _resolve(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-async def _wait_in_trio(call: Outcome, timeout: float | None) -> None:
+async def _wait_in_trio(call: CallBase, timeout: float | None) -> None:
     import trio
 
     if timeout is not None:
@@ -144,13 +144,13 @@ async def _wait_in_trio(call: Outcome, timeout: float | None) -> None:
         await trio.lowlevel.checkpoint()
         call._linger()
     while not call._done():
-        board = _switchboard(
+        board = _waiters_of(
             trio.lowlevel.current_trio_token(),
             lambda new: trio.lowlevel.spawn_system_task(_serve_trio, new, name="gpuactors"),
         )
         wake = functools.partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
 
-        def abort(_: Any, board: _Switchboard = board, wake: Any = wake) -> trio.lowlevel.Abort:
+        def abort(_: Any, board: _LoopWaiters = board, wake: Any = wake) -> trio.lowlevel.Abort:
             board.remove(call, wake)
             return trio.lowlevel.Abort.SUCCEEDED
 
@@ -161,7 +161,7 @@ async def _wait_in_trio(call: Outcome, timeout: float | None) -> None:
             board.remove(call, wake)  # After a KeyboardInterrupt between the two lines above.
 
 
-async def _serve_trio(board: _Switchboard) -> None:
+async def _serve_trio(board: _LoopWaiters) -> None:
     import trio
 
     try:

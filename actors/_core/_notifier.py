@@ -20,7 +20,7 @@ from gpuactors import _native
 from .._errors import ClosedError, Error
 from . import _logs
 from ._inspection import as_call_failure, name_of, text_of
-from ._waits import Party, this_party
+from ._waits import ThreadState, this_thread
 
 log = _logs.Log()
 
@@ -33,7 +33,7 @@ _LOGS_PER_TURN = 16  # Then callbacks that are waiting get theirs.
 _POLL_NANOS = 200_000_000
 
 _threads: set[threading.Thread] = set()
-_party: Party | None = None
+_party: ThreadState | None = None
 _running: object = None  # What the notifier is calling now.
 _polled: set[Callable[[], bool]] = set()
 
@@ -204,8 +204,8 @@ def _write_logs() -> None:
 
 def catch_up(timeout: float) -> None:
     """Wait until what has been deferred so far has run, unless that may be waiting for us."""
-    if not this_party().insider and _native.notifier_has_users():
-        reached, logs = _native.Outcome(), len(_unwritten.failures)
+    if not this_thread().is_library_thread and _native.notifier_has_users():
+        reached, logs = _native.CallBase(), len(_unwritten.failures)
 
         def arrive() -> None:
             _unwritten.write(logs)
@@ -239,7 +239,7 @@ def _callback_name(item: object) -> str:
 
 
 def is_current() -> bool:
-    return this_party() is _party
+    return this_thread() is _party
 
 
 def idle_mark() -> int:
@@ -249,7 +249,7 @@ def idle_mark() -> int:
 class Notifier:
     """The owner of calls that a done-callback settles."""
 
-    def blockers(self, call: _native.Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: _native.CallBase) -> Iterable[ThreadState | None]:
         return (_party,)
 
 
@@ -257,9 +257,9 @@ def _serve() -> None:
     global _party
     if not _native.notifier_claim():
         return
-    _party = this_party()
+    _party = this_thread()
     _party.name = "a done-callback"
-    _party.insider = True
+    _party.is_library_thread = True
     taken: list[tuple[Any, bool] | None] = []
     while True:
         try:

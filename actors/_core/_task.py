@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from .._errors import CancelledError
 from ._call import Call
-from ._failures import Failed, Record, detach
+from ._failures import StoredError, UnreadError, detach
 from ._functions import check_result
 from ._inspection import as_call_failure, is_for_this_thread, is_instance, name_of, type_name
-from ._waits import Party, this_party
+from ._waits import ThreadState, this_thread
 
 if TYPE_CHECKING:
-    from .._runtime._entry import Slot
+    from .._runtime._entry import ServiceEntry
 
 observer: Callable[[Task], AbstractContextManager[object]] | None = None
 """While set, each user's call runs inside the context that this makes for it."""
@@ -27,10 +27,10 @@ observer: Callable[[Task], AbstractContextManager[object]] | None = None
 class Role(enum.Enum):
     CALL = enum.auto()  # fn(service, *args, **kwargs)
     EXCLUSIVE = enum.auto()  # fn(*args, **kwargs), with the device to itself
-    CHORE = enum.auto()  # fn(), the library's own: build, flush or close
+    INTERNAL = enum.auto()  # fn(), the library's own: build, flush or close
 
 
-CALL, EXCLUSIVE, CHORE = Role
+CALL, EXCLUSIVE, INTERNAL = Role
 
 
 class Task:
@@ -38,9 +38,9 @@ class Task:
 
     __slots__ = (
         *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
-        *("sender", "sent_at", "site", "slot", "started_at", "stays", "name", "timeout"),
+        *("sender", "sent_at", "site", "entry", "started_at", "waits_in_send", "name", "timeout"),
     )
-    slot: Slot
+    entry: ServiceEntry
     reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
 
     def __init__(
@@ -59,11 +59,11 @@ class Task:
         self.kwargs = kwargs or {}
         self.role = role
         self.blocking = blocking  # Whether the sender is about to wait for it.
-        self.stays = False  # Whether `send` may do that waiting, with no time-out.
+        self.waits_in_send = False  # Whether `send` may do that waiting, with no time-out.
         self.cast: Callable[[Any], Any] | None = None
         self.site: tuple[str, int] | None = None  # Where `submit` was called.
         self.context = contextvars.copy_context()
-        self.sender = this_party()
+        self.sender = this_thread()
         self.sent_at = self.started_at = time.monotonic_ns()
         self.outer: Task | None = None  # The call it runs inside.
 
@@ -74,7 +74,7 @@ class Task:
             yield task
             task = task.outer
 
-    def run(self, me: Party) -> None:
+    def run(self, me: ThreadState) -> None:
         """Run it on the thread that now owns its service, and settle its call."""
         if not self.call._start():
             return
@@ -98,17 +98,17 @@ class Task:
             return value
         if self.site is not None:
             raise never_iterated(self.name)
-        return self.slot.adopt(self, value)
+        return self.entry.adopt(self, value)
 
-    def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
+    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
         self.outer = me.task
         self.started_at = time.monotonic_ns()
         try:
             me.task = self
-            if observer is None or self.role is CHORE:
-                return self.context.run(self.slot.invoke, self)
+            if observer is None or self.role is INTERNAL:
+                return self.context.run(self.entry.invoke, self)
             with observer(self):
-                return self.context.run(self.slot.invoke, self)
+                return self.context.run(self.entry.invoke, self)
         finally:
             me.task = self.outer
 
@@ -124,17 +124,17 @@ class Task:
     def fail(self, error: BaseException) -> None:
         error = as_call_failure(error)
         site = f", submitted at {self.site[0]}:{self.site[1]}," if self.site else ""
-        record = Record(detach(error), f"the call of {self.name} on {self.slot}{site}")
-        record.device = self.slot.device
-        self.slot.failures += self.role is CALL
+        record = UnreadError(detach(error), f"the call of {self.name} on {self.entry}{site}")
+        record.device = self.entry.device
+        self.entry.failures += self.role is CALL
         self.forget()
         if is_instance(error, CancelledError) and self.call._cancel_requested:
             record.observe()  # Its sender asked for this.
-        elif self.role is not CHORE and self.reaches_flush:
+        elif self.role is not INTERNAL and self.reaches_flush:
             record.file(self.sender)
         if self.site:
             record.report()
-        self.call._settle(None, Failed(error, record))
+        self.call._settle(None, StoredError(error, record))
 
     def forget(self) -> None:
         # Before the waiter wakes, so that it finds the arguments' memory released.
@@ -156,6 +156,6 @@ def check_cancelled() -> None:
 
     Outside a call it does nothing.
     """
-    task = this_party().task
+    task = this_thread().task
     if task is not None and any(t.call._cancel_requested for t in task.enclosing()):
         raise CancelledError("the call was cancelled while it ran")

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol
 
-from gpuactors._native import Outcome, thread_serial
+from gpuactors._native import CallBase, thread_serial
 
 from .._errors import DeadlockError
 from ._checks import LONGEST_SECONDS
 
 if TYPE_CHECKING:
-    from ._failures import Record
+    from ._failures import UnreadError
     from ._task import Task
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
@@ -26,21 +26,23 @@ _FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
 _REST_PER_SEARCH = 20
 
 
-class Party:
+class ThreadState:
     """One thread. Only that thread writes to it, apart from `failures`."""
 
     def __init__(self) -> None:
         self.serial = thread_serial()
         self.name = threading.current_thread().name
         self.task: Task | None = None  # The innermost call it is running.
-        self.waiting: Outcome | None = None
+        self.waiting: CallBase | None = None
         self.runner: object = None
-        self.insider = False  # Whether it is the library's own, so that a drain lets it send.
-        self.failures: list[Record] = []  # Of calls that it sent.
+        self.is_library_thread = (
+            False  # Whether it is the library's own, so that a drain lets it send.
+        )
+        self.failures: list[UnreadError] = []  # Of calls that it sent.
 
     def __str__(self) -> str:
         task = self.task
-        return self.name if task is None else str(task.slot)
+        return self.name if task is None else str(task.entry)
 
 
 class Owner(Protocol):
@@ -50,22 +52,22 @@ class Owner(Protocol):
     what a time-out calls it.
     """
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         """Its own threads that must move before the call can end."""
 
 
 _local = threading.local()
-parties: weakref.WeakValueDictionary[int, Party] = weakref.WeakValueDictionary()
+thread_states: weakref.WeakValueDictionary[int, ThreadState] = weakref.WeakValueDictionary()
 
 
-def this_party() -> Party:
+def this_thread() -> ThreadState:
     try:
-        party: Party = _local.party
+        thread_state: ThreadState = _local.thread_state
     except AttributeError:
-        party = Party()
-        parties[party.serial] = party
-        _local.party = party
-    return party
+        thread_state = ThreadState()
+        thread_states[thread_state.serial] = thread_state
+        _local.thread_state = thread_state
+    return thread_state
 
 
 def _forget_parent() -> None:
@@ -75,9 +77,9 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-def blockers(call: Outcome) -> list[Party]:
+def blockers(call: CallBase) -> list[ThreadState]:
     """The threads that must move before the call can end, through all that it depends on."""
-    found: dict[Party | None, None] = {}
+    found: dict[ThreadState | None, None] = {}
     seen, heads = {call}, [call]
     while heads:
         head = heads.pop()
@@ -89,7 +91,7 @@ def blockers(call: Outcome) -> list[Party]:
                 if other not in seen:
                     seen.add(other)
                     heads.append(other)
-    return [party for party in found if party is not None]
+    return [thread_state for thread_state in found if thread_state is not None]
 
 
 def check_timeout(timeout: float | None) -> float | None:
@@ -115,12 +117,12 @@ def time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
 
-def wait(call: Outcome, timeout: float | None) -> bool:
+def wait(call: CallBase, timeout: float | None) -> bool:
     """Block until the call ends, and say whether it did. Ctrl-C interrupts it."""
-    me = this_party()
+    me = this_thread()
     if timeout is not None:
         timeout = check_timeout(max(timeout, 0))
-    if me.task is None and not me.insider:
+    if me.task is None and not me.is_library_thread:
         return call._wait(timeout)  # Nobody can be waiting for this thread.
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     outer, recheck = me.waiting, _FIRST_RECHECK
@@ -142,13 +144,13 @@ def wait(call: Outcome, timeout: float | None) -> bool:
         me.waiting = outer
 
 
-def wait_in_line(request: Outcome, timeout: float | None) -> bool:
+def wait_in_line(request: CallBase, timeout: float | None) -> bool:
     """Wait for a fair lock.
 
     A thread that is in no call still holds up those behind it, so it can be part of a cycle. It is
     never the one at fault, though, and leaves the error to the others.
     """
-    me = this_party()
+    me = this_thread()
     if me.task is not None:
         return wait(request, timeout)
     outer = me.waiting
@@ -159,7 +161,7 @@ def wait_in_line(request: Outcome, timeout: float | None) -> bool:
         me.waiting = outer
 
 
-def refuse_cycle(call: Outcome) -> float:
+def refuse_cycle(call: CallBase) -> float:
     """Raise if the call cannot end before this thread moves, for an event loop inside a call.
 
     The wait shows only during this look. At other times another of the loop's tasks may hold a
@@ -167,7 +169,7 @@ def refuse_cycle(call: Outcome) -> float:
 
     Returns how long to wait before looking again.
     """
-    me = this_party()
+    me = this_thread()
     outer, began = me.waiting, time.thread_time()
     try:
         me.waiting = call
@@ -179,15 +181,15 @@ def refuse_cycle(call: Outcome) -> float:
     return max(LONGEST_RECHECK, (time.thread_time() - began) * _REST_PER_SEARCH)
 
 
-def _find_cycle(me: Party) -> list[Party] | None:
+def _find_cycle(me: ThreadState) -> list[ThreadState] | None:
     seen = {me}
-    paths: list[list[tuple[Party, Outcome]]] = [[]]
+    paths: list[list[tuple[ThreadState, CallBase]]] = [[]]
     heads = [me]
     while heads:
-        party, path = heads.pop(), paths.pop()
-        if (call := party.waiting) is None:
+        thread_state, path = heads.pop(), paths.pop()
+        if (call := thread_state.waiting) is None:
             continue
-        path = [*path, (party, call)]
+        path = [*path, (thread_state, call)]
         for blocker in blockers(call):
             if blocker is me and _still_holds(path):
                 return [member for member, _ in path]
@@ -198,18 +200,18 @@ def _find_cycle(me: Party) -> list[Party] | None:
     return None
 
 
-def _still_holds(path: list[tuple[Party, Outcome]]) -> bool:
+def _still_holds(path: list[tuple[ThreadState, CallBase]]) -> bool:
     # The others moved while we walked. Read backwards from this thread, which stands still, each
     # link that holds pins the one before it.
     blocker = path[0][0]
-    for party, call in reversed(path):
-        if party.waiting is not call or blocker not in blockers(call):
+    for thread_state, call in reversed(path):
+        if thread_state.waiting is not call or blocker not in blockers(call):
             return False
-        blocker = party
+        blocker = thread_state
     return True
 
 
-def _describe(cycle: list[Party]) -> str:
+def _describe(cycle: list[ThreadState]) -> str:
     if len(cycle) == 1:
         return (
             f"{cycle[0]} waits for a call that is queued behind it on the same thread. "

@@ -12,15 +12,15 @@ import time
 from collections.abc import Collection
 from typing import Protocol
 
-from gpuactors._native import Failure, Outcome
+from gpuactors._native import CallBase, NativeError
 
 from .._core import _notifier
-from .._core._waits import Party, check_timeout, deadline_after, this_party, time_left, wait
+from .._core._waits import ThreadState, check_timeout, deadline_after, this_thread, time_left, wait
 from .._errors import DeadlockError
 from .._ids import DeviceId, ServiceId, identify_device
 from .._runtime._device import Device
-from .._runtime._entry import CLOSING, Slot
-from .._runtime._locks import LockSlot
+from .._runtime._entry import CLOSING, ServiceEntry
+from .._runtime._locks import LockEntry
 
 
 class Supervised(Protocol):
@@ -58,11 +58,11 @@ def shutdown(device: DeviceId | str | int | None = None, timeout: float | None =
     deadline = deadline_after(timeout)
     wanted = None if device is None else identify_device(device)
     chosen = [d for d in devices.copy().values() if wanted in (None, d.id)]
-    me = this_party()
+    me = this_thread()
     for task in me.task.enclosing() if me.task else ():
-        if task.slot.device in chosen:
+        if task.entry.device in chosen:
             raise DeadlockError(
-                f"shutdown would wait for the call on {task.slot} that it is made from. "
+                f"shutdown would wait for the call on {task.entry} that it is made from. "
                 "Call it from outside, or use close(), which does not wait there."
             )
     abandoned = drain(chosen, timeout)  # First, since its accepted calls may use the children.
@@ -81,41 +81,43 @@ def drain(
     """End the chosen devices, or every device there is or comes to be. Says what was abandoned."""
     start, allowed = time.monotonic(), math.inf if timeout is None else timeout
     begun: list[Device] = []
-    closing: dict[Slot, None] = {}
+    closing: dict[ServiceEntry, None] = {}
     pause, kept_by_callbacks = _SHORTEST_POLL, 0.0
     while True:
         for device in devices.copy().values() if chosen is None else chosen:
             if device not in begun:
                 device.begin_drain(why)
                 begun.append(device)
-        live = [device for device in begun if device.slots and not device.ended]
+        live = [device for device in begun if device.entries and not device.ended]
         spent = time.monotonic() - start
         if not live or spent >= allowed:
             break
         with_callbacks = kept_by_callbacks < _SECONDS_FOR_SHARED_CALLBACKS
         if turns := _next_turns(live, closing, spent / allowed, with_callbacks):
             pause = _SHORTEST_POLL
-            for slot in turns:
-                if chosen is None and slot.port.state < CLOSING:
-                    slot.skips_close = not slot.closes_at_exit
-                closing[slot] = None
-                slot.begin_close()
+            for entry in turns:
+                if chosen is None and entry.state.phase < CLOSING:
+                    entry.skips_close = not entry.closes_at_exit
+                closing[entry] = None
+                entry.begin_close()
         elif any(d not in begun for d in devices.copy().values()) and _is_quiet(live, False):
             kept_by_callbacks += pause
-        wait(Outcome(_Busy(live)), pause)
+        wait(CallBase(_Busy(live)), pause)
         pause = min(pause * 1.5, _LONGEST_POLL)
 
-    failure = Failure("ClosedError", [f"abandoned: its device had not closed after {allowed:g} s"])
+    failure = NativeError(
+        "ClosedError", [f"abandoned: its device had not closed after {allowed:g} s"]
+    )
     abandoned = [line for device in live for line in device.abandon(failure)]
 
     def left() -> float | None:
         return None if timeout is None else max(start + allowed - time.monotonic(), 0.2)
 
     for device in begun:
-        device.end(0 if device in live or device.slots else left())
+        device.end(0 if device in live or device.entries else left())
     # Only now, because a service leaves its device just before it says how its close went.
-    for slot in closing:
-        if (failed := slot.closed._error) is not None and failed.record is not None:
+    for entry in closing:
+        if (failed := entry.closed._error) is not None and failed.record is not None:
             failed.record.report()
     for device in begun:
         # In this order, so that the next drain can finish one that Ctrl-C cuts short.
@@ -150,32 +152,32 @@ class _Busy:
     def __init__(self, live: list[Device]) -> None:
         self._live = live
 
-    def blockers(self, call: Outcome) -> list[Party]:
-        return [party for device in self._live for party, _ in device.running()]
+    def blockers(self, call: CallBase) -> list[ThreadState]:
+        return [thread_state for device in self._live for thread_state, _ in device.running()]
 
 
 def _next_turns(
-    live: list[Device], closing: Collection[Slot], spent: float, with_callbacks: bool
-) -> list[Slot]:
+    live: list[Device], closing: Collection[ServiceEntry], spent: float, with_callbacks: bool
+) -> list[ServiceEntry]:
     """The services that may start closing now."""
     if spent > _PATIENCE_FOR_RUNNERS:
         firsts = {s.runner: s for device in live for s in reversed(device.closing_order())}
-        return [slot for slot in firsts.values() if slot not in closing and _is_free(slot)]
+        return [entry for entry in firsts.values() if entry not in closing and _is_free(entry)]
     groups = [[device] for device in live] if spent > _PATIENCE_FOR_DEVICES else [live]
     return [
-        slot
+        entry
         for group in groups
         if _is_quiet(group, with_callbacks and spent <= _PATIENCE_FOR_DEVICES)
-        for slot in _firsts(group)
-        if slot not in closing
+        for entry in _firsts(group)
+        if entry not in closing
     ]
 
 
-def _firsts(group: list[Device]) -> list[Slot]:
+def _firsts(group: list[Device]) -> list[ServiceEntry]:
     """Each device's next service, among those of the earliest stage that any device still has."""
     heads = [order[0] for device in group if (order := device.closing_order())]
-    stage = min((slot.device.closing_rank(slot)[0] for slot in heads), default=0)
-    return [slot for slot in heads if slot.device.closing_rank(slot)[0] == stage]
+    stage = min((entry.device.closing_rank(entry)[0] for entry in heads), default=0)
+    return [entry for entry in heads if entry.device.closing_rank(entry)[0] == stage]
 
 
 def _is_quiet(group: list[Device], with_callbacks: bool) -> bool:
@@ -187,6 +189,6 @@ def _is_quiet(group: list[Device], with_callbacks: bool) -> bool:
     return -1 not in first and first == marks()
 
 
-def _is_free(slot: Slot) -> bool:
-    lock = (slot.lock or slot.device.lock) if isinstance(slot, LockSlot) else None
-    return slot.runner.idle_mark() >= 0 and (lock is None or lock.gate.idle_mark() >= 0)
+def _is_free(entry: ServiceEntry) -> bool:
+    lock = (entry.lock or entry.device.lock) if isinstance(entry, LockEntry) else None
+    return entry.runner.idle_mark() >= 0 and (lock is None or lock.fair_lock.idle_mark() >= 0)

@@ -15,11 +15,11 @@ from typing import Any, Protocol
 
 import attrs
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._core import _failures, _notifier
 from .._core._logs import say
-from .._core._waits import this_party
+from .._core._waits import this_thread
 from .._errors import ClosedError, Error
 from ._drain import devices, drain
 
@@ -53,11 +53,11 @@ _refusing = _drained = not threading.main_thread().is_alive() and (
     threading.current_thread() is threading.main_thread()
 )
 _armed = False
-_drains: list[Outcome] = []  # The first is the one that runs.
+_drains: list[CallBase] = []  # The first is the one that runs.
 
 
 @attrs.frozen
-class Hush:
+class FilteredHook:
     """An exception hook that keeps quiet about what an exit is expected to cause."""
 
     hook: Callable[..., object]
@@ -93,8 +93,8 @@ def check_open(what: object) -> None:
     """Raise if it is too late to start anything. Accepted work may, while the drain can see it."""
     _notifier.refuse_green_threads()
     if _refusing:
-        me = this_party()
-        if _drained or (me.task is None and not me.insider):
+        me = this_thread()
+        if _drained or (me.task is None and not me.is_library_thread):
             raise ClosedError(f"{what} {_WHY}")
 
 
@@ -110,12 +110,12 @@ def stop_intake() -> None:
 
 def drain_everything() -> None:
     """Drain, once. Whoever comes second waits for the first, so that there is one deadline."""
-    mine = Outcome()
+    mine = CallBase()
     try:
         _drains.append(mine)
         if _drains[0] is mine:
             # Other daemon threads end without a word at exit; so should one whose send is refused.
-            threading.excepthook = Hush(threading.excepthook, _is_refused_daemon)
+            threading.excepthook = FilteredHook(threading.excepthook, _is_refused_daemon)
             _drain_to_deadline()
         else:
             _drains[0]._wait(None)

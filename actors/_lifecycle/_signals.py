@@ -22,7 +22,7 @@ from .._core import _notifier
 from .._core._inspection import ENDS_PROCESS, text_of
 from .._errors import ClosedError, DeviceFaultError
 from . import _exit
-from ._exit import Hush, comes_true
+from ._exit import FilteredHook, comes_true
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT
 # How long the program gets to take each step by itself once the devices have drained.
@@ -109,10 +109,14 @@ def _begin(status: int) -> None:
     """Safe to repeat, and inside a signal handler."""
     _status.append(status)
     _native.force_exit_status(_status[0])
-    if not isinstance(sys.excepthook, Hush):
-        sys.excepthook = Hush(sys.excepthook, lambda _, error, __: _is_our_doing(error))
-        sys.unraisablehook = Hush(sys.unraisablehook, lambda info: info.exc_type is SystemExit)
-        threading.excepthook = Hush(threading.excepthook, lambda i: _is_our_doing(i.exc_value))
+    if not isinstance(sys.excepthook, FilteredHook):
+        sys.excepthook = FilteredHook(sys.excepthook, lambda _, error, __: _is_our_doing(error))
+        sys.unraisablehook = FilteredHook(
+            sys.unraisablehook, lambda info: info.exc_type is SystemExit
+        )
+        threading.excepthook = FilteredHook(
+            threading.excepthook, lambda i: _is_our_doing(i.exc_value)
+        )
     if _exit.in_multiprocessing_child():  # It leaves by os._exit, with a status of its own.
         sys.modules["multiprocessing.util"].Finalize(None, _leave, exitpriority=-sys.maxsize)
     _exit.stop_intake()

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 
 import attrs
 
-from gpuactors._native import Failure
+from gpuactors._native import NativeError
 
 from .._core._call import Call
 from .._core._checks import LONGEST_SECONDS, whole_number
 from .._core._functions import check_function
 from .._core._inspection import is_instance
 from .._core._task import Task
-from .._core._waits import Party
+from .._core._waits import ThreadState
 from .._errors import DeviceFaultError
 
 S = TypeVar("S")
@@ -96,8 +96,8 @@ class Batches:
     def __init__(self) -> None:
         self.gathering: dict[tuple[Batching, object, object], list[Task]] = {}
 
-    def add(self, task: Task, batching: Batching, me: Party) -> None:
-        key = batching, task.slot, id(task.cast)
+    def add(self, task: Task, batching: Batching, me: ThreadState) -> None:
+        key = batching, task.entry, id(task.cast)
         tasks = self.gathering.setdefault(key, [])
         tasks.append(task)
         if len(tasks) >= batching.max_size:
@@ -107,7 +107,7 @@ class Batches:
         # An overdue batch still takes what is already queued for it; under load, all are overdue.
         self.run_due(me, task.sent_at, spare=key)
 
-    def abandon(self, failure: Failure) -> None:
+    def abandon(self, failure: NativeError) -> None:
         for task in self.tasks():
             task.call._reject(failure)
         self.gathering.clear()
@@ -115,7 +115,7 @@ class Batches:
     def next_due(self) -> int:
         return min(map(self._due, self.gathering))
 
-    def run_due(self, me: Party, now: float = math.inf, spare: object = None) -> None:
+    def run_due(self, me: ThreadState, now: float = math.inf, spare: object = None) -> None:
         for key in list(self.gathering):
             if key != spare and self._due(key) <= now:
                 self._run(key, me)
@@ -127,7 +127,7 @@ class Batches:
     def _due(self, key: tuple[Batching, object, object]) -> int:
         return self.gathering[key][0].sent_at + key[0].max_wait_nanos
 
-    def _run(self, key: tuple[Batching, object, object], me: Party) -> None:
+    def _run(self, key: tuple[Batching, object, object], me: ThreadState) -> None:
         if tasks := [task for task in self.gathering[key] if task.call._start()]:
             _run_batch(tasks, key[0], me)
         del self.gathering[key]  # Only now, so that a drain sees the runner busy.
@@ -145,7 +145,7 @@ def _end_with(row: object, task: Task, device_work: Call[Any] | None) -> None:
         task.succeed(row, device_work)
 
 
-def _run_batch(tasks: list[Task], batching: Batching, me: Party) -> None:
+def _run_batch(tasks: list[Task], batching: Batching, me: ThreadState) -> None:
     first = tasks[0]
 
     def rows(service: object) -> list[Any]:
@@ -153,7 +153,7 @@ def _run_batch(tasks: list[Task], batching: Batching, me: Party) -> None:
 
     whole = Task(rows)
     whole.name = first.name
-    whole.slot, whole.cast, whole.context = first.slot, first.cast, first.context
+    whole.entry, whole.cast, whole.context = first.entry, first.cast, first.context
     whole.sender, whole.sent_at = first.sender, first.sent_at
     for task in tasks:
         task.started_at = time.monotonic_ns()

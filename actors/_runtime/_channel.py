@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from .._core._call import Call
 from .._core._task import CALL, EXCLUSIVE, Task
-from .._core._waits import Party, deadline_after, this_party, time_left
+from .._core._waits import ThreadState, deadline_after, this_thread, time_left
 from .._errors import DeadlockError
 from .._ids import ServiceId
 from .._service import Stage
-from ._entry import OPEN, Slot
+from ._entry import OPEN, ServiceEntry
 from ._runner import ACCEPTED, Runner
 
 if TYPE_CHECKING:
     from ._device import Device
 
 
-class ChannelSlot(Slot):
+class ChannelEntry(ServiceEntry):
     def __init__(self, device: Device, service_id: ServiceId) -> None:
         super().__init__(device, service_id)
         self.runner = self._runner_of(self.stage)
@@ -37,21 +37,21 @@ class ChannelSlot(Slot):
         for enclosing in me.task.enclosing():
             if enclosing.role is EXCLUSIVE:
                 break
-            if enclosing.slot is self:
+            if enclosing.entry is self:
                 return False  # The service is in the middle of a call, and expects no other.
         return True
 
     def send(self, task: Task, timeout: float | None) -> None:
-        task.slot = self
+        task.entry = self
         me = task.sender
-        if me.task is None and not me.insider and task.role is CALL:
+        if me.task is None and not me.is_library_thread and task.role is CALL:
             # The usual send, without the four calls that would come to the same.
             call, mailbox = task.call, self.runner.mailbox
             call._owner = self.runner
-            if task.stays:
-                if mailbox.ask(call, task, self.port):
+            if task.waits_in_send:
+                if mailbox.ask(call, task, self.state):
                     return
-            elif mailbox.post(call, task, self.port, OPEN, True, None) == ACCEPTED:
+            elif mailbox.post(call, task, self.state, OPEN, True, None) == ACCEPTED:
                 return
         if task.role is EXCLUSIVE and self.stage is Stage.UPSTREAM:
             self._send_downstream(task, timeout)
@@ -62,7 +62,7 @@ class ChannelSlot(Slot):
             self.runner.await_room(admission, timeout, task.name)
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
-        me = this_party()
+        me = this_thread()
         if me.runner is self.runner:
             self.admit(me)
             inline(call)
@@ -70,8 +70,8 @@ class ChannelSlot(Slot):
             self.runner.await_room(admission, None)
 
     def flush(self, timeout: float | None) -> None:
-        self._refuse_upstream_wait(this_party())
-        self.chore(_nothing, timeout, "flush_queue")
+        self._refuse_upstream_wait(this_thread())
+        self.run_internal(_nothing, timeout, "flush_queue")
 
     def _send_downstream(self, task: Task, timeout: float | None) -> None:
         me, downstream = task.sender, self._runner_of(Stage.DOWNSTREAM)
@@ -85,7 +85,7 @@ class ChannelSlot(Slot):
         if (admission := self.post(task.call, task, me, downstream)) is not None:
             downstream.await_room(admission, time_left(deadline), task.name)
 
-    def _refuse_upstream_wait(self, me: Party) -> None:
+    def _refuse_upstream_wait(self, me: ThreadState) -> None:
         if self.stage is Stage.UPSTREAM and me.runner is self.device.runners.get(
             Stage.DOWNSTREAM, 0
         ):

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from gpuactors._native import Outcome, Port
+from gpuactors._native import CallBase, ServiceState
 
 from .._core import _loops, _notifier
 from .._core._call import Call, forked
 from .._core._functions import check_result
 from .._core._iteration import Iteration
-from .._core._task import CALL, CHORE, Task
-from .._core._waits import Party, this_party
+from .._core._task import CALL, INTERNAL, Task
+from .._core._waits import ThreadState, this_thread
 from .._errors import ClosedError, DeadlockError, DeviceFaultError
 from .._ids import ServiceId
 from .._service import DeviceService, Stage
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 OPEN, DRAINING, CLOSING, CLOSED = range(4)
 
 
-class Slot(Target, abc.ABC):
+class ServiceEntry(Target, abc.ABC):
     """Only the service's owner touches the instance and the counters; anyone may read them."""
 
     runner: Runner
@@ -42,11 +42,11 @@ class Slot(Target, abc.ABC):
         self.service_id = service_id
         self.kind = device.kind
         self.stage = Stage(getattr(service_id.service_type, "stage", Stage.DOWNSTREAM))
-        self.port = Port()
+        self.state = ServiceState()
         self.instance: Any = None
         self.args: tuple[Any, ...] | None = None  # Those it was built with.
         self.built = False
-        self.builder: Party | None = None  # Whose request ran the constructor.
+        self.builder: ThreadState | None = None  # Whose request ran the constructor.
         self.closes_at_exit = True
         self.skips_close = False
         self.closed: Call[None] = Call(self)
@@ -60,7 +60,7 @@ class Slot(Target, abc.ABC):
         # Not a stack: an upstream service's `exclusive` runs beside its calls.
         self._running: dict[Task, None] = {}
         # The names and starts of calls that have returned, with their device work; oldest first.
-        self._on_device: collections.deque[tuple[str, int, Outcome]] = collections.deque()
+        self._on_device: collections.deque[tuple[str, int, CallBase]] = collections.deque()
         self._close_queued = False
         self.generators: dict[ServiceGenerator, None] = {}  # Those that have begun and not ended.
         self.handles = _redefined.handle_set_for(service_id.service_type)
@@ -80,47 +80,55 @@ class Slot(Target, abc.ABC):
 
     # Sending.
 
-    def blockers(self, call: Outcome) -> tuple[Party | None]:
-        return (self.runner.party,)
+    def blockers(self, call: CallBase) -> tuple[ThreadState | None]:
+        return (self.runner.thread_state,)
 
-    def reach(self, me: Party) -> int:
+    def last_admitted_phase(self, me: ThreadState) -> int:
         """The last state of the port in which this thread is still let in."""
         if me.task is None:
-            return DRAINING if me.insider else OPEN
-        return CLOSING if any(task.slot is self for task in me.task.enclosing()) else DRAINING
+            return DRAINING if me.is_library_thread else OPEN
+        return CLOSING if any(task.entry is self for task in me.task.enclosing()) else DRAINING
 
-    def admits(self, me: Party) -> bool:
-        alarm = self.device.alarm
-        return not (alarm._inherited or alarm._done() or self.port.state > self.reach(me))
+    def admits(self, me: ThreadState) -> bool:
+        fault_call = self.device.fault_call
+        return not (
+            fault_call._inherited
+            or fault_call._done()
+            or self.state.phase > self.last_admitted_phase(me)
+        )
 
-    def admit(self, me: Party) -> None:
+    def admit(self, me: ThreadState) -> None:
         """Raise unless this thread may send."""
         if not self.admits(me):
             raise self.refusal()
 
     def refusal(self) -> BaseException:
-        if self.device.alarm._inherited:
+        if self.device.fault_call._inherited:
             return forked(self)
-        if self.port.state < CLOSING and (fault := self.device.fault) is not None:
+        if self.state.phase < CLOSING and (fault := self.device.fault) is not None:
             return fault
         return ClosedError(f"{self} {self.device.why_closed}")
 
     def post(
         self,
-        call: Outcome,
+        call: CallBase,
         task: Task | None,
-        me: Party,
+        me: ThreadState,
         to: Runner | None = None,
         *,
         bounded: bool = True,
-    ) -> Outcome | None:
+    ) -> CallBase | None:
         """Queue a message. Returns its admission if it must wait for room."""
         runner = me.runner
-        privileged = runner.device is self.device if isinstance(runner, Runner) else me.insider
+        privileged = (
+            runner.device is self.device if isinstance(runner, Runner) else me.is_library_thread
+        )
         if privileged and runner is None and _notifier.is_current():
             (to or self.runner).throttle()
-        bounded = bounded and not privileged and (task is None or task.role is not CHORE)
-        verdict = (to or self.runner).post(call, task, self.port, self.reach(me), bounded)
+        bounded = bounded and not privileged and (task is None or task.role is not INTERNAL)
+        verdict = (to or self.runner).post(
+            call, task, self.state, self.last_admitted_phase(me), bounded
+        )
         if verdict == ACCEPTED:
             return None
         if isinstance(verdict, int):
@@ -129,8 +137,8 @@ class Slot(Target, abc.ABC):
 
     def post_essential(self, task: Task) -> bool:
         """Queue a chore that must run even after a fault. False if the runner has ended."""
-        task.slot = self
-        return self.runner.post(task.call, task, self.port, CLOSED, False) == ACCEPTED
+        task.entry = self
+        return self.runner.post(task.call, task, self.state, CLOSED, False) == ACCEPTED
 
     def source(self, task: Task) -> ServiceGenerator:
         return ServiceGenerator(self, task)
@@ -139,7 +147,7 @@ class Slot(Target, abc.ABC):
         return Iteration(self.source(task), timeout)
 
     async def run(self, task: Task, timeout: float | None) -> None:
-        task.slot = self
+        task.entry = self
         if self.runs_inline(task):
             self.send(task, timeout)
             return
@@ -152,13 +160,13 @@ class Slot(Target, abc.ABC):
         if not ended:
             raise TimeoutError(f"{self} did not answer {task.name} within {timeout:g} s")
 
-    def chore(self, fn: Callable[[], object], timeout: float | None, name: str = "") -> Any:
+    def run_internal(self, fn: Callable[[], object], timeout: float | None, name: str = "") -> Any:
         """Run the library's own function on the owner, in its turn, and wait for it."""
-        task = Task(fn, role=CHORE)
+        task = Task(fn, role=INTERNAL)
         self.send(task, timeout)
-        return self.await_chore(task, timeout, name or task.name)
+        return self.await_internal(task, timeout, name or task.name)
 
-    def await_chore(self, task: Task, timeout: float | None, name: str) -> Any:
+    def await_internal(self, task: Task, timeout: float | None, name: str) -> Any:
         task.call._name, task.call._place = name, self
         try:
             return task.call.result(timeout)
@@ -168,14 +176,14 @@ class Slot(Target, abc.ABC):
                 self.runner.mailbox.remove(task.call)
 
     def raise_unobserved(self) -> None:
-        self.device.raise_unobserved(this_party())
+        self.device.raise_unobserved(this_thread())
 
     # On the owner.
 
     def invoke(self, task: Task) -> tuple[Any, Call[Any] | None]:
-        if task.role is CHORE:
+        if task.role is INTERNAL:
             return task.fn(), None
-        if self.device.alarm._done() or self.closed._done():
+        if self.device.fault_call._done() or self.closed._done():
             raise self.device.fault or self.refusal()
         try:
             self._running[task] = None
@@ -203,7 +211,7 @@ class Slot(Target, abc.ABC):
         """An iterator that keeps on the owner a generator that a call has returned."""
         return Iteration(ServiceGenerator(self, task, generator), task.timeout)
 
-    def _note_device_work(self, task: Task, work: Outcome) -> None:
+    def _note_device_work(self, task: Task, work: CallBase) -> None:
         calls = self._on_device
         while calls and calls[0][2]._done():
             calls.popleft()
@@ -225,11 +233,11 @@ class Slot(Target, abc.ABC):
             return False
         if self._building:
             raise DeadlockError(f"the constructor of {self} asks for a handle to itself")
-        if self.port.state >= CLOSING:
+        if self.state.phase >= CLOSING:
             raise self.refusal()
         try:
             self._building = True
-            self.builder = getattr(this_party().task, "sender", None)
+            self.builder = getattr(this_thread().task, "sender", None)
             self.instance = make()
             self._utilities = getattr(self.instance, "utilities", lambda: None)()
             self._plain = all(
@@ -241,7 +249,7 @@ class Slot(Target, abc.ABC):
             self.device.enrol(self)
             self.built = True
         except BaseException:
-            self.port.advance(CLOSING)
+            self.state.advance(CLOSING)
             self.finish()
             raise
         finally:
@@ -251,7 +259,7 @@ class Slot(Target, abc.ABC):
     def begin_close(self) -> Call[None]:
         if self.closed._inherited:
             raise forked(self)
-        self.port.advance(CLOSING)
+        self.state.advance(CLOSING)
         if not self.closed._done() and not self._close_queued:
             try:
                 self.runner.start()
@@ -262,16 +270,16 @@ class Slot(Target, abc.ABC):
         return self.closed
 
     def _queue_close(self) -> None:
-        self.post_essential(Task(self._close_in_turn, role=CHORE, blocking=False))
+        self.post_essential(Task(self._close_in_turn, role=INTERNAL, blocking=False))
         self._close_queued = True
 
     def resume_close(self) -> None:
         """Queue the close again, if there was one, since the runner may have lost it."""
-        if self.port.state == CLOSING:
+        if self.state.phase == CLOSING:
             self._queue_close()
 
     def _close_in_turn(self) -> None:
-        if self.runner.mailbox.holds(self.port) and not self.device.ended:
+        if self.runner.mailbox.holds(self.state) and not self.device.ended:
             self._queue_close()  # Its last calls sent more; go behind those.
         else:
             self.finish()
@@ -291,7 +299,7 @@ class Slot(Target, abc.ABC):
                     device_work.exception()
         except BaseException as error:
             failure = error
-        self.port.advance(CLOSED)
+        self.state.advance(CLOSED)
         self.instance = self.args = None
         self._on_device.clear()
         self.device.remove(self)
@@ -318,7 +326,10 @@ class Slot(Target, abc.ABC):
     def is_in_use(self) -> bool:
         # In the order that work moves, so that none slips by.
         return bool(
-            self.handles or self.runner.mailbox.holds(self.port) or self._running or self.generators
+            self.handles
+            or self.runner.mailbox.holds(self.state)
+            or self._running
+            or self.generators
         )
 
     def _oldest_running(self) -> tuple[str | None, int]:
@@ -335,10 +346,10 @@ class Slot(Target, abc.ABC):
         if self.closed._inherited:
             raise forked(self)
         (running, started_at), fault = self._oldest_running(), self.device.fault
-        closed = self.port.state == CLOSED or self.device.ended
-        state = "healthy" if self.port.state == OPEN else "closing"
+        closed = self.state.phase == CLOSED or self.device.ended
+        health = "healthy" if self.state.phase == OPEN else "closing"
         return HandleStats(
-            health="closed" if closed else "faulted" if fault else state,  # type: ignore[arg-type]
+            health="closed" if closed else "faulted" if fault else health,  # type: ignore[arg-type]
             fault=fault,
             pending=self.pending(),
             running=running,

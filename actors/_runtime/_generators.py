@@ -8,18 +8,18 @@ import contextvars
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._core._call import Call
 from .._core._functions import check_result
 from .._core._inspection import is_instance, type_name
 from .._core._iteration import AHEAD, End, ended_call
-from .._core._task import CHORE, Task
-from .._core._waits import Party, this_party
+from .._core._task import INTERNAL, Task
+from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, ClosedError, Error
 
 if TYPE_CHECKING:
-    from ._entry import Slot
+    from ._entry import ServiceEntry
 
 
 class _Step(Task):
@@ -32,30 +32,30 @@ class _Step(Task):
 class ServiceGenerator:
     """The `Source` of an iteration. Only the service's owner touches the generator itself."""
 
-    def __init__(self, slot: Slot, task: Task, made: Iterator[Any] | None = None) -> None:
+    def __init__(self, entry: ServiceEntry, task: Task, made: Iterator[Any] | None = None) -> None:
         """`made` is a generator that the task has returned. Otherwise the first step calls it."""
-        self.stopped: Call[None] = Call(slot)
+        self.stopped: Call[None] = Call(entry)
         self.stopped._start()
-        self._slot = slot
+        self._entry = entry
         self._name, self._timeout = task.name, task.timeout
         # One context for all steps, so that what the generator sets lasts.
         self._context: contextvars.Context = task.context.copy()
         self._recipe = None if made else (task.fn, task.cast, task.args, task.kwargs)
         self._generator = made
         self._borrowed = made is not None  # The service may have kept it too.
-        self._sent: collections.deque[Outcome] = collections.deque(maxlen=AHEAD)
-        self._admission: Outcome | None = None
+        self._sent: collections.deque[CallBase] = collections.deque(maxlen=AHEAD)
+        self._admission: CallBase | None = None
         self._accepted = False
         # A step sets this and then reads `_stopping`, and `_stop` does the reverse. So a generator
         # that `_stop` finds unbegun never begins.
         self._begun = made is not None
         self._stopping = self._finished = self._cut_short = False
-        self._last_thread: Party | None = None
+        self._last_thread: ThreadState | None = None
         if made is not None:
-            slot.generators[self] = None
+            entry.generators[self] = None
 
     def __str__(self) -> str:
-        return f"{self._name} on {self._slot}"
+        return f"{self._name} on {self._entry}"
 
     # For the consumer.
 
@@ -64,20 +64,20 @@ class ServiceGenerator:
         if self._borrowed:
             return
         task = self._task()
-        inline = self._slot.runs_inline(task)
-        self._slot.admit(task.sender)
-        if not inline and self._slot.kind == "channel":
+        inline = self._entry.runs_inline(task)
+        self._entry.admit(task.sender)
+        if not inline and self._entry.kind == "channel":
             steps.append(self._post(task))
             self.read_ahead(steps)
 
     def request(self, steps: collections.deque[Call[Any]], may_block: bool) -> None:
         if steps and steps[0]._done():
             return
-        slot, me = self._slot, this_party()
+        entry, me = self._entry, this_thread()
         if steps and me.task is None:
             return
         task = self._task()
-        inline = slot.runs_inline(task)
+        inline = entry.runs_inline(task)
         if inline:
             # This thread owns the service, so steps that are queued for it would never run.
             while steps and not steps[-1]._issued and steps[-1]._cancel():
@@ -86,15 +86,15 @@ class ServiceGenerator:
             return
         if self._finished and not self._cut_short:
             task.call._resolve(End())
-        elif inline or (may_block and slot.kind != "channel"):
+        elif inline or (may_block and entry.kind != "channel"):
             self._sent.append(task.call)
-            slot.send(task, self._timeout)
+            entry.send(task, self._timeout)
         else:
             self._post(task)
         steps.append(task.call)
 
     def read_ahead(self, steps: collections.deque[Call[Any]]) -> None:
-        if self._slot.kind != "channel" or this_party().runner is self._slot.runner:
+        if self._entry.kind != "channel" or this_thread().runner is self._entry.runner:
             return
         # A refusal is met again when the consumer has caught up, after the items before it.
         with contextlib.suppress(Error):
@@ -112,14 +112,14 @@ class ServiceGenerator:
     def drop(self) -> None:
         # Thread-local state that the generator entered, such as torch.no_grad(), must be left on
         # the same thread. On the lock kinds that is the consumer's.
-        me = this_party()
+        me = this_thread()
         self._stop(0, me is self._last_thread and me.task is None and me.runner is None)
 
     def _stop(self, timeout: float | None, here: bool) -> Call[Any]:
-        slot, first = self._slot, not self._stopping
+        entry, first = self._entry, not self._stopping
         self._stopping = True
         if self._admission is not None and not self._admission._done():
-            slot.runner.mailbox.withdraw(self._admission)
+            entry.runner.mailbox.withdraw(self._admission)
         for step in self._sent.copy():
             step._cancel()
         self._sent.clear()
@@ -128,24 +128,24 @@ class ServiceGenerator:
             return self.stopped if self._cut_short and not self.stopped._done() else ended_call()
         if not first and not here:
             return self.stopped
-        task = Task(self.finish, role=CHORE)
-        task.slot = slot
+        task = Task(self.finish, role=INTERNAL)
+        task.entry = entry
         if here and self._may_finish_here(task):
             with contextlib.suppress(Error, TimeoutError):
-                slot.send(task, timeout)
+                entry.send(task, timeout)
                 return self.stopped
         task.blocking = False
         # Refused only once the service has closed, and has closed the generator before that.
-        return self.stopped if slot.post_essential(task) else ended_call()
+        return self.stopped if entry.post_essential(task) else ended_call()
 
     def _may_finish_here(self, task: Task) -> bool:
-        slot, running = self._slot, task.sender.task
-        if slot.kind == "channel" and task.sender.runner is not slot.runner:
+        entry, running = self._entry, task.sender.task
+        if entry.kind == "channel" and task.sender.runner is not entry.runner:
             return False
-        inside = [] if running is None else [t for t in running.enclosing() if t.slot is slot]
+        inside = [] if running is None else [t for t in running.enclosing() if t.entry is entry]
         if any(t.context is self._context for t in inside):
             return False  # The generator is closing its own iterator.
-        return not inside or slot.kind != "mutex"
+        return not inside or entry.kind != "mutex"
 
     def _waits_for_room(self) -> bool:
         return self._admission is not None and not self._admission._done()
@@ -153,14 +153,14 @@ class ServiceGenerator:
     def _task(self) -> Task:
         task = _Step(self._advance)
         task.name = task.call._name = self._name
-        task.slot = task.call._place = self._slot
+        task.entry = task.call._place = self._entry
         task.context = self._context
         return task
 
     def _post(self, task: Task) -> Call[Any]:
         # Only the first step takes its turn for room: an overload refuses new work, not half of it.
         is_first = not (self._accepted or self._begun)
-        self._admission = self._slot.post(task.call, task, task.sender, bounded=is_first)
+        self._admission = self._entry.post(task.call, task, task.sender, bounded=is_first)
         self._accepted = True
         self._sent.append(task.call)
         return task.call
@@ -173,7 +173,7 @@ class ServiceGenerator:
             raise ClosedError(f"{self} was stopped: its service was closed")
         if self._finished or self._stopping:
             return End()
-        self._last_thread = this_party()
+        self._last_thread = this_thread()
         try:
             if self._generator is None:
                 self._generator = self._make(service)
@@ -189,7 +189,7 @@ class ServiceGenerator:
     def _make(self, service: object) -> Iterator[Any]:
         assert self._recipe is not None
         (fn, cast, args, kwargs), self._recipe = self._recipe, None
-        self._slot.generators[self] = None
+        self._entry.generators[self] = None
         made: Iterator[Any] = fn(service if cast is None else cast(service), *args, **kwargs)
         check_result(made)
         if not hasattr(type(made), "__next__"):
@@ -202,7 +202,7 @@ class ServiceGenerator:
     def _forget(self) -> None:
         self._finished = True
         self._generator = self._recipe = None
-        self._slot.generators.pop(self, None)
+        self._entry.generators.pop(self, None)
 
     def finish(self) -> None:
         """Run the generator's `finally`, as a call would run. Repeating it is harmless."""
@@ -211,7 +211,7 @@ class ServiceGenerator:
             self._cut_short = True
         try:
             if self._generator is not None:
-                _, device_work = self._context.run(self._slot.run_as_call, self._close)
+                _, device_work = self._context.run(self._entry.run_as_call, self._close)
         except BaseException as error:
             failure = None if is_instance(error, CancelledError) else error
         self._forget()

@@ -5,25 +5,25 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._core import _waits
-from ._entry import Slot
-from ._locks import LockSlot
+from ._entry import ServiceEntry
+from ._locks import LockEntry
 
 
 @contextlib.contextmanager
-def holding(slot: Slot) -> Iterator[None]:
+def holding(entry: ServiceEntry) -> Iterator[None]:
     """From inside a call on the same device. Only on the mutex kind is that not enough already."""
-    if not isinstance(slot, LockSlot) or slot.lock is None:
+    if not isinstance(entry, LockEntry) or entry.lock is None:
         yield
         return
-    request = Outcome(slot.lock)
+    request = CallBase(entry.lock)
     try:
-        slot.lock.gate.enter(request, False)
+        entry.lock.fair_lock.enter(request, False)
         _waits.wait(request, None)
         if request._failure is not None:
-            raise slot.refusal()
+            raise entry.refusal()
         yield
     finally:
-        slot.lock.gate.leave(request)
+        entry.lock.fair_lock.leave(request)

@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from gpuactors._native import Gate, Outcome
+from gpuactors._native import CallBase, FairLock
 
 from .._core import _waits
 from .._core._call import Call
 from .._core._failures import error_of
-from .._core._task import CALL, CHORE, EXCLUSIVE, Task
-from .._core._waits import Party, deadline_after, this_party, time_left
+from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
+from .._core._waits import ThreadState, deadline_after, this_thread, time_left
 from .._errors import Error, ReentrancyError
 from .._ids import ServiceId
-from ._entry import CLOSED, Slot
+from ._entry import CLOSED, ServiceEntry
 
 if TYPE_CHECKING:
     from ._device import Device
@@ -24,20 +24,20 @@ if TYPE_CHECKING:
 class Lock:
     """A fair lock whose waits take part in deadlock detection."""
 
-    def __init__(self, alarm: Outcome) -> None:
-        self.gate = Gate(alarm)
-        self._alarm = alarm
+    def __init__(self, fault_call: CallBase) -> None:
+        self.fair_lock = FairLock(fault_call)
+        self._alarm = fault_call
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        return map(_waits.parties.get, self.gate.ahead_of(call))
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
+        return map(_waits.thread_states.get, self.fair_lock.ahead_of(call))
 
     def hold(
         self, shared: bool, deadline: float | None, work: Callable[[], None], closing: bool = False
     ) -> None:
         """Run `work` under the lock. A fault ends the wait, unless it is to close a service."""
-        request = Outcome(self)
+        request = CallBase(self)
         try:
-            self.gate.enter(request, shared)
+            self.fair_lock.enter(request, shared)
             if not request._done():
                 # The gate fails those it has when the alarm rings, and not those who come later.
                 if not closing and (failure := self._alarm._failure) is not None:
@@ -51,15 +51,15 @@ class Lock:
             else:
                 raise error_of(request._failure)
         finally:
-            self.gate.leave(request)
+            self.fair_lock.leave(request)
 
 
-class LockSlot(Slot):
+class LockEntry(ServiceEntry):
     """A reentrant service takes its device's lock; a mutex one shares that, and takes its own."""
 
     def __init__(self, device: Device, service_id: ServiceId) -> None:
         super().__init__(device, service_id)
-        self.lock = Lock(device.alarm) if device.kind == "mutex" else None
+        self.lock = Lock(device.fault_call) if device.kind == "mutex" else None
         # With one helper for a whole device, mutex services would wait for each other.
         self.runner = device.runner(self if self.lock else None, "helper", _run_on_helper)
 
@@ -68,7 +68,7 @@ class LockSlot(Slot):
         return self._inside_device(task.sender)
 
     def send(self, task: Task, timeout: float | None) -> None:
-        task.slot = self
+        task.entry = self
         me = task.sender
         self._refuse_reentry(task)
         self.admit(me)
@@ -86,7 +86,7 @@ class LockSlot(Slot):
             ) from None
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
-        self.admit(this_party())
+        self.admit(this_thread())
         self.hold(functools.partial(self._if_alive, inline, call), None)
 
     def hold(
@@ -104,49 +104,49 @@ class LockSlot(Slot):
 
     def _if_alive(self, work: Callable[[Any], None], argument: object) -> None:
         # A close may have got to the lock first. That is a refusal, not a call that failed.
-        if self.port.state == CLOSED:
+        if self.state.phase == CLOSED:
             raise self.refusal()
         work(argument)
 
     def flush(self, timeout: float | None) -> None:
-        task = Task(lambda: None, role=CHORE)
-        task.slot = self
+        task = Task(lambda: None, role=INTERNAL)
+        task.entry = self
         if self._inside_device(task.sender):
             self.admit(task.sender)
         else:
             # Through the helper, to come after the async calls that are waiting there.
             self.post(task.call, task, task.sender)
-            self.await_chore(task, timeout, "flush_queue")
+            self.await_internal(task, timeout, "flush_queue")
 
     def pending(self) -> int:
-        return super().pending() + (self.lock or self.device.lock).gate.waiting()
+        return super().pending() + (self.lock or self.device.lock).fair_lock.waiting()
 
-    def _inside_device(self, me: Party) -> bool:
+    def _inside_device(self, me: ThreadState) -> bool:
         return me.task is not None and any(
-            t.slot.device is self.device for t in me.task.enclosing()
+            t.entry.device is self.device for t in me.task.enclosing()
         )
 
     def _refuse_reentry(self, task: Task) -> None:
         running = task.sender.task
-        if self.lock is None or running is None or task.role is CHORE:
+        if self.lock is None or running is None or task.role is INTERNAL:
             return
         for enclosing in running.enclosing():
-            if enclosing.role is EXCLUSIVE or enclosing.slot.device is not self.device:
+            if enclosing.role is EXCLUSIVE or enclosing.entry.device is not self.device:
                 continue
-            if task.role is EXCLUSIVE or (task.role is CALL and enclosing.slot is self):
+            if task.role is EXCLUSIVE or (task.role is CALL and enclosing.entry is self):
                 raise ReentrancyError(
-                    f"{enclosing.slot} is already running a call on this thread, and the mutex "
+                    f"{enclosing.entry} is already running a call on this thread, and the mutex "
                     "kind cannot be entered again. Call the method directly, or use "
                     'kind="reentrant".'
                 )
 
 
-def _run_on_helper(task: Task, me: Party) -> None:
-    slot = task.slot
-    assert isinstance(slot, LockSlot)
-    closing = task.role is CHORE and not task.blocking  # The other chore here is a flush.
+def _run_on_helper(task: Task, me: ThreadState) -> None:
+    entry = task.entry
+    assert isinstance(entry, LockEntry)
+    closing = task.role is INTERNAL and not task.blocking  # The other chore here is a flush.
     try:
-        slot.hold(functools.partial(task.run, me), None, closing=closing)
+        entry.hold(functools.partial(task.run, me), None, closing=closing)
     except Error as error:
         task.forget()
         task.call._fail(error)  # A fault or a missed deadline, and those are reported anyway.

@@ -15,22 +15,22 @@ from .._core import _notifier
 from .._core._inspection import is_instance
 
 if TYPE_CHECKING:
-    from ._entry import Slot
+    from ._entry import ServiceEntry
 
-_watched: dict[Slot, None] = {}
+_watched: dict[ServiceEntry, None] = {}
 os.register_at_fork(after_in_child=_watched.clear)
 
 
-def note_handle(slot: Slot, handle: object) -> None:
-    if (handles := slot.handles) is not None:
+def note_handle(entry: ServiceEntry, handle: object) -> None:
+    if (handles := entry.handles) is not None:
         handles.add(handle)
-        if slot not in _watched:
-            _watched[slot] = None
+        if entry not in _watched:
+            _watched[entry] = None
             _notifier.poll(close_unused)
 
 
-def forget(slot: Slot) -> None:
-    _watched.pop(slot, None)
+def forget(entry: ServiceEntry) -> None:
+    _watched.pop(entry, None)
 
 
 def handle_set_for(service: type) -> weakref.WeakSet[object] | None:
@@ -40,12 +40,12 @@ def handle_set_for(service: type) -> weakref.WeakSet[object] | None:
 
 def close_unused() -> bool:
     """Begin to close those that nothing can reach. Says whether any are left to watch."""
-    for slot in _watched.copy():
-        if slot.closed._done() or slot.device.draining:
-            _watched.pop(slot, None)
-        elif not slot.is_in_use() and _is_redefined(slot.service_id.service_type):
-            _watched.pop(slot, None)
-            slot.begin_close()
+    for entry in _watched.copy():
+        if entry.closed._done() or entry.device.draining:
+            _watched.pop(entry, None)
+        elif not entry.is_in_use() and _is_redefined(entry.service_id.service_type):
+            _watched.pop(entry, None)
+            entry.begin_close()
     return bool(_watched)
 
 

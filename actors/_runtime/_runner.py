@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from gpuactors._native import Failure, Mailbox, Outcome, Port
+from gpuactors._native import CallBase, Mailbox, NativeError, ServiceState
 
 from .._core import _notifier, _waits
 from .._core._failures import error_of
 from .._core._inspection import detach, text_of, type_name
-from .._core._task import CALL, CHORE, Task
-from .._core._waits import Party, this_party
+from .._core._task import CALL, INTERNAL, Task
+from .._core._waits import ThreadState, this_thread
 from .._errors import DeadlockError, OverloadedError
 from ._batching import Batches, batching_of
 
@@ -35,11 +35,11 @@ _THROTTLE_SECONDS = 0.002
 class Runner:
     """On the channel kind, a stage's owner. On the lock kinds, the helper of async callers."""
 
-    def __init__(self, device: Device, name: str, run: Callable[[Task, Party], None]) -> None:
+    def __init__(self, device: Device, name: str, run: Callable[[Task, ThreadState], None]) -> None:
         self.device = device
         self.name = f"{device.id} {name}"
-        self.mailbox = Mailbox(device.max_pending, device.alarm)
-        self.party: Party | None = None
+        self.mailbox = Mailbox(device.max_pending, device.fault_call)
+        self.thread_state: ThreadState | None = None
         self.run = run
         self._batches = Batches()
         self._started = False
@@ -52,15 +52,20 @@ class Runner:
         if self.device.ended:  # Its end may not have seen this runner.
             self.mailbox.close()
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
-        return (self.party,)
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
+        return (self.thread_state,)
 
     def post(
-        self, call: Outcome, task: Task | None, port: Port, reach: int, bounded: bool
-    ) -> int | Outcome:
+        self,
+        call: CallBase,
+        task: Task | None,
+        state: ServiceState,
+        last_admitted_phase: int,
+        bounded: bool,
+    ) -> int | CallBase:
         """Queue a message. On a full mailbox it waits in line, and its admission is returned."""
         call._owner = self
-        verdict = self.mailbox.post(call, task, port, reach, bounded, None)
+        verdict = self.mailbox.post(call, task, state, last_admitted_phase, bounded, None)
         if verdict != FULL:
             return verdict
         if self.device.on_full == "raise":
@@ -68,8 +73,8 @@ class Runner:
                 f"{self.name} has {self.device.max_pending} messages waiting. "
                 "Send less, or raise max_pending."
             )
-        admission = Outcome(self)
-        verdict = self.mailbox.post(call, task, port, reach, True, admission)
+        admission = CallBase(self)
+        verdict = self.mailbox.post(call, task, state, last_admitted_phase, True, admission)
         return admission if verdict == FULL else verdict
 
     def throttle(self) -> None:
@@ -81,10 +86,10 @@ class Runner:
         if self.mailbox.size() > limit + _CALLBACK_ALLOWANCE:
             with contextlib.suppress(DeadlockError):
                 while self.mailbox.size() > limit + _CALLBACK_ALLOWANCE // 2:
-                    _waits.wait(Outcome(self), _THROTTLE_SECONDS)
+                    _waits.wait(CallBase(self), _THROTTLE_SECONDS)
 
     def await_room(
-        self, admission: Outcome, timeout: float | None, what: str = "a command"
+        self, admission: CallBase, timeout: float | None, what: str = "a command"
     ) -> None:
         try:
             _waits.wait(admission, timeout)
@@ -100,9 +105,9 @@ class Runner:
     def nudge(self) -> None:
         """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
         if tasks := self._batches.tasks():
-            task = Task(_nothing, role=CHORE)
-            task.slot = tasks[0].slot
-            self.mailbox.post(task.call, task, Port(), _EVEN_AFTER_A_FAULT, False, None)
+            task = Task(_nothing, role=INTERNAL)
+            task.entry = tasks[0].entry
+            self.mailbox.post(task.call, task, ServiceState(), _EVEN_AFTER_A_FAULT, False, None)
 
     def pending(self) -> int:
         return self.mailbox.size() + len(self._batches.tasks())
@@ -111,7 +116,7 @@ class Runner:
         mark = self.mailbox.idle_mark()
         return -1 if self._batches.gathering else mark
 
-    def fail_pending(self, failure: Failure) -> None:
+    def fail_pending(self, failure: NativeError) -> None:
         self.mailbox.fail_pending(failure)
         for task in self._batches.tasks():
             task.call._reject(failure)
@@ -119,32 +124,32 @@ class Runner:
     def _serve(self) -> None:
         if not self.mailbox.claim():
             return
-        me = self.party = this_party()
-        me.runner, me.insider = self, True
+        me = self.thread_state = this_thread()
+        me.runner, me.is_library_thread = self, True
         while True:
             try:
                 return self._run_messages(me)
             except BaseException as error:
                 self._break_down(error, me)
 
-    def _break_down(self, error: BaseException, me: Party) -> None:
+    def _break_down(self, error: BaseException, me: ThreadState) -> None:
         """An error came between calls, so one may be lost. Fail all, and stay for the closes."""
         cause = f"{type_name(error)}: {text_of(error)}"
         message = f"the thread of {self.name} failed ({cause}). Shut {self.device.id} down."
-        failure = Failure("DeviceFaultError", [message, cause])
+        failure = NativeError("DeviceFaultError", [message, cause])
         me.task = me.waiting = None
-        self.device.alarm._reject(failure)
+        self.device.fault_call._reject(failure)
         self.mailbox.fail_taken(failure)
         self._batches.abandon(failure)
         _notifier.log_failure(f"the thread of {self.name}", detach(error))
-        for slot in self.device.closing_order():
-            if slot.runner is self:
-                slot.resume_close()
+        for entry in self.device.closing_order():
+            if entry.runner is self:
+                entry.resume_close()
 
-    def _run_messages(self, me: Party) -> None:
-        mailbox, batches, alarm = self.mailbox, self._batches, self.device.alarm
+    def _run_messages(self, me: ThreadState) -> None:
+        mailbox, batches, fault_call = self.mailbox, self._batches, self.device.fault_call
         # A call may fork and return. The child must not go on to run its parent's queue.
-        while not alarm._inherited:
+        while not fault_call._inherited:
             if batches.gathering:
                 task = mailbox.take(0 if self.device.draining else batches.next_due())
             else:

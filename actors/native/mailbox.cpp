@@ -11,22 +11,22 @@ constexpr Nanos kPollingSpin = kMilli;
 
 }  // namespace
 
-std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<Ticket> alarm) {
-  auto mailbox = make_fork_safe<Mailbox>(limit, alarm);
-  alarm->watch([weak = std::weak_ptr(mailbox)](Ticket& rung) {
+std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault_call) {
+  auto mailbox = make_fork_safe<Mailbox>(limit, fault_call);
+  fault_call->watch([weak = std::weak_ptr(mailbox)](CallState& rung) {
     if (auto alive = weak.lock(); alive && rung.failure()) alive->fail_pending(rung.failure());
   });
   return mailbox;
 }
 
-Mailbox::Verdict Mailbox::post(Message& message, const Port& port, const Terms& terms) {
+Mailbox::Verdict Mailbox::post(Message& message, const ServiceState& state, const Terms& terms) {
   if (origin.inherited()) return kRefused;
   {
     std::lock_guard lock(mutex_);
-    if (closed_.load() || port.state.load() > terms.reach) return kRefused;
-    if (!message.essential && alarm_->done() && alarm_->failure()) return kFaulted;
+    if (closed_.load() || state.phase.load() > terms.last_admitted_phase) return kRefused;
+    if (!message.essential && fault_call_->done() && fault_call_->failure()) return kFaulted;
     bool full = terms.bounded && (queue_.size() >= limit_ || !waiting_.empty());
-    if (!full || terms.admission) message.port = &port;
+    if (!full || terms.admission) message.state = &state;
     if (full) {
       if (terms.admission) waiting_.push_back({Ref(&message), Ref(terms.admission)});
       return kFull;
@@ -35,11 +35,11 @@ Mailbox::Verdict Mailbox::post(Message& message, const Port& port, const Terms& 
     size_.store(queue_.size());
     ++accepted_;
   }
-  if (terms.rings) bell_.ring();
+  if (terms.rings) wakeup_.ring();
   return kAccepted;
 }
 
-bool Mailbox::withdraw(const Ticket& admission) {
+bool Mailbox::withdraw(const CallState& admission) {
   if (origin.inherited()) return false;
   Waiting taken;
   {
@@ -49,7 +49,7 @@ bool Mailbox::withdraw(const Ticket& admission) {
     taken = std::move(*found);
     waiting_.erase(found);
   }
-  auto failure = make_failure("CancelledError", {"the sender gave up waiting for room"});
+  auto failure = make_error("CancelledError", {"the sender gave up waiting for room"});
   taken.message->reject(failure);
   taken.admission->settle(failure);
   return true;
@@ -67,11 +67,11 @@ void Mailbox::remove(const Message& message) {
   admit(lock);
 }
 
-void Mailbox::fail_taken(const FailurePtr& failure) {
+void Mailbox::fail_taken(const ErrorPtr& failure) {
   if (taken_) taken_->reject(failure);
 }
 
-void Mailbox::fail_pending(const FailurePtr& failure) {
+void Mailbox::fail_pending(const ErrorPtr& failure) {
   // Settling fires watchers, which may come back to this mailbox, so take the orphans out first.
   std::vector<Ref<Message>> orphans;
   std::deque<Waiting> waiting;
@@ -97,7 +97,7 @@ void Mailbox::fail_pending(const FailurePtr& failure) {
 void Mailbox::close() {
   std::lock_guard lock(mutex_);
   closed_.store(true);
-  bell_.ring();
+  wakeup_.ring();
 }
 
 bool Mailbox::claim() {
@@ -107,7 +107,7 @@ bool Mailbox::claim() {
   return true;
 }
 
-void Mailbox::attach(std::shared_ptr<Executor> executor) {
+void Mailbox::attach(std::shared_ptr<CommandSink> executor) {
   std::lock_guard lock(mutex_);
   attached_.swap(executor);
 }
@@ -117,9 +117,9 @@ bool Mailbox::ended() {
   return closed_.load() && queue_.empty();
 }
 
-bool Mailbox::holds(const Port& port) {
+bool Mailbox::holds(const ServiceState& state) {
   std::lock_guard lock(mutex_);
-  auto belongs = [&](const Ref<Message>& m) { return m->port == &port && !m->essential; };
+  auto belongs = [&](const Ref<Message>& m) { return m->state == &state && !m->essential; };
   return std::ranges::any_of(queue_, belongs) ||
          std::ranges::any_of(waiting_, belongs, &Waiting::message);
 }
@@ -131,14 +131,14 @@ std::int64_t Mailbox::idle_mark() {
 
 // Lets waiting senders in, and unlocks.
 void Mailbox::admit(std::unique_lock<Mutex>& lock) {
-  std::vector<Ref<Ticket>> admitted;
+  std::vector<Ref<CallState>> admitted;
   for (; !waiting_.empty() && queue_.size() < limit_; waiting_.pop_front(), ++accepted_) {
     queue_.push_back(std::move(waiting_.front().message));
     admitted.push_back(std::move(waiting_.front().admission));
   }
   size_.store(queue_.size());
   lock.unlock();
-  for (Ref<Ticket>& admission : admitted) admission->settle();
+  for (Ref<CallState>& admission : admitted) admission->settle();
 }
 
 // The task at the head of the queue, if that is a Python call.
@@ -167,7 +167,7 @@ bool Mailbox::run_commands() {
   if (batch_.empty()) return false;
   busy_ = true;
   bool backlog = at_command();
-  std::shared_ptr<Executor> former;
+  std::shared_ptr<CommandSink> former;
   if (executor_ != attached_) former = std::exchange(executor_, attached_);
   // Waking a sender costs as much as many commands, so wait until it has room for many.
   if (queue_.size() <= limit_ / 2) {
@@ -180,7 +180,7 @@ bool Mailbox::run_commands() {
   if (executor_) {
     executor_->execute(batch_, backlog);
   } else {
-    auto failure = make_failure("ClosedError", {"the device was closed before this command ran"});
+    auto failure = make_error("ClosedError", {"the device was closed before this command ran"});
     for (Ref<Message>& message : batch_) message->reject(failure);
   }
   batch_.clear();
@@ -193,17 +193,17 @@ void Mailbox::idle(Nanos deadline) {
   Nanos budget = executor_ && executor_->needs_polling() ? kPollingSpin : kRunnerSpin;
   if (spinner_.spin(std::min(budget, deadline - now()), has_news)) return;
   if (executor_) executor_->rest();
-  bell_.sleep(deadline - now(), has_mail);
+  wakeup_.sleep(deadline - now(), has_mail);
 }
 
 PyObject* Mailbox::take(Nanos deadline) {
   PyObject* task = take_task();
   if (task) {
-    Ticket::wake_put_off();
+    CallState::wake_put_off();
     return task;
   }
   WithoutGil released;
-  Ticket::wake_put_off();
+  CallState::wake_put_off();
   for (;;) {
     bool ran = run_commands();
     if ((task = take_task()) || (closed_.load() && ended())) break;

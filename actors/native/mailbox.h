@@ -5,36 +5,36 @@
 #include <deque>
 #include <span>
 
-#include "ticket.h"
+#include "call_state.h"
 
 namespace ga {
 
 // One service's entrance. It only ever moves forward.
-struct Port {
-  enum State { kOpen, kDraining, kClosing, kClosed };
+struct ServiceState {
+  enum Phase { kOpen, kDraining, kClosing, kClosed };
   void advance(int to) {
-    for (int from = state.load(); from < to && !state.compare_exchange_weak(from, to);) {
+    for (int from = phase.load(); from < to && !phase.compare_exchange_weak(from, to);) {
     }
   }
-  std::atomic<int> state{kOpen};
+  std::atomic<int> phase{kOpen};
 };
 
 // A Python call, which keeps its task, or a native command.
-struct Message : Ticket {
-  explicit Message(bool native = false) : Ticket(native ? +kStarted : 0), native(native) {}
+struct Message : CallState {
+  explicit Message(bool native = false) : CallState(native ? +kStarted : 0), native(native) {}
   // Ends a message that will never run.
-  virtual void reject(FailurePtr failure) { settle(std::move(failure)); }
+  virtual void reject(ErrorPtr failure) { settle(std::move(failure)); }
   // What a time-out calls it. Any thread may ask, while it runs too.
   virtual std::string label() const { return {}; }
 
   const bool native;
-  bool essential = false;      // Survives a fault and a missed deadline: a service's close.
-  const Port* port = nullptr;  // Null until it is queued. Only compared.
+  bool essential = false;  // Survives a fault and a missed deadline: a service's close.
+  const ServiceState* state = nullptr;  // Null until it is queued. Only compared.
 };
 
 // Runs native commands. Called by the runner alone, without the GIL.
-struct Executor {
-  virtual ~Executor() = default;
+struct CommandSink {
+  virtual ~CommandSink() = default;
   // Takes over the messages. `backlog` says that more commands are right behind them.
   virtual void execute(std::span<Ref<Message>>, bool backlog) = 0;
   // The runner is spinning, and has time to look for finished work. True if it found any.
@@ -49,26 +49,28 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   enum Verdict { kAccepted, kFull, kRefused, kFaulted };
   struct Terms {
-    int reach = Port::kOpen;  // The last state of the port in which this sender still gets in.
+    int last_admitted_phase =
+        ServiceState::kOpen;  // The last state of the port in which this sender still gets in.
     bool bounded = true;
-    Ticket* admission =
+    CallState* admission =
         nullptr;        // If given and full: the message waits, and this is settled later.
     bool rings = true;  // If not, the sender must go on to await_answer().
   };
 
-  // Queued messages fail when `alarm` does.
-  static std::shared_ptr<Mailbox> create(std::size_t limit, Ref<Ticket> alarm);
-  Mailbox(std::size_t limit, Ref<Ticket> alarm) : limit_(limit), alarm_(std::move(alarm)) {}
+  // Queued messages fail when `fault_call` does.
+  static std::shared_ptr<Mailbox> create(std::size_t limit, Ref<CallState> fault_call);
+  Mailbox(std::size_t limit, Ref<CallState> fault_call)
+      : limit_(limit), fault_call_(std::move(fault_call)) {}
 
-  Verdict post(Message&, const Port&, const Terms&);
-  int await_answer(Message& message) { return message.wait(kForever, &bell_); }
+  Verdict post(Message&, const ServiceState&, const Terms&);
+  int await_answer(Message& message) { return message.wait(kForever, &wakeup_); }
   // Takes back a message that is still waiting for room. True if it was.
-  bool withdraw(const Ticket& admission);
+  bool withdraw(const CallState& admission);
   // Takes a cancelled message out of the queue, if it is still there.
   void remove(const Message&);
-  void fail_pending(const FailurePtr&);
+  void fail_pending(const ErrorPtr&);
   // By the runner: ends the Python call that it took last, which an error has made it lose.
-  void fail_taken(const FailurePtr&);
+  void fail_taken(const ErrorPtr&);
   // The runner stops once the queue is empty.
   void close();
 
@@ -78,22 +80,22 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // its task; or null when `deadline` passes or the mailbox has ended.
   PyObject* take(Nanos deadline);
   // From any thread. Commands accepted after this go to `executor`.
-  void attach(std::shared_ptr<Executor> executor);
+  void attach(std::shared_ptr<CommandSink> executor);
 
   bool is_runner() const { return served_ == this; }
   bool ended();
-  bool holds(const Port&);
+  bool holds(const ServiceState&);
   std::size_t size() const { return size_.load(); }
   // How many messages it has ever accepted, or -1 while any is unfinished.
   std::int64_t idle_mark();
-  Ticket& alarm() const { return *alarm_; }
+  CallState& fault_call() const { return *fault_call_; }
 
-  const Origin origin{};
+  const ForkMark origin{};
 
  private:
   struct Waiting {
     Ref<Message> message;
-    Ref<Ticket> admission;
+    Ref<CallState> admission;
   };
 
   PyObject* take_task();
@@ -104,12 +106,12 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   static inline thread_local const Mailbox* served_ = nullptr;
 
   const std::size_t limit_;
-  const Ref<Ticket> alarm_;
+  const Ref<CallState> fault_call_;
 
   alignas(kCacheLine) Mutex mutex_;
   std::deque<Ref<Message>> queue_;
   std::deque<Waiting> waiting_;
-  std::shared_ptr<Executor> attached_;
+  std::shared_ptr<CommandSink> attached_;
   std::int64_t accepted_ = 0;
   bool claimed_ = false;
   bool busy_ = false;
@@ -117,10 +119,10 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // What a spinning runner reads.
   alignas(kCacheLine) std::atomic<std::size_t> size_{0};
   std::atomic<bool> closed_{false};
-  Bell bell_;
+  Wakeup wakeup_;
 
   // The runner's own.
-  alignas(kCacheLine) std::shared_ptr<Executor> executor_;
+  alignas(kCacheLine) std::shared_ptr<CommandSink> executor_;
   std::vector<Ref<Message>> batch_;
   Ref<Message> taken_;
   Spinner spinner_;

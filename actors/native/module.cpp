@@ -5,9 +5,9 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include "call_base.h"
 #include "ending.h"
-#include "gate.h"
-#include "outcome.h"
+#include "fair_lock.h"
 #include "packets.h"
 #include "waker.h"
 
@@ -21,47 +21,48 @@ namespace {
 using namespace nb::literals;
 
 void bind_mailbox(nb::module_& m) {
-  nb::class_<Port>(m, "Port")
+  nb::class_<ServiceState>(m, "ServiceState")
       .def(nb::init<>())
-      .def("advance", &Port::advance)
-      .def_prop_ro("state", [](Port& port) { return port.state.load(); });
+      .def("advance", &ServiceState::advance)
+      .def_prop_ro("phase", [](ServiceState& state) { return state.phase.load(); });
 
   nb::class_<Mailbox>(m, "Mailbox")
-      .def(nb::new_([](std::size_t limit, nb::handle alarm) {
-        return Mailbox::create(limit, Ref<Ticket>(&ticket_of(alarm)));
+      .def(nb::new_([](std::size_t limit, nb::handle fault_call) {
+        return Mailbox::create(limit, Ref<CallState>(&state_of(fault_call)));
       }))
       .def(
           "post",
-          [](Mailbox& self, nb::handle call, nb::handle task, Port& port, int reach, bool bounded,
-             nb::handle admission) {
-            Message& message = ticket_of(call);
-            Ticket* waiting = admission.is_none() ? nullptr : &ticket_of(admission);
+          [](Mailbox& self, nb::handle call, nb::handle task, ServiceState& state,
+             int last_admitted_phase, bool bounded, nb::handle admission) {
+            Message& message = state_of(call);
+            CallState* waiting = admission.is_none() ? nullptr : &state_of(admission);
             if (!message.native) {
-              message.essential = reach == Port::kClosed;
+              message.essential = last_admitted_phase == ServiceState::kClosed;
               // A second try after kFull finds the task already kept.
               Py_XDECREF(message.take_kept());
               message.keep(Py_NewRef(task.ptr()));
               announce_handover();
             }
-            auto verdict = self.post(message, port, {reach, bounded, waiting});
+            auto verdict = self.post(message, state, {last_admitted_phase, bounded, waiting});
             bool queued = verdict == Mailbox::kAccepted || (verdict == Mailbox::kFull && waiting);
             if (!queued && !message.native) Py_XDECREF(message.take_kept());
             return int(verdict);
           },
-          "call"_a, "task"_a.none(), "port"_a, "reach"_a, "bounded"_a, "admission"_a.none())
+          "call"_a, "task"_a.none(), "state"_a, "last_admitted_phase"_a, "bounded"_a,
+          "admission"_a.none())
       .def("ask",
-           [](Mailbox& self, nb::handle call, nb::handle task, Port& port) {
-             Message& message = ticket_of(call);
+           [](Mailbox& self, nb::handle call, nb::handle task, ServiceState& state) {
+             Message& message = state_of(call);
              message.keep(Py_NewRef(task.ptr()));
              announce_handover();
-             if (self.post(message, port, {.rings = false}) != Mailbox::kAccepted) {
+             if (self.post(message, state, {.rings = false}) != Mailbox::kAccepted) {
                Py_XDECREF(message.take_kept());
                return false;
              }
              if (self.await_answer(message) < 0) throw nb::python_error();
              return true;
            })
-      .def("withdraw", [](Mailbox& self, nb::handle a) { return self.withdraw(ticket_of(a)); })
+      .def("withdraw", [](Mailbox& self, nb::handle a) { return self.withdraw(state_of(a)); })
       .def(
           "take",
           [](Mailbox& self, std::optional<Nanos> deadline) {
@@ -69,9 +70,9 @@ void bind_mailbox(nb::module_& m) {
             return task ? nb::steal(task) : nb::none();
           },
           "deadline"_a.none())
-      .def("fail_pending", [](Mailbox& self, FailureHandle& f) { self.fail_pending(f.failure); })
-      .def("fail_taken", [](Mailbox& self, FailureHandle& f) { self.fail_taken(f.failure); })
-      .def("remove", [](Mailbox& self, nb::handle call) { self.remove(ticket_of(call)); })
+      .def("fail_pending", [](Mailbox& self, ErrorHandle& f) { self.fail_pending(f.failure); })
+      .def("fail_taken", [](Mailbox& self, ErrorHandle& f) { self.fail_taken(f.failure); })
+      .def("remove", [](Mailbox& self, nb::handle call) { self.remove(state_of(call)); })
       .def("close", &Mailbox::close)
       .def("claim", &Mailbox::claim)
       .def("holds", &Mailbox::holds)
@@ -79,21 +80,22 @@ void bind_mailbox(nb::module_& m) {
       .def("idle_mark", &Mailbox::idle_mark);
 }
 
-void bind_gate(nb::module_& m) {
-  nb::class_<Gate>(m, "Gate")
-      .def(nb::new_([](nb::handle alarm) {
-        auto gate = make_fork_safe<Gate>();
-        ticket_of(alarm).watch([weak = std::weak_ptr(gate)](Ticket& rung) {
+void bind_fair_lock(nb::module_& m) {
+  nb::class_<FairLock>(m, "FairLock")
+      .def(nb::new_([](nb::handle fault_call) {
+        auto fair_lock = make_fork_safe<FairLock>();
+        state_of(fault_call).watch([weak = std::weak_ptr(fair_lock)](CallState& rung) {
           if (auto alive = weak.lock(); alive && rung.failure())
             alive->fail_waiting(rung.failure());
         });
-        return gate;
+        return fair_lock;
       }))
-      .def("enter", [](Gate& self, nb::handle r, bool shared) { self.enter(ticket_of(r), shared); })
-      .def("leave", [](Gate& self, nb::handle r) { self.leave(ticket_of(r)); })
-      .def("ahead_of", [](Gate& self, nb::handle r) { return self.ahead_of(ticket_of(r)); })
-      .def("waiting", &Gate::waiting)
-      .def("idle_mark", &Gate::idle_mark);
+      .def("enter",
+           [](FairLock& self, nb::handle r, bool shared) { self.enter(state_of(r), shared); })
+      .def("leave", [](FairLock& self, nb::handle r) { self.leave(state_of(r)); })
+      .def("ahead_of", [](FairLock& self, nb::handle r) { return self.ahead_of(state_of(r)); })
+      .def("waiting", &FairLock::waiting)
+      .def("idle_mark", &FairLock::idle_mark);
 }
 
 void bind_waker(nb::module_& m) {
@@ -108,7 +110,7 @@ void bind_waker(nb::module_& m) {
       .def("take", [](Owner& self) { return self.waker->take(); })
       .def("close", [](Owner& self) { self.waker->close(); })
       .def("watch", [](Owner& self, nb::handle call, std::uint64_t token) {
-        ticket_of(call).watch([waker = self.waker, token](Ticket&) { waker->ring(token); });
+        state_of(call).watch([waker = self.waker, token](CallState&) { waker->ring(token); });
       });
 }
 
@@ -173,25 +175,25 @@ NB_MODULE(_native, m) {
   using namespace ga;
   // Daemon threads and users' globals hold instances at exit; that is no leak to warn of.
   nb::set_leak_warnings(false);
-  nb::class_<FailureHandle>(m, "Failure")
+  nb::class_<ErrorHandle>(m, "NativeError")
       .def("__init__",
-           [](FailureHandle* self, std::string type, std::vector<std::string> arguments) {
-             new (self) FailureHandle{make_failure(std::move(type), std::move(arguments))};
+           [](ErrorHandle* self, std::string type, std::vector<std::string> arguments) {
+             new (self) ErrorHandle{make_error(std::move(type), std::move(arguments))};
            })
-      .def_prop_ro("type", [](FailureHandle& self) { return self.failure->type; })
+      .def_prop_ro("type", [](ErrorHandle& self) { return self.failure->type; })
       .def_prop_ro(
           "arguments",
-          [](FailureHandle& self) {
+          [](ErrorHandle& self) {
             nb::list texts;  // A kernel's assert message may be in any encoding.
             for (const std::string& text : self.failure->arguments) {
               texts.append(nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace")));
             }
             return texts;
           })
-      .def("observe", [](FailureHandle& self) { return !self.failure->observed.exchange(true); });
-  bind_outcome(m);
+      .def("observe", [](ErrorHandle& self) { return !self.failure->observed.exchange(true); });
+  bind_call_base(m);
   bind_mailbox(m);
-  bind_gate(m);
+  bind_fair_lock(m);
   bind_waker(m);
   bind_notifier(m);
   bind_packets(m);

@@ -26,7 +26,7 @@ class Notifier {
       items_.push_back(item);
       ++pushed_;
     }
-    bell_.ring();
+    wakeup_.ring();
   }
 
   // The thread serves while there are users. True if one must be started.
@@ -40,7 +40,7 @@ class Notifier {
   bool remove_user(std::uint64_t user) {
     std::lock_guard lock(mutex_);
     users_.erase(user);
-    bell_.ring();
+    wakeup_.ring();
     return users_.empty();
   }
 
@@ -73,7 +73,7 @@ class Notifier {
       }
       Nanos left = deadline - now();
       if (left <= 0) return std::nullopt;
-      bell_.sleep(left, [this] {
+      wakeup_.sleep(left, [this] {
         std::lock_guard lock(mutex_);
         return !items_.empty() || users_.empty();
       });
@@ -103,7 +103,7 @@ class Notifier {
 
  private:
   Mutex mutex_;
-  Bell bell_;
+  Wakeup wakeup_;
   std::deque<Item> items_;
   std::set<std::uint64_t> users_;
   std::int64_t pushed_ = 0;

@@ -22,7 +22,7 @@ inline std::atomic<std::uint32_t> fork_count{0};
 
 // Marks the process that made an object. In a forked child the object's locks may be held for
 // good and its threads are gone, so it must be neither used nor destroyed.
-class Origin {
+class ForkMark {
  public:
   bool inherited() const { return forks_ != fork_count.load(std::memory_order_relaxed); }
 
@@ -33,7 +33,7 @@ class Origin {
 // A shared T that a forked child leaks.
 template <class T, class... Args>
 std::shared_ptr<T> make_fork_safe(Args&&... args) {
-  return {new T(std::forward<Args>(args)...), [origin = Origin()](T* p) {
+  return {new T(std::forward<Args>(args)...), [origin = ForkMark()](T* p) {
             if (!origin.inherited()) delete p;
           }};
 }

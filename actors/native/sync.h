@@ -61,7 +61,7 @@ class Mutex {
 
 // Wakes a sleeping thread, at the cost of one load when nobody sleeps. The state that `ready`
 // reads must be sequentially consistent, or guarded by a mutex.
-class Bell {
+class Wakeup {
  public:
   void ring() {
     if (!armed_.load() || !armed_.exchange(false)) return;

@@ -42,7 +42,7 @@ class Waker {
   }
 
  private:
-  const Origin origin_{};
+  const ForkMark origin_{};
   Mutex mutex_;
   int fd_;
   std::vector<std::uint64_t> tokens_;

@@ -17,17 +17,17 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
-from gpuactors._native import Outcome, await_readable
+from gpuactors._native import CallBase, await_readable
 
 from .._core._call import Call
-from .._core._failures import Failed
+from .._core._failures import StoredError
 from .._core._inspection import text_of
-from .._core._task import CALL, CHORE, EXCLUSIVE, Task
-from .._core._waits import this_party
+from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
+from .._core._waits import this_thread
 from .._handle import DeviceHandle
 from .._ids import DeviceId
 from .._runtime._batching import batching_of
-from .._runtime._entry import CLOSING, Slot
+from .._runtime._entry import CLOSING, ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from . import _codec
 from ._child_signals import follow_parent
@@ -35,21 +35,24 @@ from ._child_steps import Gone, Kept, Steps, Stop, returned_generator
 from ._codec import Codec, unpack
 from ._remote import pack_error, unsendable
 from ._shortage import shortage_behind
-from ._status import LOADING, RUNNING, WAITING, Ledger
-from ._wire import EMPTY, Descriptor, Op, Packet, Parcel, receive
+from ._status import LOADING, RUNNING, WAITING, StatusTable
+from ._wire import EMPTY, Descriptor, Op, Packet, Payload, receive
 
 # How long the runner waits for the next express call after answering one.
 _LINGER_MS = 1
 
 
-def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
+def main(connection_fd: int, direct_fd: int, status_fd: int) -> None:
     follow_parent()
-    for fd in link_fd, express_fd, ledger_fd:
+    for fd in connection_fd, direct_fd, status_fd:
         os.set_inheritable(fd, False)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # This process may be killed at any time.
-    with socket.socket(fileno=link_fd) as link, socket.socket(fileno=express_fd) as express:
-        server = Server(link, express, Ledger(Descriptor(ledger_fd)))
+    with (
+        socket.socket(fileno=connection_fd) as connection,
+        socket.socket(fileno=direct_fd) as direct,
+    ):
+        server = Server(connection, direct, StatusTable(Descriptor(status_fd)))
         if server.build():
             server.serve()
 
@@ -57,16 +60,18 @@ def main(link_fd: int, express_fd: int, ledger_fd: int) -> None:
 class Server:
     """One thread reads the socket at a time: the main one, or the runner after an express call."""
 
-    def __init__(self, link: socket.socket, express: socket.socket, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(
+        self, connection: socket.socket, direct: socket.socket, status_table: StatusTable
+    ) -> None:
+        self.status_table = status_table
         self.codec = Codec()
         self.unanswered: dict[int, Answer] = {}
         self.generators: dict[int, Kept] = {}
-        self.express = express
+        self.direct = direct
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
-        self._link = link
+        self._connection = connection
         self._pid = os.getpid()
-        self._lanes: list[Slot] = []
+        self._lanes: list[ServiceEntry] = []
         self._latest: dict[int, int] = {}  # The last request seen on each line.
 
     def build(self) -> bool:
@@ -79,10 +84,10 @@ class Server:
             self.handle: DeviceHandle[Any] = (
                 make(service, device, args) if make else DeviceHandle(service, device, args=args)
             )
-            self.slot = _slot_of(self.handle)
+            self.entry = _entry_of(self.handle)
             for index in range(threads):
                 lane = DeviceHandle(_Lane, DeviceId("thread", index))
-                self._lanes.append(_slot_of(lane))
+                self._lanes.append(_entry_of(lane))
         except BaseException as error:
             lacking = shortage_behind(error)
             op = Op.ERROR if lacking is None else Op.SHORTAGE
@@ -95,18 +100,18 @@ class Server:
             utilities = text_of(unsendable("what its utilities() returned", error))
         self.send(Op.RESULT, build.serial, 0, self.codec.pack(utilities))
         self.handle.on_fault(lambda _: self.die_of_fault())
-        self.slot.closed.add_done_callback(lambda _: self.send(Op.CLOSING, 0, 0, EMPTY))
+        self.entry.closed.add_done_callback(lambda _: self.send(Op.CLOSING, 0, 0, EMPTY))
         return True
 
     def serve(self) -> None:
-        this_party().insider = True  # The parent has applied max_pending already.
+        this_thread().is_library_thread = True  # The parent has applied max_pending already.
         packet = self._receive()
         while packet.op != Op.CLOSE:
             lent = self._accept(packet)
             del packet
             packet = (self.turns.get() if lent else None) or self._receive()
         answer = Answer.to(packet, self)
-        self.ledger.start(packet.extra)
+        self.status_table.start(packet.extra)
         try:
             if unpack(packet.parts()):
                 self.handle.close()
@@ -118,18 +123,18 @@ class Server:
             answer.give(None, None)
 
     def _receive(self) -> Packet:
-        return receive(self._link) or _exit_now()
+        return receive(self._connection) or _exit_now()
 
     def linger(self) -> None:
         """On the runner: take the next express call, or hand the socket back."""
         packet = None
         try:
-            idle = not self.slot.runner.pending()
-            if idle and await_readable(self._link.fileno(), _LINGER_MS):
+            idle = not self.entry.runner.pending()
+            if idle and await_readable(self._connection.fileno(), _LINGER_MS):
                 packet = self._receive()
-            if packet is not None and packet.op == Op.EXPRESS:
-                express, packet = packet, None
-                if self._accept(express):
+            if packet is not None and packet.op == Op.DIRECT:
+                direct, packet = packet, None
+                if self._accept(direct):
                     return
         except OSError:
             pass  # The main thread will meet it too.
@@ -148,31 +153,31 @@ class Server:
             return False
         self._latest[packet.extra] = packet.serial
         answer = Answer.to(packet, self)
-        if self.ledger.cancelled[answer.line]:
+        if self.status_table.cancelled[answer.line]:
             answer.drop()
             return False
         try:
             task: Task | None
-            self.ledger.state[answer.line] = LOADING
+            self.status_table.state[answer.line] = LOADING
             try:
                 if is_step := packet.op in (Op.STEPS, Op.STOP):
                     task, lane = self._step_of(packet, answer), None
                 else:
                     task, lane = _task_of(packet, answer)
             finally:
-                self.ledger.state[answer.line] = WAITING
+                self.status_table.state[answer.line] = WAITING
             if task is None:
                 answer.give(Gone if packet.op == Op.STEPS else None, None)
                 return False
             task.call = answer
             answer.name, answer.task = task.name, task
             if not is_step:
-                answer.slot = self._place(task, lane)
-            answer.slot.send(task, None)
+                answer.entry = self._place(task, lane)
+            answer.entry.send(task, None)
         except BaseException as error:
             answer.give(None, error)
             return False
-        return answer.is_express
+        return answer.is_direct
 
     def _step_of(self, packet: Packet, answer: Answer) -> Task | None:
         """The task that advances or closes a generator, unless that has gone."""
@@ -186,33 +191,33 @@ class Server:
             self.generators[key] = Kept(generator, _take_arrived())
         if (kept := self.generators.get(key)) is None:
             return None
-        answer.slot, answer.classes = kept.generator._slot, kept.classes
+        answer.entry, answer.classes = kept.generator._entry, kept.classes
         if packet.op == Op.STEPS:
             return Steps(key, kept.generator, answer)
         self.generators.pop(key, None)
         return Stop(kept.generator, detail)
 
-    def _place(self, task: Task, lane: int | None) -> Slot:
+    def _place(self, task: Task, lane: int | None) -> ServiceEntry:
         if not self._lanes:
-            return self.slot
+            return self.entry
         if task.role is not CALL:
             for each in self._lanes:
                 each.flush(None)
-            return self.slot
-        task.cast = functools.partial(_instance_of, self.slot, task.cast)
+            return self.entry
+        task.cast = functools.partial(_instance_of, self.entry, task.cast)
         if lane is not None or len(self._lanes) == 1:
             return self._lanes[lane or 0]
-        busy = [answer.slot for answer in self.unanswered.copy().values()]
+        busy = [answer.entry for answer in self.unanswered.copy().values()]
         return min(self._lanes, key=busy.count)
 
     def send(
-        self, op: int, serial: int, extra: int, parcel: Parcel, to: socket.socket | None = None
+        self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None
     ) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # A call forked, and its copy has returned.
         while True:
             try:
-                parcel.send(to or self._link, op, serial, extra)
+                payload.send(to or self._connection, op, serial, extra)
                 return
             except OSError as error:
                 if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
@@ -220,8 +225,8 @@ class Server:
                 time.sleep(0.01)
 
     def is_faulted(self) -> bool:
-        alarm = self.slot.device.alarm
-        return alarm._done() and self.slot.device.fault is not None
+        fault_call = self.entry.device.fault_call
+        return fault_call._done() and self.entry.device.fault is not None
 
     def die_of_fault(self, seen_as: BaseException | None = None) -> NoReturn:
         """Pass on the results that were won before the fault. The parent settles the rest."""
@@ -229,7 +234,7 @@ class Server:
             for answer in self.unanswered.copy().values():
                 if answer._done() and answer._failure is None and answer._error is None:
                     answer.give(answer._value, None)
-            fault = self.slot.device.fault
+            fault = self.entry.device.fault
             assert fault is not None
             fault.__cause__ = seen_as
             self.send(Op.FAULT, 0, 0, pack_error(self.codec, fault))
@@ -241,16 +246,16 @@ class Answer(Call[Any]):
     """A call that keeps its line of the ledger, and sends its outcome to the parent."""
 
     __slots__ = (
-        *("classes", "is_express", "is_flush", "line", "name", "run", "serial", "server", "slot"),
+        *("classes", "is_direct", "is_flush", "line", "name", "run", "serial", "server", "entry"),
         "task",
     )
     classes: Collection[type]  # Those that the parent keeps until it has the answer.
     task: Task | None  # Until it starts.
     server: Server
-    slot: Slot
+    entry: ServiceEntry
     serial: int
     line: int
-    is_express: bool
+    is_direct: bool
     is_flush: bool
     name: str
     run: int
@@ -258,25 +263,25 @@ class Answer(Call[Any]):
     @classmethod
     def to(cls, packet: Packet, server: Server) -> Answer:
         answer = cls()
-        answer.server, answer.slot, answer.name, answer.run = server, server.slot, "a call", 0
+        answer.server, answer.entry, answer.name, answer.run = server, server.entry, "a call", 0
         answer.serial, answer.line = packet.serial, packet.extra
-        answer.is_express, answer.is_flush = packet.op == Op.EXPRESS, packet.op == Op.FLUSH
+        answer.is_direct, answer.is_flush = packet.op == Op.DIRECT, packet.op == Op.FLUSH
         answer.classes, answer.task = (), None
         server.unanswered[packet.serial] = answer
         return answer
 
     @property
     def _cancel_requested(self) -> bool:
-        return bool(self.server.ledger.cancelled[self.line])
+        return bool(self.server.status_table.cancelled[self.line])
 
     def _start(self) -> bool:
         server, self.task = self.server, None
         if server.is_faulted() or not super()._start():
             return False  # The next child will run it.
-        if self.is_flush or server.ledger.start(self.line):
+        if self.is_flush or server.status_table.start(self.line):
             return True
         self.drop()
-        if self.is_express:
+        if self.is_direct:
             server.turns.put(None)
         return False
 
@@ -286,33 +291,39 @@ class Answer(Call[Any]):
 
     def release_if_cancelled(self) -> None:
         """Let go of its arguments, long before its turn may come."""
-        ledger, task = self.server.ledger, self.task
-        if task is not None and ledger.cancelled[self.line] and ledger.state[self.line] < RUNNING:
+        status_table, task = self.server.status_table, self.task
+        if (
+            task is not None
+            and status_table.cancelled[self.line]
+            and status_table.state[self.line] < RUNNING
+        ):
             task.args, task.kwargs = (), {}
             if batching_of(task.fn) is None:  # The runner finds a batch by its function.
                 task.forget()
 
-    def _settle(self, value: object, error: Failed | None, wake_later: bool = False, /) -> bool:
+    def _settle(
+        self, value: object, error: StoredError | None, wake_later: bool = False, /
+    ) -> bool:
         # On the runner: that saves a hop, and copies the result before a later call changes it.
-        self.run = self.slot.calls
+        self.run = self.entry.calls
         self.give(value, None if error is None else error.take())
-        if self.is_express:
+        if self.is_direct:
             self.server.linger()
         return super()._settle(None, None)
 
-    def _follow(self, leader: Outcome, /) -> None:
-        self.run = self.slot.calls
+    def _follow(self, leader: CallBase, /) -> None:
+        self.run = self.entry.calls
         super()._follow(leader)
         self._notify(lambda: self.give(self._value, self._verdict()))
-        if self.is_express:
+        if self.is_direct:
             self.server.turns.put(None)
 
     def give_item(self, item: object) -> None:
         try:
-            parcel = self.server.codec.pack(item, self.classes)
+            payload = self.server.codec.pack(item, self.classes)
         except BaseException as problem:
             raise unsendable(f"an item of {self.name}", problem) from problem
-        self.server.send(Op.ITEM, self.serial, 0, parcel)
+        self.server.send(Op.ITEM, self.serial, 0, payload)
 
     def give(self, value: object, error: BaseException | None) -> None:
         server = self.server
@@ -320,36 +331,36 @@ class Answer(Call[Any]):
             server.die_of_fault(error)
         if self.serial not in server.unanswered:
             return
-        op, parcel = Op.RESULT, EMPTY
+        op, payload = Op.RESULT, EMPTY
         try:
             if error is None and (generator := returned_generator(value)) is not None:
                 op, server.generators[self.serial] = Op.KEPT, Kept(generator, self.classes)
             elif error is None and value is not None:
-                parcel = server.codec.pack(value, self.classes)
+                payload = server.codec.pack(value, self.classes)
         except BaseException as problem:
             error = unsendable(f"the result of {self.name}", problem)
         if error is not None:
-            op, parcel = Op.ERROR, pack_error(server.codec, error, self.classes)
+            op, payload = Op.ERROR, pack_error(server.codec, error, self.classes)
         if server.unanswered.pop(self.serial, None) is not None:
-            server.ledger.finish(self.line)
-            self._send(op, parcel)
+            server.status_table.finish(self.line)
+            self._send(op, payload)
 
-    def _send(self, op: int, parcel: Parcel) -> None:
+    def _send(self, op: int, payload: Payload) -> None:
         server = self.server
-        if server.slot.port.state >= CLOSING:
+        if server.entry.state.phase >= CLOSING:
             server.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
-        elif self.is_express and op == Op.RESULT and parcel.is_inline:
-            server.send(op, self.serial, self.run, parcel, server.express)
+        elif self.is_direct and op == Op.RESULT and payload.is_inline:
+            server.send(op, self.serial, self.run, payload, server.direct)
             return
-        if self.is_express:
-            server.send(Op.ELSEWHERE, self.serial, 0, EMPTY, server.express)
-        server.send(op, self.serial, self.run, parcel)
+        if self.is_direct:
+            server.send(Op.ELSEWHERE, self.serial, 0, EMPTY, server.direct)
+        server.send(op, self.serial, self.run, payload)
 
 
 def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
     """The task, and the thread that it asks for."""
     if packet.op == Op.FLUSH:
-        return Task(lambda: None, role=CHORE, blocking=False), None
+        return Task(lambda: None, role=INTERNAL, blocking=False), None
     _codec.arrived.clear()
     if packet.op == Op.BATCHED:
         pickled, args = unpack(packet.parts())
@@ -384,13 +395,13 @@ class _Lane:
         pass
 
 
-def _slot_of(handle: DeviceHandle[Any]) -> Slot:
-    assert isinstance(handle._target, Slot)
+def _entry_of(handle: DeviceHandle[Any]) -> ServiceEntry:
+    assert isinstance(handle._target, ServiceEntry)
     return handle._target
 
 
-def _instance_of(slot: Slot, cast: Callable[[Any], Any] | None, lane: _Lane) -> Any:
-    return slot.instance if cast is None else cast(slot.instance)
+def _instance_of(entry: ServiceEntry, cast: Callable[[Any], Any] | None, lane: _Lane) -> Any:
+    return entry.instance if cast is None else cast(entry.instance)
 
 
 class _ParentsModules:

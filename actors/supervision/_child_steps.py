@@ -10,8 +10,8 @@ import attrs
 
 from .._core._call import Call
 from .._core._iteration import End, Iteration
-from .._core._task import CHORE, Task
-from .._core._waits import Party
+from .._core._task import INTERNAL, Task
+from .._core._waits import ThreadState
 from .._runtime._generators import ServiceGenerator
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Steps(Task):
         self.name, self.context = generator._name, generator._context
         self._key, self._generator, self._answer = key, generator, answer
 
-    def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
+    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
         answer, left = self._answer, _MOST_STEPS
         until = time.monotonic() + _MOST_SECONDS
         try:
@@ -80,12 +80,12 @@ class Stop(Task):
     __slots__ = ("_generator",)
 
     def __init__(self, generator: ServiceGenerator, dropped: bool) -> None:
-        super().__init__(generator.finish, role=CHORE, blocking=False)
+        super().__init__(generator.finish, role=INTERNAL, blocking=False)
         self._generator = generator
         generator._stopping = True
         generator._borrowed &= dropped
 
-    def perform(self, me: Party) -> tuple[Any, Call[Any] | None]:
+    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
         super().perform(me)
         stopped = self._generator.stopped
         return (stopped.result(), None) if stopped._done() else (None, stopped)

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from .._handle import DeviceHandle, handle_of
-from ._wire import INLINE_BYTES, Parcel, Part
+from ._wire import INLINE_BYTES, Part, Payload
 
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
@@ -60,11 +60,11 @@ class Codec:
         self._loans: weakref.WeakKeyDictionary[type, Loan] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
-    def pack(self, value: object, known: Collection[type] = ()) -> Parcel:
+    def pack(self, value: object, known: Collection[type] = ()) -> Payload:
         """Copy a value. `known` are further classes that the peer is sure to have."""
         if _is_plain(value):
-            return Parcel([pickle.dumps(value, 5)])
-        return Parcel(*self._split(value, known, INLINE_BYTES))
+            return Payload([pickle.dumps(value, 5)])
+        return Payload(*self._split(value, known, INLINE_BYTES))
 
     def dumps(self, value: object, known: Collection[type] = ()) -> bytes:
         return bytes(self._split(value, known, None)[0][0])
@@ -115,10 +115,10 @@ class Codec:
         parts[0] = file.getvalue()
         return parts, classes
 
-    def pack_service(self, service: type, payload: object) -> Parcel:
+    def pack_service(self, service: type, payload: object) -> Payload:
         """Pack what every child gets first, so that later parcels need not repeat it."""
         parts, by_value = self._split(payload, (), INLINE_BYTES)
-        parcel = Parcel(parts, by_value)
+        payload = Payload(parts, by_value)
         self.known = by_value
         owners = {name: owner for owner in reversed(service.__mro__) for name in vars(owner)}
         for name, owner in owners.items():
@@ -127,7 +127,7 @@ class Codec:
                 owner in by_value or member.__qualname__ == f"{owner.__qualname__}.{name}"
             ):
                 self.methods[member] = name
-        return parcel
+        return payload
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:

@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._core._call import Call
-from .._core._waits import Party
-from ._direct_reply import Express
-from ._status import Ledger, Line
-from ._wire import DONT_WAIT, Descriptor, Packet, Parcel
+from .._core._waits import ThreadState
+from ._direct_reply import DirectReply
+from ._status import StatusRow, StatusTable
+from ._wire import DONT_WAIT, Descriptor, Packet, Payload
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -37,19 +37,19 @@ class Request(Call[Any]):
     """
 
     __slots__ = (
-        *("admission", "deaths", "limit", "line", "lost", "name", "op", "parcel", "sender"),
+        *("admission", "deaths", "limit", "line", "lost", "name", "op", "payload", "sender"),
         *("gathers_for", "on_cancel", "sent_at", "serial", "site", "timeout"),
     )
     op: int
     serial: int
-    line: Line | None
-    parcel: Parcel | None
+    line: StatusRow | None
+    payload: Payload | None
     name: str
     limit: float
     sent_at: float
-    sender: Party | None
+    sender: ThreadState | None
     site: tuple[str, int] | None
-    admission: Outcome | None
+    admission: CallBase | None
     deaths: int
     lost: bool
     gathers_for: float
@@ -57,9 +57,9 @@ class Request(Call[Any]):
     on_cancel: Callable[[Request], None] | None
 
     @classmethod
-    def of(cls, op: int, parcel: Parcel, name: str, limit: float = math.inf) -> Self:
+    def of(cls, op: int, payload: Payload, name: str, limit: float = math.inf) -> Self:
         request = cls()
-        request.op, request.parcel, request.name, request.limit = op, parcel, name, limit
+        request.op, request.payload, request.name, request.limit = op, payload, name, limit
         request.line = request.sender = request.site = request.admission = request.on_cancel = None
         request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
         request.sent_at, request.timeout = time.monotonic(), None
@@ -81,19 +81,19 @@ class Request(Call[Any]):
         return self._never_started()
 
 
-class Link:
+class Connection:
     """Senders hold no lock, so neither Ctrl-C nor a signal handler can block the keeper.
 
     The price is that a request may be sent twice, which the child notices. The descriptors close
     with the last reference, so a sender that still has an old link writes to a dead socket.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, status_table: StatusTable) -> None:
+        self.status_table = status_table
         self.backlog: collections.deque[Request] = collections.deque()
         """Unsent, oldest first. Only the keeper removes one, and only after sending it."""
         self.bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
-        self.express = Express()
+        self.direct = DirectReply()
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in self.socket, self.far_end:
             end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
@@ -122,12 +122,12 @@ class Link:
 
     def transmit(self, request: Request) -> bool:
         """Say whether it went, or no longer needs to."""
-        line, parcel = request.line, request.parcel
-        if parcel is None or (line is None and request.serial):
+        line, payload = request.line, request.payload
+        if payload is None or (line is None and request.serial):
             return True
         try:
             index = 0 if line is None else line.index
-            parcel.send(self.socket, request.op, request.serial, index, DONT_WAIT)
+            payload.send(self.socket, request.op, request.serial, index, DONT_WAIT)
         except OSError as error:
             if error.errno in _TRY_LATER:
                 return False

@@ -22,7 +22,7 @@ PATIENCE = 0.01
 _LONGEST_ATTENDANCE = 1.0
 
 
-class Express:
+class DirectReply:
     def __init__(self) -> None:
         self._unread: collections.deque[bytes] = collections.deque()
         self._attendant: dict[int, object] = {}

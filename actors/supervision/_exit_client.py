@@ -14,16 +14,16 @@ from .._core._waits import time_left
 from .._errors import ClosedError
 from .._ids import ServiceId
 from .._lifecycle import _drain, _exit
-from ._monitor import Keeper
+from ._monitor import ChildMonitor
 
 # How long the exit waits for a killed child to be gone.
 _KILL_PATIENCE = 1.0
 
 
 class ExitClient:
-    def __init__(self, service_id: ServiceId, keeper: Keeper) -> None:
+    def __init__(self, service_id: ServiceId, monitor: ChildMonitor) -> None:
         self.service_id = service_id
-        self._keeper = keeper
+        self._monitor = monitor
 
     def start(self, owned: bool) -> None:
         """Register, unless its owner will close it, and start the keeper's thread."""
@@ -40,7 +40,7 @@ class ExitClient:
 
     def _keep(self) -> None:
         try:
-            self._keeper.run()
+            self._monitor.run()
         finally:
             self._leave()
 
@@ -50,25 +50,25 @@ class ExitClient:
         _notifier.release(self, 0)
 
     def begin_close(self) -> Call[None]:
-        return self._keeper.begin_close()
+        return self._monitor.begin_close()
 
     def begin_exit(self) -> None:
-        self._keeper.exiting = True
+        self._monitor.exiting = True
 
     def finish_exit(self, timeout: float) -> list[str]:
-        keeper, deadline = self._keeper, time.monotonic() + timeout
-        if not keeper.closing:
+        monitor, deadline = self._monitor, time.monotonic() + timeout
+        if not monitor.closing:
             self._await_quiet(deadline, deadline - timeout / 2)
-            keeper.close_unasked()
+            monitor.close_unasked()
         return self.close_within(time_left(deadline), "the process is exiting")
 
     def close_within(self, timeout: float | None, occasion: str) -> list[str]:
-        keeper = self._keeper
-        if keeper.begin_close()._wait(timeout):
+        monitor = self._monitor
+        if monitor.begin_close()._wait(timeout):
             return []
-        stats = keeper.stats()
-        keeper.why_closed = f"was abandoned: {occasion}."
-        keeper.kill()._wait(_KILL_PATIENCE)
+        stats = monitor.stats()
+        monitor.why_closed = f"was abandoned: {occasion}."
+        monitor.kill()._wait(_KILL_PATIENCE)
         doing = f"running {stats.running} for {stats.running_for:.1f} s" if stats.running else ""
         return [
             f"{self.service_id}: {doing or 'not closed'}, with {stats.pending} messages waiting"
@@ -79,12 +79,12 @@ class ExitClient:
 
         A callback that is stuck must leave the service time to close.
         """
-        book = self._keeper.book
+        requests = self._monitor.requests
         with contextlib.suppress(ClosedError):
             while time.monotonic() < deadline:
                 _notifier.catch_up(max(callbacks_deadline - time.monotonic(), 0))
-                if not book.open:
+                if not requests.open:
                     return
-                self._keeper.post_flush()
-                for request in book.requests():
+                self._monitor.post_flush()
+                for request in requests.requests():
                     request._wait(time_left(deadline))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core import _notifier
 from .._core._call import Call
-from .._core._failures import Failed
+from .._core._failures import StoredError
 from .._core._iteration import End, IterableCall, Iteration, ended_call
 from .._errors import Error, WorkerLostError
 from ._child_steps import Gone
@@ -78,7 +78,9 @@ class StepsRequest(Request):
         self._add_step()
         step._settle(packet, None)
 
-    def _settle(self, value: object, error: Failed | None, wake_later: bool = False, /) -> bool:
+    def _settle(
+        self, value: object, error: StoredError | None, wake_later: bool = False, /
+    ) -> bool:
         self.last._settle(value, error)
         return super()._settle(None, None)
 
@@ -161,8 +163,8 @@ class RemoteGenerator:
                 last.exception()  # One loss fails them all, and the first tells of it.
         if has_ended:
             return ended_call()
-        parcel = Codec().pack((self._key, dropped))
-        closing = Request.of(Op.STOP, parcel, f"closing {self._name}", self._limit)
+        payload = Codec().pack((self._key, dropped))
+        closing = Request.of(Op.STOP, payload, f"closing {self._name}", self._limit)
         try:
             self._supervisor.post_step(closing)
         except Error:

@@ -25,12 +25,12 @@ from .._runtime._device import OnFull
 from .._target import HandleStats, Health
 from . import _process
 from ._codec import Codec, Loan
-from ._connection import Link, Request
+from ._connection import Connection, Request
 from ._remote import caused_by, summary_of, unpack_error
-from ._requests import USERS_OPS, Book, load_answer
+from ._requests import USERS_OPS, PendingRequests, load_answer
 from ._shortage import FIRST_START_PATIENCE, RESTART_PATIENCE, outlast, shortage_behind
-from ._status import LOADING, RUNNING, WAITING, Ledger
-from ._wire import DONT_WAIT, EMPTY, Op, Packet, Parcel, receive
+from ._status import LOADING, RUNNING, WAITING, StatusTable
+from ._wire import DONT_WAIT, EMPTY, Op, Packet, Payload, receive
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor
@@ -68,7 +68,7 @@ class Settings:
         return default if self.start_limit == math.inf else self.start_limit
 
 
-class Keeper:
+class ChildMonitor:
     """Other threads use the methods above `run` and set `exiting`; the rest they only read.
 
     Attributes:
@@ -83,7 +83,7 @@ class Keeper:
         self,
         service_id: ServiceId,
         settings: Settings,
-        greeting: tuple[Parcel, Parcel],
+        greeting: tuple[Payload, Payload],
         expired_loans: list[Loan],
         owner: Callable[[], Supervisor | None],
     ) -> None:
@@ -92,7 +92,7 @@ class Keeper:
         self.closed: Call[None] = Call()
         self.ready._start()
         self.closed._start()
-        self.book = Book(service_id, settings.max_pending, settings.threads)
+        self.requests = PendingRequests(service_id, settings.max_pending, settings.threads)
         self.closing = self.killed = self.exiting = False
         self.closes_at_exit = self._runs_close = True
         self.restarts = 0
@@ -103,7 +103,7 @@ class Keeper:
         self.why_closed = "is closed. Supervise it again to start afresh."
         self._name = str(service_id)
         self._settings = settings
-        self._greeting: tuple[Parcel, ...] = greeting
+        self._greeting: tuple[Payload, ...] = greeting
         self._expired_loans = expired_loans
         self._owner = owner
         self._launcher = _process.Launcher()
@@ -114,45 +114,45 @@ class Keeper:
         self._flushed = self._built = self._was_short = False
         self._loss: BaseException | None = None
         self._late: list[Request] = []
-        self.link: Link | None = None
-        self._connect(Ledger.create(min(settings.max_pending, _MOST_LINES) + _SPARE_LINES))
+        self.connection: Connection | None = None
+        self._connect(StatusTable.create(min(settings.max_pending, _MOST_LINES) + _SPARE_LINES))
 
     def ring(self) -> None:
-        if (link := self.link) is not None:
-            link.ring()
+        if (connection := self.connection) is not None:
+            connection.ring()
 
     def refusal(self) -> BaseException:
-        cause = self.cause if self.link is None else None
+        cause = self.cause if self.connection is None else None
         return caused_by(ClosedError(f"{self._name} {self.why_closed}"), cause)
 
-    def ledger(self) -> Ledger:
+    def status_table(self) -> StatusTable:
         """Raises if no request may be entered."""
-        if self.closing or (link := self.link) is None:
+        if self.closing or (connection := self.connection) is None:
             raise self.refusal()
-        return link.ledger
+        return connection.status_table
 
     def post(self, request: Request) -> None:
         """Accept a request, or raise. One that awaits room is sent when there is some."""
-        book = self.book
-        book.number(request, self.ledger())
+        requests = self.requests
+        requests.number(request, self.status_table())
         try:
             request.on_cancel = self._note_cancel
-            book.open[request.serial] = request
+            requests.open[request.serial] = request
             # Both are read after the entry, so a close or a restart sees it or is seen here.
             if self.closing and request.cancel():
                 raise self.refusal()
             if request.admission is not None:
-                book.queue[request.serial] = request
+                requests.queue[request.serial] = request
                 self.ring()
-            elif (link := self.link) is not None:
-                link.post(request)
-                if request.sent_at + request.limit < book.next_check:
-                    book.check_now = True
-                    link.ring()
+            elif (connection := self.connection) is not None:
+                connection.post(request)
+                if request.sent_at + request.limit < requests.next_check:
+                    requests.check_now = True
+                    connection.ring()
         except BaseException:
-            cancelled, link = request.cancel(), None
-            if self.link is None:
-                book.retire(request)
+            cancelled, connection = request.cancel(), None
+            if self.connection is None:
+                requests.retire(request)
             elif cancelled:
                 self._note_cancel(request)  # Ctrl-C may have come before it had `on_cancel`.
             raise
@@ -163,8 +163,8 @@ class Keeper:
         return request
 
     def _note_cancel(self, request: Request) -> None:
-        if request.serial in self.book.open:
-            self.book.cancelled.append(request)
+        if request.serial in self.requests.open:
+            self.requests.cancelled.append(request)
             self.ring()
 
     def begin_close(self) -> Call[None]:
@@ -183,14 +183,19 @@ class Keeper:
         return self.begin_close()
 
     def stats(self) -> HandleStats:
-        book, link, cause, now = self.book, self.link, self.cause, time.monotonic()
+        requests, connection, cause, now = (
+            self.requests,
+            self.connection,
+            self.cause,
+            time.monotonic(),
+        )
         health: Health = "healthy" if cause is None else "restarting"
         if self.closing or self.exiting:
-            health = "closed" if link is None else "closing"
+            health = "closed" if connection is None else "closing"
         started, running = min(
             (
                 (line.started, request.name)
-                for request in book.requests()
+                for request in requests.requests()
                 if (line := request.line) and line.state == RUNNING and request.op in USERS_OPS
             ),
             default=(now, None),
@@ -198,13 +203,13 @@ class Keeper:
         return HandleStats(
             health=health,
             fault=cause if is_instance(cause, DeviceFaultError) else None,
-            pending=0 if link is None else book.pending(link.ledger),
+            pending=0 if connection is None else requests.pending(connection.status_table),
             running=running,
             running_for=max(now - started, 0.0),
-            calls=book.calls,
-            failures=book.failures,
-            wait_time=book.waited,
-            run_time=book.ran,
+            calls=requests.calls,
+            failures=requests.failures,
+            wait_time=requests.waited,
+            run_time=requests.ran,
         )
 
     def run(self) -> None:
@@ -224,11 +229,11 @@ class Keeper:
             self._end()
 
     def _end(self) -> None:
-        self.closing, self.link, self._greeting = True, None, ()
+        self.closing, self.connection, self._greeting = True, None, ()
         try:
-            self.book.release_cancelled(None)
-            for request in self.book.requests():
-                self.book.fail(request, self.refusal())
+            self.requests.release_cancelled(None)
+            for request in self.requests.requests():
+                self.requests.fail(request, self.refusal())
         finally:
             self.ready._fail(self.refusal() if self.cause is None else self.cause)
             farewell = self._farewell
@@ -240,25 +245,25 @@ class Keeper:
 
     # From one child to the next.
 
-    def _connect(self, ledger: Ledger) -> None:
-        link = Link(ledger)
+    def _connect(self, status_table: StatusTable) -> None:
+        connection = Connection(status_table)
         greeting = [
-            Request.of(op, parcel, "the constructor")
-            for op, parcel in zip((Op.SETUP, Op.BUILD), self._greeting, strict=True)
+            Request.of(op, payload, "the constructor")
+            for op, payload in zip((Op.SETUP, Op.BUILD), self._greeting, strict=True)
         ]
         # A backlog holds senders off the socket until the older requests are ahead of them.
         placeholder = Request.of(Op.FLUSH, EMPTY, "nothing")
-        placeholder.parcel = None
-        link.backlog.append(placeholder)
-        self.link = link
-        accepted = [request for request in self.book.requests() if not request.awaits_room]
-        link.backlog.extendleft(reversed([*greeting, *accepted]))
+        placeholder.payload = None
+        connection.backlog.append(placeholder)
+        self.connection = connection
+        accepted = [request for request in self.requests.requests() if not request.awaits_room]
+        connection.backlog.extendleft(reversed([*greeting, *accepted]))
 
     def _is_wanted(self) -> bool:
         """Whether there is a use for a child that has yet to build its service."""
         if self.killed:
             return False
-        return not self.closing or not self.ready._done() or self.book.has_unstarted_calls()
+        return not self.closing or not self.ready._done() or self.requests.has_unstarted_calls()
 
     def _patience(self) -> float:
         first = not self.ready._done()
@@ -266,32 +271,32 @@ class Keeper:
 
     def _live_once(self) -> bool:
         """See one child through its life, and say whether there is to be another."""
-        link = self.link
-        assert link is not None
+        connection = self.connection
+        assert connection is not None
         self._built = self._flushed = self._was_short = False
         self._loss, self._late = None, []
-        self._calls_before, self._successes_before = self.book.calls, self.book.successes
-        with link.far_end as main, link.express.far_end as express:
-            ends = main.fileno(), express.fileno(), link.ledger.file.fd
+        self._calls_before, self._successes_before = self.requests.calls, self.requests.successes
+        with connection.far_end as main, connection.direct.far_end as direct:
+            ends = main.fileno(), direct.fileno(), connection.status_table.file.fd
             child = outlast(lambda: self._launcher.start(*ends), self._patience(), self._is_wanted)
         try:
-            if self._watch(link, child):
+            if self._watch(connection, child):
                 self._await_exit(child)
         finally:
             ended = child.stop()
-        self._read_express(link)
-        while self._read(link):
+        self._read_direct(connection)
+        while self._read(connection):
             pass
         if self.killed or (self._farewell is not None and self._farewell._done()):
             return False
         if not self._built and not self._is_wanted():
-            self.book.settle_without_child()
+            self.requests.settle_without_child()
             return False
         if (loss := self._loss) is None:
             loss = WorkerLostError(f"the process of {self._name} ({child.pid}) {ended}")
         if self._may_outlast_shortage():
-            return self._prepare_next(link.ledger, _FIRST_PAUSE)
-        return self._recover(link.ledger, loss)
+            return self._prepare_next(connection.status_table, _FIRST_PAUSE)
+        return self._recover(connection.status_table, loss)
 
     def _await_exit(self, child: _process.Child) -> None:
         deadline = time.monotonic() + _EXIT_PATIENCE
@@ -307,12 +312,12 @@ class Keeper:
         self._short_until = self._short_until or now + self._patience()
         return now < self._short_until
 
-    def _recover(self, ledger: Ledger, loss: BaseException) -> bool:
+    def _recover(self, status_table: StatusTable, loss: BaseException) -> bool:
         fault = loss if type(loss) is DeviceFaultError else None
         if fault is not None:
             self.last_fault = fault, self.restarts
         self.cause, child = loss, self.restarts
-        fruitful = self.book.successes > self._successes_before
+        fruitful = self.requests.successes > self._successes_before
         self._fruitless = 1 if fruitful else self._fruitless + 1
         self._failed_builds = 0 if self._built else self._failed_builds + 1
         if not self.ready._done():
@@ -324,7 +329,7 @@ class Keeper:
             again = self.restarts < most
         if not again or self._farewell is not None or not self._is_wanted():
             self._give_up(f"it failed after {self.restarts} restarts", loss)
-            again, self.link, outlook = False, None, "is closed"
+            again, self.connection, outlook = False, None, "is closed"
         else:
             self.restarts += 1
             outlook = "restarts only for a call" if self._is_ending() else "is restarting"
@@ -334,7 +339,7 @@ class Keeper:
                 _notifier.defer(functools.partial(hook, _copy_of(fault), child))
         self._fail_started(loss)
         pause = min(_FIRST_PAUSE * 2 ** min(self._fruitless - 1, 32), _LONGEST_PAUSE)
-        return again and self._prepare_next(ledger, pause)
+        return again and self._prepare_next(status_table, pause)
 
     def _give_up(self, why: str, cause: BaseException) -> None:
         self.cause = cause
@@ -342,18 +347,18 @@ class Keeper:
         self.closing = True
 
     def _fail_started(self, loss: BaseException) -> None:
-        for request in self.book.requests():
+        for request in self.requests.requests():
             if (line := request.line) is None:
                 continue  # Its caller has just read the answer.
             if line.state == LOADING:
                 # Once may be chance. A call whose unpickling kills must not take every restart.
                 request.deaths += 1
-                line.ledger.state[line.index] = WAITING
+                line.status_table.state[line.index] = WAITING
             if line.state >= RUNNING or request.deaths > 1 or request in self._late:
                 request.lost = True
-                self.book.fail(request, self._blame(request, loss))
+                self.requests.fail(request, self._blame(request, loss))
             elif request._done():
-                self.book.retire(request)
+                self.requests.retire(request)
 
     def _blame(self, request: Request, loss: BaseException) -> BaseException:
         if request in self._late:
@@ -374,77 +379,79 @@ class Keeper:
     def _is_ending(self) -> bool:
         return self.closing or self.exiting or _exit.is_draining()
 
-    def _prepare_next(self, ledger: Ledger, pause: float) -> bool:
+    def _prepare_next(self, status_table: StatusTable, pause: float) -> bool:
         """Back off, and say whether a child is still wanted. None is built only to be closed."""
         deadline = time.monotonic() + pause
         while not self.killed:
-            self.book.release_cancelled(None)
+            self.requests.release_cancelled(None)
             if self._owner() is None:
                 self.close_unasked()
             closing = self.closing
-            if self.ready._done() and self._is_ending() and self.book.settle_without_child():
+            if self.ready._done() and self._is_ending() and self.requests.settle_without_child():
                 if closing:
                     break
             elif time.monotonic() >= deadline:
-                outlast(lambda: self._connect(ledger), self._patience(), self._is_wanted)
+                outlast(lambda: self._connect(status_table), self._patience(), self._is_wanted)
                 return True
             time.sleep(_SHORT_PULSE)
         return False
 
     # While a child lives.
 
-    def _watch(self, link: Link, child: _process.Child) -> bool:
+    def _watch(self, connection: Connection, child: _process.Child) -> bool:
         """Return when the child has closed its service, or is lost. True if it ends by itself."""
-        book, bell, express = self.book, link.bell.fd, link.express
+        requests, bell, direct = self.requests, connection.bell.fd, connection.direct
         poller = select.poll()
         poller.register(bell, select.POLLIN)
-        poller.register(link.socket, select.POLLIN)
+        poller.register(connection.socket, select.POLLIN)
         pulse, writing, covering = 0.0, False, False
         start_by = time.monotonic() + self._settings.start_limit
         while not self.killed and self._loss is None:
             now = time.monotonic()
-            unattended = not express.is_attended(now)
-            if unattended and express.has_unread:
-                self._read_express(link)
-            if covering != (covering := unattended and bool(book.open)):
-                poller.register(express.socket, select.POLLIN if covering else 0)
+            unattended = not direct.is_attended(now)
+            if unattended and direct.has_unread:
+                self._read_direct(connection)
+            if covering != (covering := unattended and bool(requests.open)):
+                poller.register(direct.socket, select.POLLIN if covering else 0)
             if now >= pulse:
                 if child.has_ended():
                     return True
                 if self._owner() is None:
                     self.close_unasked()
                 pulse = now + _PULSE
-            if book.cancelled:
-                book.release_cancelled(link)
+            if requests.cancelled:
+                requests.release_cancelled(connection)
             if self._expired_loans:
-                self._recall_loans(link)
-            if book.queue:
-                book.admit(link)
-            if self.closing and self._built and not self._wind_down(link):
+                self._recall_loans(connection)
+            if requests.queue:
+                requests.admit(connection)
+            if self.closing and self._built and not self._wind_down(connection):
                 return True
-            if link.backlog or writing:
-                self._write(link)
-                writing = bool(link.backlog)
-                poller.modify(link.socket, select.POLLIN | (select.POLLOUT if writing else 0))
+            if connection.backlog or writing:
+                self._write(connection)
+                writing = bool(connection.backlog)
+                poller.modify(connection.socket, select.POLLIN | (select.POLLOUT if writing else 0))
             if not self._built:
                 if not self._is_wanted():
                     return False
                 if now >= start_by:
                     self._loss = self._too_slow_to_start()
                     return False
-            elif (book.check_now or now >= book.next_check) and (late := book.overdue()):
+            elif (requests.check_now or now >= requests.next_check) and (
+                late := requests.overdue()
+            ):
                 self._late, self._loss = late, self._too_long(late[0])
                 return False
-            until = min(pulse, book.next_check if self._built else start_by)
-            wait = min(until - now, _SHORT_PULSE if book.queue else _PULSE)
+            until = min(pulse, requests.next_check if self._built else start_by)
+            wait = min(until - now, _SHORT_PULSE if requests.queue else _PULSE)
             for fd, events in poller.poll(max(wait, 0) * 1000):
                 if fd == bell:
                     os.eventfd_read(bell)
-                elif fd == express.socket.fileno():
+                elif fd == direct.socket.fileno():
                     if events & select.POLLHUP:
                         return True
-                    self._read_express(link)
-                elif events & ~select.POLLOUT and not self._read_some(link):
+                    self._read_direct(connection)
+                elif events & ~select.POLLOUT and not self._read_some(connection):
                     return True
         return not self.killed and not is_instance(self._loss, DeviceFaultError)
 
@@ -454,12 +461,14 @@ class Keeper:
             f"{self._settings.start_limit:g} s, so its process was killed"
         )
 
-    def _recall_loans(self, link: Link) -> None:
+    def _recall_loans(self, connection: Connection) -> None:
         loans = self._expired_loans
         numbers = [loans.pop().number for _ in range(min(len(loans), _MOST_LOANS_A_PACKET))]
-        link.backlog.append(Request.of(Op.FORGET, Codec().pack(numbers), "forgetting classes"))
+        connection.backlog.append(
+            Request.of(Op.FORGET, Codec().pack(numbers), "forgetting classes")
+        )
 
-    def _wind_down(self, link: Link) -> bool:
+    def _wind_down(self, connection: Connection) -> bool:
         """Take the next step of closing, and say whether there is more to wait for."""
         if self._farewell is not None:
             return not self._farewell._done()
@@ -467,75 +476,77 @@ class Keeper:
         if not self._flushed:
             self._flushed = True  # It sends the batches that are gathering.
             request = Request.of(Op.FLUSH, EMPTY, "a flush", limit)
-        elif not self.book.open:
+        elif not self.requests.open:
             # The loss may have come just ahead of the drain. A rebuilt service that has run no
             # call has nothing to save, and its `close` might overwrite what the lost one saved.
-            is_blank = self.restarts and self.book.calls == self._calls_before
+            is_blank = self.restarts and self.requests.calls == self._calls_before
             is_draining = self.exiting or _exit.is_draining()
-            parcel = Codec().pack(self._runs_close and not (is_blank and is_draining))
-            request = self._farewell = Request.of(Op.CLOSE, parcel, "close", limit)
+            payload = Codec().pack(self._runs_close and not (is_blank and is_draining))
+            request = self._farewell = Request.of(Op.CLOSE, payload, "close", limit)
         else:
             return True
-        self.book.check_now = True
-        self.book.number(request, link.ledger)
-        self.book.open[request.serial] = request
-        link.backlog.append(request)
+        self.requests.check_now = True
+        self.requests.number(request, connection.status_table)
+        self.requests.open[request.serial] = request
+        connection.backlog.append(request)
         return True
 
-    def _write(self, link: Link) -> None:
-        for _ in range(min(len(link.backlog), _BURST)):
-            request = link.backlog[0]
+    def _write(self, connection: Connection) -> None:
+        for _ in range(min(len(connection.backlog), _BURST)):
+            request = connection.backlog[0]
             try:
-                if not link.transmit(request):
+                if not connection.transmit(request):
                     return
             except OSError as error:
                 if not request.serial:
                     raise
-                self.book.fail(request, error)
-            link.backlog.popleft()
+                self.requests.fail(request, error)
+            connection.backlog.popleft()
 
-    def _read_some(self, link: Link) -> bool:
+    def _read_some(self, connection: Connection) -> bool:
         """Take the answers that are waiting, and say whether more can come."""
         for _ in range(_BURST):
-            if (got := self._read(link)) is None:
+            if (got := self._read(connection)) is None:
                 return False
-            if not got or not self.book.open:
+            if not got or not self.requests.open:
                 break
         return True
 
-    def _read_express(self, link: Link) -> None:
-        for packet in link.express.take_all():
-            if packet.op == Op.RESULT and (request := self.book.open.get(packet.serial)):
-                self.book.answer(request, packet)
+    def _read_direct(self, connection: Connection) -> None:
+        for packet in connection.direct.take_all():
+            if packet.op == Op.RESULT and (request := self.requests.open.get(packet.serial)):
+                self.requests.answer(request, packet)
 
-    def _read(self, link: Link) -> bool | None:
+    def _read(self, connection: Connection) -> bool | None:
         """Take one answer, and say whether there was one. None if there never will be."""
         try:
-            packet = receive(link.socket, DONT_WAIT)
+            packet = receive(connection.socket, DONT_WAIT)
         except BlockingIOError:
             return False
         if packet is None:
             return None
         if not packet.serial:
             self._hear_of_service(packet)
-        elif (request := self.book.open.get(packet.serial)) is not None:
+        elif (request := self.requests.open.get(packet.serial)) is not None:
             if packet.op == Op.KEPT:
                 self._adopt(request, packet)
             else:
-                self.book.answer(request, packet)
+                self.requests.answer(request, packet)
         return True
 
     def _adopt(self, request: Request, packet: Packet) -> None:
         """End a call that has returned a generator."""
-        self.book.count(request, packet.extra, True)
+        self.requests.count(request, packet.extra, True)
         if (owner := self._owner()) is None:
-            self.book.fail(request, ClosedError(f"{self._name} was dropped, with its generators"))
+            self.requests.fail(
+                request, ClosedError(f"{self._name} was dropped, with its generators")
+            )
             return
         items = owner.adopt(request)
         if request.site is None:
-            self.book.succeed(request, items)
+            self.requests.succeed(request, items)
         else:
-            self.book.fail(request, never_iterated(request.name))
+            self.requests.fail(request, never_iterated(request.name))
 
     def _hear_of_service(self, packet: Packet) -> None:
         if packet.op == Op.CLOSING:
@@ -544,7 +555,7 @@ class Keeper:
             utilities, error = load_answer(packet, "utilities")
             self.utilities = utilities if isinstance(utilities, bytes | str) else text_of(error)
             self._built, self.cause = True, None
-            self.book.begin_child()
+            self.requests.begin_child()
             self.ready._resolve(None)
         elif self._loss is None:
             # A first constructor's own shortage is its caller's to see at once.
@@ -554,7 +565,7 @@ class Keeper:
 
 def greeting_for(
     codec: Codec, service_id: ServiceId, args: object, settings: Settings
-) -> tuple[Parcel, Parcel]:
+) -> tuple[Payload, Payload]:
     """What every child is sent first: how to import, and then what to build."""
     service = service_id.service_type
     setup = codec.pack((sys.argv, _process.module_files(), settings.threads))

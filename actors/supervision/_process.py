@@ -41,15 +41,15 @@ class Launcher:
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
 
-    def start(self, link: int, express: int, ledger: int) -> Child:
+    def start(self, connection: int, direct: int, status_table: int) -> Child:
         """The child and its descendants are killed when the calling thread ends, if not before."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        numbers = map(str, (os.getpid(), link, express, ledger))
+        numbers = map(str, (os.getpid(), connection, direct, status_table))
         with _blocked(LEFT_TO_PARENT):
             process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(link, express, ledger),
+                pass_fds=(connection, direct, status_table),
                 env=self._environment,
                 cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
                 start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from .._core._inspection import as_call_failure, is_instance, text_of, traceback_of
 from .._errors import Error
 from ._codec import Codec, bare_exception, unpack
-from ._wire import INLINE_BYTES, Packet, Parcel
+from ._wire import INLINE_BYTES, Packet, Payload
 
 # Three texts of this many characters fit in a packet, at four bytes each.
 _SHORT_TEXT = INLINE_BYTES // 16
@@ -44,16 +44,16 @@ def load_error(data: bytes) -> BaseException:
     return _rebuild(*pickle.loads(data))
 
 
-def pack_error(codec: Codec, error: BaseException, known: Collection[type] = ()) -> Parcel:
+def pack_error(codec: Codec, error: BaseException, known: Collection[type] = ()) -> Payload:
     data = dump_error(error, None, codec, known)
     try:
-        return Parcel([data])
+        return Payload([data])
     except (OSError, MemoryError):
         # A packet needs no descriptor.
         trace, name, message, forms = pickle.loads(data)
         texts = trace[-_SHORT_TEXT:], name[:_SHORT_TEXT], message[:_SHORT_TEXT]
         small = [form for form in forms[1:] if len(form) < _SHORT_TEXT]
-        return Parcel([pickle.dumps((*texts, small[:2]))])
+        return Payload([pickle.dumps((*texts, small[:2]))])
 
 
 def unpack_error(packet: Packet) -> BaseException:

@@ -8,17 +8,17 @@ import math
 import threading
 import time
 
-from .._core._failures import Failed, Record, detach
+from .._core._failures import StoredError, UnreadError, detach
 from .._core._inspection import add_note, as_call_failure, is_instance
 from .._errors import CancelledError
 from .._ids import ServiceId
 from ._codec import unpack
-from ._connection import Link, Request
+from ._connection import Connection, Request
 from ._remote import unpack_error
-from ._status import FINISHED, LOADING, RUNNING, Ledger
+from ._status import FINISHED, LOADING, RUNNING, StatusTable
 from ._wire import EMPTY, Op, Packet
 
-USERS_OPS = Op.CALL, Op.EXPRESS, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
+USERS_OPS = Op.CALL, Op.DIRECT, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
 # Checking this often spares the sender of a call with a longer limit from waking the keeper.
 _LONGEST_UNCHECKED = 0.5
 # A tiny limit must not keep the keeper checking while its call is only queued.
@@ -27,7 +27,7 @@ _SHORTEST_UNCHECKED = 0.005
 _LEAST_TIME_TO_START = 1.0
 
 
-class Book:
+class PendingRequests:
     """Any thread may enter a request or read. The keeper ends them, apart from express ones.
 
     Attributes:
@@ -54,29 +54,29 @@ class Book:
         self._last_run = 0
         self._last_success = math.inf, 0.0  # When it started and ended.
 
-    def number(self, request: Request, ledger: Ledger) -> None:
+    def number(self, request: Request, status_table: StatusTable) -> None:
         # In this order, so that the serials on any one line only grow.
-        request.line = ledger.lease()
+        request.line = status_table.lease()
         request.serial = next(self._serials)
 
     def requests(self) -> list[Request]:
         return list(self.open.copy().values())
 
-    def pending(self, ledger: Ledger) -> int:
-        return max(len(self.open) - len(self.queue) - ledger.count_started(), 0)
+    def pending(self, status_table: StatusTable) -> int:
+        return max(len(self.open) - len(self.queue) - status_table.count_started(), 0)
 
     def has_unstarted_calls(self) -> bool:
         return any(map(_is_unstarted_call, self.requests()))
 
-    def is_full(self, ledger: Ledger) -> bool:
+    def is_full(self, status_table: StatusTable) -> bool:
         return bool(self.queue) or (
-            len(self.open) >= self._max_pending and self.pending(ledger) >= self._max_pending
+            len(self.open) >= self._max_pending and self.pending(status_table) >= self._max_pending
         )
 
-    def admit(self, link: Link) -> None:
-        if (room := self._max_pending - self.pending(link.ledger)) > 0:
+    def admit(self, connection: Connection) -> None:
+        if (room := self._max_pending - self.pending(connection.status_table)) > 0:
             for request in itertools.islice(self.queue.copy().values(), room):
-                link.backlog.append(request)
+                connection.backlog.append(request)
                 self._let_go(request)
 
     def _let_go(self, request: Request) -> None:
@@ -84,15 +84,15 @@ class Book:
             self.queue.pop(request.serial, None)
             request.admission._settle(None, None)
 
-    def release_cancelled(self, link: Link | None) -> None:
+    def release_cancelled(self, connection: Connection | None) -> None:
         """Drop their arguments. Given the link to a child, have that drop its copies too."""
         while self.cancelled:
             request = self.cancelled.popleft()
-            if link is None or request.awaits_room:
+            if connection is None or request.awaits_room:
                 self.retire(request)
-            elif request.parcel is not None:
-                request.parcel = EMPTY
-                link.backlog.append(request)
+            elif request.payload is not None:
+                request.payload = EMPTY
+                connection.backlog.append(request)
 
     def settle_without_child(self) -> bool:
         """If no call needs a child, end the flushes, and say so."""
@@ -143,7 +143,7 @@ class Book:
         for request, state in waiting:
             if state == LOADING:
                 return request
-            if running and request.op not in (Op.CALL, Op.EXPRESS, Op.STEPS, Op.STOP):
+            if running and request.op not in (Op.CALL, Op.DIRECT, Op.STEPS, Op.STOP):
                 return None  # It waits for every thread.
             if request.op == Op.FLUSH and request.limit == math.inf:
                 continue
@@ -180,7 +180,7 @@ class Book:
         line = request.line
         if line is None or line.state != FINISHED or request.op not in USERS_OPS:
             return
-        started, ended = line.started, line.ledger.ended[line.index]
+        started, ended = line.started, line.status_table.ended[line.index]
         if succeeded:
             self._last_success = started, ended
         if request.op != Op.BATCHED or run != self._last_run:
@@ -191,7 +191,7 @@ class Book:
 
     def retire(self, request: Request) -> None:
         self.open.pop(request.serial, None)
-        request.parcel = request.line = request.on_cancel = None
+        request.payload = request.line = request.on_cancel = None
         self._let_go(request)
 
     def succeed(self, request: Request, value: object) -> None:
@@ -201,9 +201,9 @@ class Book:
     def fail(self, request: Request, error: BaseException) -> None:
         site = f", submitted at {request.site[0]}:{request.site[1]}," if request.site else ""
         what = f"the call of {request.name} on {self._service_id}{site}"
-        record = Record(detach(error), what, self)
+        record = UnreadError(detach(error), what, self)
         line = request.line
-        asked = line is not None and line.ledger.cancelled[line.index]
+        asked = line is not None and line.status_table.cancelled[line.index]
         is_from_finally = request.op == Op.STOP and line is not None and line.state == FINISHED
         del line
         self._close(request)
@@ -218,7 +218,7 @@ class Book:
                 record.file(request.sender)
             if request.site:
                 record.report()
-        request._settle(None, Failed(error, record))
+        request._settle(None, StoredError(error, record))
 
     def _close(self, request: Request) -> None:
         request._start()  # So that a cancel cannot get in ahead of the outcome.

@@ -15,7 +15,7 @@ import os
 import time
 import weakref
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._errors import OverloadedError
 from ._wire import Descriptor, shared_file
@@ -26,12 +26,12 @@ _LINE_BYTES = 18
 
 def _fence() -> None:
     # Two atomic exchanges: no processor moves a later read ahead of an earlier write past both.
-    scratch = Outcome()
+    scratch = CallBase()
     scratch._start()
     scratch._cancel()
 
 
-class Ledger:
+class StatusTable:
     """Times are `time.monotonic()`, which the two processes share."""
 
     def __init__(self, file: Descriptor) -> None:
@@ -48,13 +48,13 @@ class Ledger:
         self._fresh = itertools.count()
 
     @classmethod
-    def create(cls, lines: int) -> Ledger:
+    def create(cls, lines: int) -> StatusTable:
         """Only the lines that get used take memory."""
-        file = shared_file("ledger")
+        file = shared_file("status_table")
         os.ftruncate(file.fd, lines * _LINE_BYTES)
         return cls(file)
 
-    def lease(self) -> Line:
+    def lease(self) -> StatusRow:
         self._reclaim()
         try:
             index = self._free.pop()
@@ -63,7 +63,7 @@ class Ledger:
                 raise OverloadedError(
                     f"{len(self.state)} calls are waiting for one child process. Send less."
                 ) from None
-        line = Line(self, index)
+        line = StatusRow(self, index)
         # The callback is C. A finaliser in Python would swallow any Ctrl-C that fell in it.
         lease = _Lease(line, self._expired.append)
         lease.index = index
@@ -100,30 +100,30 @@ class Ledger:
             self.state[index] = FINISHED
 
 
-class Line:
+class StatusRow:
     """The parent's hold on a line. It is reused only when no thread can still write to it."""
 
-    __slots__ = ("__weakref__", "index", "ledger")
+    __slots__ = ("__weakref__", "index", "status_table")
 
-    def __init__(self, ledger: Ledger, index: int) -> None:
-        self.ledger = ledger
+    def __init__(self, status_table: StatusTable, index: int) -> None:
+        self.status_table = status_table
         self.index = index
 
     @property
     def state(self) -> int:
-        return self.ledger.state[self.index]
+        return self.status_table.state[self.index]
 
     @property
     def started(self) -> float:
-        return self.ledger.started[self.index]
+        return self.status_table.started[self.index]
 
     def cancel(self) -> bool:
         """Ask the call to stop, and say whether it will never start."""
-        self.ledger.cancelled[self.index] = 1
+        self.status_table.cancelled[self.index] = 1
         _fence()
         return self.state < RUNNING
 
 
-class _Lease(weakref.ref[Line]):
+class _Lease(weakref.ref[StatusRow]):
     __slots__ = ("index",)
     index: int

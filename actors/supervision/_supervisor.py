@@ -9,14 +9,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from .._core import _failures, _loops, _notifier
 from .._core._call import Call, forked
 from .._core._iteration import IterableCall, Iteration
 from .._core._notifier import refuse_green_modules
 from .._core._task import CALL, EXCLUSIVE, Task
-from .._core._waits import this_party, wait
+from .._core._waits import this_thread, wait
 from .._errors import ClosedError, DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
@@ -28,7 +28,7 @@ from ._codec import Codec, Loan
 from ._connection import Request
 from ._exit_client import ExitClient
 from ._items import IterableRequest, RemoteGenerator, StepsRequest
-from ._monitor import Keeper, Settings, greeting_for
+from ._monitor import ChildMonitor, Settings, greeting_for
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
 from ._wire import Op
@@ -60,20 +60,20 @@ class Supervisor(Target):
         except Exception as error:
             raise unsendable(f"{service_id}, or one of its args,", error) from error
         self._codec.target = me
-        self._keeper = Keeper(service_id, settings, greeting, expired_loans, me)
-        self._book, self.ready = self._keeper.book, self._keeper.ready
+        self._monitor = ChildMonitor(service_id, settings, greeting, expired_loans, me)
+        self._book, self.ready = self._monitor.requests, self._monitor.ready
         del greeting
         try:
-            ExitClient(service_id, self._keeper).start(settings.owned)
+            ExitClient(service_id, self._monitor).start(settings.owned)
         except BaseException:
-            self._keeper.kill()
+            self._monitor.kill()
             raise
 
-    def _own_keeper(self) -> Keeper:
+    def _own_monitor(self) -> ChildMonitor:
         """Raises in a process that was forked from the one it belongs to."""
-        if self._keeper.closed._inherited:
+        if self._monitor.closed._inherited:
             raise forked(self)
-        return self._keeper
+        return self._monitor
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -86,7 +86,7 @@ class Supervisor(Target):
 
     @property
     def restarts(self) -> int:
-        return self._keeper.restarts
+        return self._monitor.restarts
 
     def spawn(
         self,
@@ -103,7 +103,7 @@ class Supervisor(Target):
         request.sender = None  # No flush will come for its failure.
         if run_limit is not None:
             request.limit = run_limit
-        if not self._went_express(request, None):
+        if not self._went_direct(request, None):
             self._post(request, bounded=False)
         return request
 
@@ -111,18 +111,18 @@ class Supervisor(Target):
         return isinstance(call, Request) and call.lost
 
     def serving(self) -> Call[Any]:
-        return self._own_keeper().post_flush()
+        return self._own_monitor().post_flush()
 
     def kill(self) -> Call[None]:
-        return self._own_keeper().kill()
+        return self._own_monitor().kill()
 
     # Sending.
 
     def send(self, task: Task, timeout: float | None) -> None:
         request = self._request_for(task)
-        if task.blocking and self._went_express(request, timeout):
+        if task.blocking and self._went_direct(request, timeout):
             return
-        self._post(request, bounded=not (task.sender.insider and _notifier.is_current()))
+        self._post(request, bounded=not (task.sender.is_library_thread and _notifier.is_current()))
         if (admission := request.admission) is None:
             return
         try:
@@ -135,28 +135,33 @@ class Supervisor(Target):
     def _no_room(self, request: Request, timeout: float | None) -> str:
         return f"{self} had no room for {request.name} within {timeout:g} s; nothing was sent"
 
-    def _went_express(self, request: Request, timeout: float | None) -> bool:
+    def _went_direct(self, request: Request, timeout: float | None) -> bool:
         """If the child is idle, send the request and wait a moment for its answer."""
-        keeper, link = self._keeper, self._keeper.link
-        if link is None or self._book.open or request.op != Op.CALL or self._settings.threads > 1:
+        monitor, connection = self._monitor, self._monitor.connection
+        if (
+            connection is None
+            or self._book.open
+            or request.op != Op.CALL
+            or self._settings.threads > 1
+        ):
             return False
         if timeout is not None and timeout < 2 * _direct_reply.PATIENCE:
             return False
-        express = link.express
+        direct = connection.direct
         try:
-            if not express.attend(request):
+            if not direct.attend(request):
                 return False
-            request.op = Op.EXPRESS
+            request.op = Op.DIRECT
             self._post(request, bounded=False)
-            if (packet := express.peek()) is not None and packet.serial == request.serial:
+            if (packet := direct.peek()) is not None and packet.serial == request.serial:
                 if packet.op == Op.RESULT and request.line is not None:
                     self._book.answer(request, packet)
-                express.discard()
+                direct.discard()
         finally:
-            express.leave(request)
-            if self._book.open or keeper.closing:
-                keeper.ring()
-            del link, express  # A kept exception must hold no descriptor.
+            direct.leave(request)
+            if self._book.open or monitor.closing:
+                monitor.ring()
+            del connection, direct  # A kept exception must hold no descriptor.
         return True
 
     async def run(self, task: Task, timeout: float | None) -> None:
@@ -177,19 +182,19 @@ class Supervisor(Target):
     ) -> Iteration[Any]:
         self._admit()
         try:
-            parcel = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, lane)))
+            payload = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, lane)))
         except Exception as error:
             raise unsendable(f"{task.name}, or one of its arguments,", error) from error
         task.forget()
         limit = self._settings.run_limit if run_limit is None else run_limit
-        request = StepsRequest.of(Op.STEPS, parcel, task.name, limit)
+        request = StepsRequest.of(Op.STEPS, payload, task.name, limit)
         request.begin()
         self._post(request, bounded=True)
-        return Iteration(RemoteGenerator(self, request, parcel.classes), timeout)
+        return Iteration(RemoteGenerator(self, request, payload.classes), timeout)
 
     def adopt(self, request: Request) -> Iteration[Any]:
         """An iterator over the generator that a request has returned in the child."""
-        classes = () if request.parcel is None else request.parcel.classes
+        classes = () if request.payload is None else request.payload.classes
         return Iteration(RemoteGenerator(self, request, classes), request.timeout)
 
     def post_step(self, request: Request) -> None:
@@ -199,14 +204,14 @@ class Supervisor(Target):
 
     def flush(self, timeout: float | None) -> None:
         self._admit()
-        request = self._keeper.post_flush()
+        request = self._monitor.post_flush()
         if not wait(request, timeout):
             raise TimeoutError(f"{self} was not flushed within {timeout:g} s; its calls go on")
         request.result()
 
     def raise_unobserved(self) -> None:
         now = time.monotonic_ns()
-        _failures.raise_first(*_failures.unobserved(this_party(), self._book, (), now))
+        _failures.raise_first(*_failures.unobserved(this_thread(), self._book, (), now))
 
     def _request_for(
         self, task: Task, memo: list[Any] | None = None, lane: int | None = None
@@ -220,16 +225,16 @@ class Supervisor(Target):
         batching = None if task.role is EXCLUSIVE else batching_of(task.fn)
         try:
             if batching is not None:
-                op, parcel = Op.BATCHED, codec.pack((codec.dumps((fn, task.cast)), task.args))
+                op, payload = Op.BATCHED, codec.pack((codec.dumps((fn, task.cast)), task.args))
             else:
                 op = Op.EXCLUSIVE if task.role is EXCLUSIVE else Op.CALL
                 if memo is not None:
                     fn = codec.recall(fn, (*task.args, task.kwargs), memo)
-                parcel = codec.pack((fn, task.cast, task.args, task.kwargs, lane))
+                payload = codec.pack((fn, task.cast, task.args, task.kwargs, lane))
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error
         kind = IterableRequest if type(task.call) is IterableCall else Request
-        request = task.call = kind.of(op, parcel, name, self._settings.run_limit)
+        request = task.call = kind.of(op, payload, name, self._settings.run_limit)
         request.sender, request.site, request.timeout = task.sender, task.site, task.timeout
         request._name, request._place = name, self.service_id
         if batching is not None:
@@ -239,55 +244,55 @@ class Supervisor(Target):
 
     def _admit(self) -> None:
         """Raise unless this thread may send."""
-        keeper = self._own_keeper()
-        if keeper.exiting and (me := this_party()).task is None and not me.insider:
+        monitor = self._own_monitor()
+        if monitor.exiting and (me := this_thread()).task is None and not me.is_library_thread:
             raise ClosedError(f"{self} is closed: the process is exiting.")
-        keeper.ledger()
+        monitor.status_table()
 
     def _post(self, request: Request, bounded: bool) -> None:
         """Accept a request, or raise. Past max_pending it gets an admission to wait for."""
-        if bounded and self._book.is_full(self._keeper.ledger()):
+        if bounded and self._book.is_full(self._monitor.status_table()):
             if self._settings.on_full == "raise":
-                request.parcel = None
+                request.payload = None
                 raise OverloadedError(
                     f"{self} has {self._settings.max_pending} messages waiting. "
                     "Send less, or raise max_pending."
                 )
-            request.admission = Outcome()
-        self._keeper.post(request)
+            request.admission = CallBase()
+        self._monitor.post(request)
 
     # Read without queueing.
 
     @property
     def utilities(self) -> Any:
-        if isinstance(pickled := self._keeper.utilities, str):
+        if isinstance(pickled := self._monitor.utilities, str):
             raise TypeError(f"{self} has no utilities here: {pickled}")
         if pickled not in (loaded := self._utilities):
             loaded = self._utilities = {pickled: pickle.loads(pickled)}
         return loaded[pickled]
 
     def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None:
-        keeper = self._own_keeper()
+        monitor = self._own_monitor()
         told: dict[int, object] = {}
 
         def once(fault: DeviceFaultError, child: int) -> None:
             if told.setdefault(child, mine := object()) is mine:
                 hook(fault)
 
-        keeper.fault_hooks.append(once)
-        if (latest := keeper.last_fault) is not None and keeper.cause is latest[0]:
-            keeper.ready.add_done_callback(lambda _: once(*latest))
+        monitor.fault_hooks.append(once)
+        if (latest := monitor.last_fault) is not None and monitor.cause is latest[0]:
+            monitor.ready.add_done_callback(lambda _: once(*latest))
 
     def stats(self) -> HandleStats:
-        return self._own_keeper().stats()
+        return self._own_monitor().stats()
 
     # Closing.
 
     def begin_close(self) -> Call[None]:
-        return self._own_keeper().begin_close()
+        return self._own_monitor().begin_close()
 
     def close_at_exit(self, enabled: bool) -> None:
-        self._keeper.closes_at_exit = enabled
+        self._monitor.closes_at_exit = enabled
 
     def begin_exit(self) -> None:
-        self._keeper.exiting = True
+        self._monitor.exiting = True

@@ -41,7 +41,7 @@ class Op:
     SETUP = 1
     BUILD = 2
     CALL = 3
-    EXPRESS = 4  # A call whose sender waits on the express socket.
+    DIRECT = 4  # A call whose sender waits on the express socket.
     BATCHED = 5
     EXCLUSIVE = 6
     FLUSH = 7
@@ -89,7 +89,7 @@ _open_files: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-class Parcel:
+class Payload:
     """A copy of a pickle and its out-of-band buffers. It can be sent any number of times."""
 
     __slots__ = ("_file", "_inline", "_parts", "classes")
@@ -111,17 +111,19 @@ class Parcel:
     def is_inline(self) -> bool:
         return bool(self._inline)
 
-    def send(self, link: socket.socket, op: int, serial: int, extra: int, flags: int = 0) -> None:
+    def send(
+        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0
+    ) -> None:
         packet = _HEADER.pack(op, serial, extra) + self._inline
         file = _write_file(self._parts) if self._parts else self._file
         if file is None:
-            link.send(packet, flags | _NO_SIGPIPE)
+            connection.send(packet, flags | _NO_SIGPIPE)
         else:
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(file.fd)
-            link.sendmsg([packet], [rights], flags | _NO_SIGPIPE)
+            connection.sendmsg([packet], [rights], flags | _NO_SIGPIPE)
 
 
-EMPTY = Parcel([b"N."])  # The pickle of None.
+EMPTY = Payload([b"N."])  # The pickle of None.
 
 
 class Packet(NamedTuple):
@@ -139,11 +141,11 @@ class Packet(NamedTuple):
         return _read_file(self.file.fd)
 
 
-def receive(link: socket.socket, flags: int = 0) -> Packet | None:
+def receive(connection: socket.socket, flags: int = 0) -> Packet | None:
     """The next packet, or None when the other end has closed."""
     while True:
         try:
-            data, rights, _, _ = link.recvmsg(PACKET_BYTES, _FD_SPACE, flags | _CLOSE_ON_EXEC)
+            data, rights, _, _ = connection.recvmsg(PACKET_BYTES, _FD_SPACE, flags | _CLOSE_ON_EXEC)
         except ConnectionResetError:
             continue  # Reported once, ahead of what the other end sent before it died.
         if not data:
@@ -159,7 +161,7 @@ def parse(data: bytes, file: Descriptor | None = None) -> Packet:
 
 def _write_file(parts: Sequence[Part]) -> Descriptor:
     """A table of sizes, then each part."""
-    file = shared_file("parcel")
+    file = shared_file("payload")
     offset = 0
     for part in struct.pack(f"={len(parts) + 1}q", len(parts), *map(len, parts)), *parts:
         rest = memoryview(part)

@@ -31,7 +31,7 @@ def paused(gpu: Gpu) -> Iterator[None]:
 def memory_cap(gpu: Gpu, nbytes: int) -> Iterator[None]:
     """Give a host device only so much memory, for the allocations that are sent meanwhile."""
     host = _host(gpu)
-    _in_turn(gpu, gpu._link.client.empty_cache)  # Or an allocation could be served from there.
+    _in_turn(gpu, gpu._context.client.empty_cache)  # Or an allocation could be served from there.
     _in_turn(gpu, lambda: host.cap_memory(nbytes))
     try:
         yield
@@ -43,7 +43,7 @@ def memory_cap(gpu: Gpu, nbytes: int) -> Iterator[None]:
 def inject_fault(gpu: Gpu, message: str = "injected fault") -> None:
     """Fault a host device as a trap would, and return once it shows. `shutdown` clears it."""
     _host(gpu).inject_fault(message)
-    gpu._link.slot.device.alarm.exception()
+    gpu._context.entry.device.fault_call.exception()
 
 
 def fail_next_launch(gpu: Gpu) -> None:
@@ -82,6 +82,6 @@ def _in_turn(gpu: Gpu, action: Callable[[], object]) -> None:
 
 
 def _host(gpu: Gpu) -> HostDevice:
-    if not isinstance(backend := gpu._link.backend, HostDevice):
+    if not isinstance(backend := gpu._context.backend, HostDevice):
         raise TypeError(f'this works on host devices, such as "host:0", not on {gpu.device_id}')
     return backend

@@ -18,14 +18,14 @@ from numpy.typing import DTypeLike
 
 from ...actors import LaunchError
 from ..compiler._signature import CType, Parameter, Signature
-from ._context._refusals import Code, about, shown
+from ._context._refusals import ErrorCode, about, shown
 from ._context._work import READ, UPDATE
 from ._memory import _dtypes, _foreign
 from ._memory._buffer import Buffer
 from ._memory._scalars import NUMBERS, pack_number
 
 if TYPE_CHECKING:
-    from ._context._context import Link
+    from ._context._context import DeviceContext
 
 UNDECLARED = "?"
 """The type name of a parameter of loaded code, of which only the size is known."""
@@ -88,7 +88,7 @@ class Packer:
 
     def __init__(
         self,
-        link: Link,
+        context: DeviceContext,
         signature: Signature,
         offsets: Sequence[int],
         shared_bytes: int,
@@ -98,8 +98,8 @@ class Packer:
         self.uses: list[tuple[Buffer, int, int]] = []
         self.untracked = False
         self.shared_bytes = shared_bytes  # Tiles go after what the launch asked for itself.
-        self._link, self._signature, self._offsets, self._checked = (
-            link,
+        self._context, self._signature, self._offsets, self._checked = (
+            context,
             signature,
             offsets,
             checked,
@@ -108,7 +108,7 @@ class Packer:
     def pack_all(self, args: Sequence[object]) -> None:
         parameters = self._signature.parameters
         if len(args) != len(parameters):
-            raise Code.COUNT(
+            raise ErrorCode.COUNT(
                 f"{self._signature} takes {len(parameters)} arguments, but was given {len(args)}. "
                 "Pass one for each parameter; grid and block are keywords."
             )
@@ -147,18 +147,18 @@ class Packer:
             self._put(at, value.address.to_bytes(8, "little"))
             self.untracked = True
             return
-        buffer = value if isinstance(value, Buffer) else _foreign.borrow(self._link, value)
-        buffer._check_usable(self._link)
+        buffer = value if isinstance(value, Buffer) else _foreign.borrow(self._context, value)
+        buffer._check_usable(self._context)
         element = ctype.element or _VOID
         if self._checked:
             check_pointee(ctype, buffer.dtype)
             if buffer._offset % max(element.alignment, 1):
-                raise Code.MISALIGNED(
+                raise ErrorCode.MISALIGNED(
                     f"starts {buffer._offset % element.alignment} bytes past a multiple of "
                     f"{element.alignment}, the alignment of {element.name}. Slice it at one."
                 )
             if buffer._origin is not None and buffer._origin.read_only and not ctype.const:
-                raise Code.READ_ONLY(
+                raise ErrorCode.READ_ONLY(
                     f"is a read-only {buffer._origin.library} array, but {ctype.name} may write "
                     "it. Declare the parameter const, or pass a writable array."
                 )
@@ -168,15 +168,17 @@ class Packer:
     def _pack_tile(self, ctype: CType, value: object, at: int) -> None:
         element = ctype.element
         if ctype.category != "tile" or element is None:
-            raise Code.TILE(f"is a TileMem, but is declared {ctype.name}. Declare it ga::Tile<T>.")
+            raise ErrorCode.TILE(
+                f"is a TileMem, but is declared {ctype.name}. Declare it ga::Tile<T>."
+            )
         if not isinstance(value, TileMem):
-            raise Code.TILE(
+            raise ErrorCode.TILE(
                 f"is {shown(value)}, but is declared {ctype.name}. "
                 f'Pass TileMem("{_dtypes.wanted(element)}", n).'
             )
         nbytes = value.n * value.dtype.itemsize
         if self._checked and (not _dtypes.holds(element, value.dtype) or nbytes % element.size):
-            raise Code.TILE(
+            raise ErrorCode.TILE(
                 f"is a tile of {value.n} {_dtypes.name_of(value.dtype)}, but is declared "
                 f"{ctype.name}. Make it whole elements of {_dtypes.wanted(element)}."
             )
@@ -197,13 +199,13 @@ class Packer:
             return
         layout, data = _layout_and_bytes(value)
         if data is None:
-            raise Code.VALUE(
+            raise ErrorCode.VALUE(
                 f"is {shown(value)}, but is declared {ctype.name}. Pass a tuple of its "
                 f"{ctype.count or len(ctype.fields)} members, a NumPy record or a ctypes value."
             )
         unlike = layout is not None and self._checked and not _dtypes.same_layout(ctype, layout)
         if len(data) != ctype.size or unlike:
-            raise Code.DTYPE(
+            raise ErrorCode.DTYPE(
                 f"is {len(data)} bytes of {getattr(layout, '__name__', layout)}, but {ctype.name} "
                 f"is {ctype.size} bytes of {_dtypes.wanted(ctype)}. Give it that layout."
             )
@@ -212,14 +214,14 @@ class Packer:
 
     def _pack_undeclared(self, ctype: CType, value: object, at: int) -> None:
         if isinstance(value, int | float | complex) and not isinstance(value, np.generic):
-            raise Code.SIGNATURE(
+            raise ErrorCode.SIGNATURE(
                 f"is {shown(value)}, and only the parameter's size, {ctype.size} bytes, is known. "
                 "Pass a NumPy scalar, or declare the parameters: module.kernel(name, signature)."
             )
         is_array = isinstance(value, np.ndarray) and value.ndim > 0
         layout, data = (None, None) if is_array else _layout_and_bytes(value)
         if (size := 8 if data is None else len(data)) != ctype.size:
-            raise Code.SIGNATURE(
+            raise ErrorCode.SIGNATURE(
                 f"is {shown(value)}, of {size} bytes, but the kernel takes {ctype.size} there. "
                 "Pass a value of that size."
             )
@@ -237,7 +239,7 @@ class Packer:
         for (i, a, use_a), (j, b, use_b) in itertools.combinations(direct, 2):
             restricted = parameters[i].restrict or parameters[j].restrict
             if restricted and UPDATE in (use_a, use_b) and a._aliases(b):
-                raise Code.RESTRICT(
+                raise ErrorCode.RESTRICT(
                     f"{subject(self._signature, j)} overlaps argument {i + 1}, "
                     f"{parameters[i].name}; one is written and one is __restrict__. "
                     "Pass separate memory, or drop __restrict__."
@@ -251,7 +253,7 @@ def check_pointee(pointer: CType, dtype: np.dtype[Any]) -> None:
         other = (
             f"declare the parameter {'const ' * pointer.const}{c_name}*" if c_name else "view it so"
         )
-        raise Code.DTYPE(
+        raise ErrorCode.DTYPE(
             f"is a {_dtypes.name_of(dtype)} buffer. Upload it as {_dtypes.wanted(element)}, "
             f"or {other}."
         )
@@ -269,7 +271,7 @@ def _members(ctype: CType, value: object) -> list[tuple[str, int, CType, object]
         value = list(value)
     if not isinstance(value, tuple | list) or len(value) != len(slots):
         return None
-    return [(*slot, part) for slot, part in zip(slots, value, strict=True)]
+    return [(*entry, part) for entry, part in zip(slots, value, strict=True)]
 
 
 def _layout_and_bytes(value: object) -> tuple[np.dtype[Any] | type | None, bytes | None]:

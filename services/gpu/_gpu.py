@@ -22,7 +22,7 @@ from ...actors import (
 )
 from ...actors.lowlevel import Kind, OnFull
 from ..compiler._source import Source
-from ._context._context import Link
+from ._context._context import DeviceContext
 from ._devices import DeviceName, find_device
 from ._launch._module import Module, read_image
 from ._launch._operation import Operation, record
@@ -52,8 +52,8 @@ class GpuStats(HandleStats):
 
 
 class _PinnedMemory:
-    def __init__(self, link: Link, nbytes: int) -> None:
-        self._memory = link.client.pin(max(nbytes, 1))
+    def __init__(self, context: DeviceContext, nbytes: int) -> None:
+        self._memory = context.client.pin(max(nbytes, 1))
         data = self._memory.address, False
         self.__array_interface__ = {
             "version": 3,
@@ -71,7 +71,7 @@ class Gpu:
 
     def __init__(self, handle: DeviceHandle[GpuServer]) -> None:
         self._handle = handle
-        self._link: Link = handle.utilities[0]
+        self._context: DeviceContext = handle.utilities[0]
 
     @property
     def handle(self) -> DeviceHandle[GpuServer]:
@@ -79,16 +79,16 @@ class Gpu:
 
     @property
     def device_id(self) -> DeviceId:
-        return self._link.device_id
+        return self._context.device_id
 
     @property
     def name(self) -> str:
-        return self._link.backend.name
+        return self._context.backend.name
 
     @property
     def memory(self) -> int:
         """The device's total, in bytes."""
-        return self._link.backend.memory
+        return self._context.backend.memory
 
     def compile(
         self,
@@ -102,22 +102,22 @@ class Gpu:
 
         `instantiate` names the template kernels to make, such as `"scale<float>"`.
         """
-        self._link.check_open()
+        self._context.check_open()
         whole = Source.of(
             source, options=options, include_dirs=include_dirs, instantiate=instantiate
         )
-        return Module(self._link, self._link.backend.compile(whole), described=True)
+        return Module(self._context, self._context.backend.compile(whole), described=True)
 
     def load(self, path: str | os.PathLike[str]) -> Module:
         """Load a PTX, cubin or fatbin file. Only its parameters' sizes are known: see `kernel`."""
-        return Module(self._link, read_image(path), described=False)
+        return Module(self._context, read_image(path), described=False)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """A buffer of unset memory. If there is no room, work that needs it fails."""
-        return allocate(self._link, as_shape(shape), as_dtype(dtype))
+        return allocate(self._context, as_shape(shape), as_dtype(dtype))
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
-        return allocate(self._link, as_shape(shape), as_dtype(dtype), zeroed=True)
+        return allocate(self._context, as_shape(shape), as_dtype(dtype), zeroed=True)
 
     def upload(
         self, array: ArrayLike, dtype: DTypeLike | None = None, *, borrow: bool = False
@@ -129,7 +129,7 @@ class Gpu:
         Returns once the array has been read. With `borrow` it returns at once, and the array must
         not change until later work on the buffer, or a fence, has ended.
         """
-        return upload(self._link, host_array(array, dtype), borrow)
+        return upload(self._context, host_array(array, dtype), borrow)
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """An unset NumPy array in page-locked memory, which copies at the full speed of the bus.
@@ -137,11 +137,11 @@ class Gpu:
         Reuse it: unpinning waits for the device, so a dropped one is released only by the next
         call of this, or by `close`.
         """
-        self._link.check_open()
+        self._context.check_open()
         shape, dtype = as_shape(shape), as_dtype(dtype)
         nbytes = math.prod(shape) * dtype.itemsize
         try:
-            memory = _PinnedMemory(self._link, min(nbytes, 2**62))
+            memory = _PinnedMemory(self._context, min(nbytes, 2**62))
         except MemoryError:
             raise OutOfMemoryError(f"the host cannot pin {nbytes} bytes. Ask for less.") from None
         return np.asarray(memory).view(dtype).reshape(shape)
@@ -152,19 +152,19 @@ class Gpu:
         Each run is one message, and its launches go out as one CUDA graph. The graph keeps the
         memory that they use, even if those buffers are freed.
         """
-        return record(self._link, operation)
+        return record(self._context, operation)
 
     def fence(self) -> Call[None]:
         """A call that ends when all earlier work has, from any thread.
 
         It raises this thread's first unobserved failure on the device, once.
         """
-        return self._link.fence()
+        return self._context.fence()
 
     def stats(self) -> GpuStats:
         """Read without queueing."""
         own = attrs.asdict(self._handle.stats(), recurse=False)
-        launches, batched, in_flight, live = self._link.client.counts()
+        launches, batched, in_flight, live = self._context.client.counts()
         return GpuStats(
             **own, launches=launches, batched_launches=batched, in_flight=in_flight, live_bytes=live
         )
@@ -190,7 +190,7 @@ class Gpu:
         await self._handle.__aexit__(*exc_info)
 
     def __repr__(self) -> str:
-        return f"<Gpu {self.device_id} ({self.name}), {self._link.slot.kind}>"
+        return f"<Gpu {self.device_id} ({self.name}), {self._context.entry.kind}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self!r} cannot be pickled. Open the device in the other process.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ...actors import DeviceFaultError, Error, OutOfMemoryError
 from ._context import _frameworks
-from ._context._context import Link
+from ._context._context import DeviceContext
 
 _WHOLE_DEVICE = 0
 # How the frameworks and their libraries say it, where they have no class for it.
@@ -16,7 +16,7 @@ _OUT_OF_MEMORY_WORDS = "out of memory", "resource_exhausted", "_alloc_failed"
 
 
 @contextlib.contextmanager
-def job_scope(link: Link, alone: bool = False) -> Iterator[None]:
+def job_scope(context: DeviceContext, alone: bool = False) -> Iterator[None]:
     """Make the device the frameworks' current one, and at the end wait for their work on it.
 
     A fault in that work faults the device, and is raised as DeviceFaultError.
@@ -25,47 +25,47 @@ def job_scope(link: Link, alone: bool = False) -> Iterator[None]:
         alone: Nothing else runs in this process, so wait for every stream. Beside other threads
             that would spoil their captures, so only the default and current streams are waited for.
     """
-    if link.ordinal is None or not link.client.enter():
+    if context.ordinal is None or not context.client.enter():
         yield
         return
     try:
-        with _frameworks.jax_default_device(link.ordinal):
+        with _frameworks.jax_default_device(context.ordinal):
             yield
     except Exception as error:
-        if (fault := _finish(link, alone)) and not isinstance(error, DeviceFaultError):
+        if (fault := _finish(context, alone)) and not isinstance(error, DeviceFaultError):
             raise fault from error
         raise
     else:
-        if fault := _finish(link, alone):
+        if fault := _finish(context, alone):
             raise fault
     finally:
-        link.client.leave()
+        context.client.leave()
 
 
-def _finish(link: Link, alone: bool) -> DeviceFaultError | None:
-    assert link.ordinal is not None
+def _finish(context: DeviceContext, alone: bool) -> DeviceFaultError | None:
+    assert context.ordinal is not None
     if _frameworks.any_in_use():
-        _frameworks.follow_jax(link.ordinal)
-        streams = {_frameworks.LEGACY_STREAM: None, **_frameworks.current_streams(link.ordinal)}
-        link.client.await_foreign([_WHOLE_DEVICE] if alone else list(streams))
-    elif alone and not link.needs_fence(own=False):
-        link.client.await_foreign([_WHOLE_DEVICE])  # It may have used the driver itself.
-    return link.slot.device.fault
+        _frameworks.follow_jax(context.ordinal)
+        streams = {_frameworks.LEGACY_STREAM: None, **_frameworks.current_streams(context.ordinal)}
+        context.client.await_foreign([_WHOLE_DEVICE] if alone else list(streams))
+    elif alone and not context.needs_fence(own=False):
+        context.client.await_foreign([_WHOLE_DEVICE])  # It may have used the driver itself.
+    return context.entry.device.fault
 
 
-def release_unused_memory(link: Link) -> None:
+def release_unused_memory(context: DeviceContext) -> None:
     """Give the driver back what garbage and caches hold, the frameworks' and ours."""
     gc.collect()
     with contextlib.suppress(Error):  # The job that comes next meets a close or a fault itself.
-        link.fence(own=True).exception()  # Memory that was lent comes back by a message.
-    if link.client.enter():
+        context.fence(own=True).exception()  # Memory that was lent comes back by a message.
+    if context.client.enter():
         try:
-            if link.ordinal is not None:
+            if context.ordinal is not None:
                 with contextlib.suppress(RuntimeError):
                     _frameworks.empty_caches()
-            link.client.empty_cache()
+            context.client.empty_cache()
         finally:
-            link.client.leave()
+            context.client.leave()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

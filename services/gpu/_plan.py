@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from ...actors import Call, LaunchError
 from ..compiler._signature import CType
 from ._arguments import TileMem, check_pointee, subject
-from ._context._refusals import Code, about, releasing
+from ._context._refusals import ErrorCode, about, releasing
 from ._context._work import LOOP, OVERWRITE, Work
 from ._geometry import LaunchConfig, Shape
 from ._launch._kernel import Kernel
@@ -100,7 +100,7 @@ class DispatchPlan:
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError(f"a plan needs a Kernel, from module.kernel(name), not {kernel!r}")
-        self._kernel, self._link, self._bindings = kernel, kernel._link, tuple(bindings)
+        self._kernel, self._context, self._bindings = kernel, kernel._context, tuple(bindings)
         self._iterations = operator.index(fixpoint_iterations)
         config = LaunchConfig(grid=grid, block=block, shared_bytes=shared_bytes)
         self._geometry = kernel._read(config, None, cooperative)
@@ -122,17 +122,17 @@ class DispatchPlan:
         has_flag = any(binding.role == "changed" for binding in self._bindings)
         self._loops = has_flag or self._iterations > _LONGEST_UNROLLED
         if self._loops:
-            self._link.backend.prepare_loops()
+            self._context.backend.prepare_loops()
 
     @releasing
     def run(self, /, **values: object) -> Call[PlanResult]:
         """Send one run, given its inputs and uniforms by name. Arrays have been read on return."""
         self._check_names(values)
-        link, work = self._link, Work(self._link)
+        context, work = self._context, Work(self._context)
         args = [self._argument(index, values) for index in range(len(self._bindings))]
         report = np.array([self._iterations, 0], _WORD)
         if self._loops:
-            counter = allocate(link, (2,), _WORD)
+            counter = allocate(context, (2,), _WORD)
             flags = (a for a, b in zip(args, self._bindings, strict=True) if b.role == "changed")
             more = [(buffer, -1, OVERWRITE) for buffer in (next(flags, counter), counter)]
             step, work.buffers = self._kernel._prepare(
@@ -145,27 +145,27 @@ class DispatchPlan:
             work.steps += [step] * self._iterations
             work.replayed = True
         outputs = tuple(_copies.add_download(work, args[i], None) for i in self._output_order)
-        call = link.send(work)
+        call = context.send(work)
         call._value = PlanResult(outputs, report)
         return call
 
     def __repr__(self) -> str:
         bindings = ", ".join(f"{binding.name}: {binding.role}" for binding in self._bindings)
-        return f"<DispatchPlan {self._kernel.name}({bindings}) on {self._link.device_id}>"
+        return f"<DispatchPlan {self._kernel.name}({bindings}) on {self._context.device_id}>"
 
     def _subject(self, index: int) -> str:
         binding = self._bindings[index]
         return f"{subject(self._kernel._signature, index)} the {binding.role} {binding.name!r},"
 
     def _refuse(self, message: str) -> LaunchError:
-        return Code.PLAN(f"{self._kernel.signature}: {message}")
+        return ErrorCode.PLAN(f"{self._kernel.signature}: {message}")
 
     def _check_whole(self) -> None:
         bindings, wanted = self._bindings, len(self._kernel._signature.parameters)
         if not all(isinstance(binding, Binding) for binding in bindings):
             raise TypeError("a plan's bindings are Binding objects, one for each parameter")
         if len(bindings) != wanted:
-            raise Code.COUNT(
+            raise ErrorCode.COUNT(
                 f"{self._kernel.signature} takes {wanted} arguments, but the plan has "
                 f"{len(bindings)} bindings. Give one for each parameter, in order."
             )
@@ -195,17 +195,21 @@ class DispatchPlan:
         name, role, element = binding.name, binding.role, ctype.element
         if role == "uniform":
             if ctype.category in ("pointer", "tile"):
-                raise Code.PLAN(f"is declared {ctype.name}, not a value. Give it another role.")
+                raise ErrorCode.PLAN(
+                    f"is declared {ctype.name}, not a value. Give it another role."
+                )
             if binding.value is not None:
                 self._fixed[name] = binding.value
             return
         if ctype.category != ("tile" if role == "shared" else "pointer") or element is None:
             needed = "a ga::Tile<T>" if role == "shared" else "a pointer"
-            raise Code.PLAN(f"is declared {ctype.name}. Declare {needed}, or change the role.")
+            raise ErrorCode.PLAN(f"is declared {ctype.name}. Declare {needed}, or change the role.")
         if ctype.const and role in (*_RETURNED, "changed"):
-            raise Code.PLAN(f"is declared {ctype.name}, which cannot be written. Drop the const.")
+            raise ErrorCode.PLAN(
+                f"is declared {ctype.name}, which cannot be written. Drop the const."
+            )
         if binding.value is not None and role not in (*_GIVEN, "persistent"):
-            raise Code.PLAN("has a value, which that role never reads. Leave it out.")
+            raise ErrorCode.PLAN("has a value, which that role never reads. Leave it out.")
         dtype = (
             _dtypes.dtype_of(element) if binding.dtype is None else _dtypes.as_dtype(binding.dtype)
         )
@@ -215,19 +219,21 @@ class DispatchPlan:
                 check_pointee(ctype, dtype)
         if role == "changed":
             if element.category not in ("int", "uint") or element.size != _WORD.itemsize:
-                raise Code.PLAN(f"is declared {ctype.name}. Declare it int* or unsigned*.")
+                raise ErrorCode.PLAN(f"is declared {ctype.name}. Declare it int* or unsigned*.")
         elif binding.value is not None:
             # An input-output that is an array starts from that array in every run.
             if role != "input_output":
                 self._fixed[name] = self._on_device(binding, binding.value)
         elif role not in _GIVEN:
             if binding.shape is None or dtype is None:
-                raise Code.PLAN(f"has no {'shape' if dtype else 'dtype'}. Give the binding one.")
+                raise ErrorCode.PLAN(
+                    f"has no {'shape' if dtype else 'dtype'}. Give the binding one."
+                )
             shape = as_shape(binding.shape)
             if role == "shared":
                 self._fixed[name] = TileMem(dtype, int(np.prod(shape)))
             elif role == "persistent":
-                self._fixed[name] = allocate(self._link, shape, dtype, zeroed=True)
+                self._fixed[name] = allocate(self._context, shape, dtype, zeroed=True)
 
     def _on_device(self, binding: Binding, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -238,14 +244,14 @@ class DispatchPlan:
         if binding.shape is not None and tuple(getattr(value, "shape", ())) != as_shape(
             binding.shape
         ):
-            raise Code.SHAPE(
+            raise ErrorCode.SHAPE(
                 f"has shape {getattr(value, 'shape', ())}, but the plan says "
                 f"{as_shape(binding.shape)}. Pass that shape."
             )
         if isinstance(value, np.ndarray):
-            return upload(self._link, host_array(value), borrow=False)
+            return upload(self._context, host_array(value), borrow=False)
         if binding.role == "input_output" and not isinstance(value, Buffer):
-            raise Code.PLAN(f"is a {type(value).__name__}. Pass a NumPy array or a Buffer.")
+            raise ErrorCode.PLAN(f"is a {type(value).__name__}. Pass a NumPy array or a Buffer.")
         return value
 
     def _check_names(self, values: dict[str, object]) -> None:
@@ -264,10 +270,10 @@ class DispatchPlan:
         if role == "uniform":
             return values[name]
         if role == "changed":
-            return allocate(self._link, (1,), self._dtypes[name], zeroed=True)
+            return allocate(self._context, (1,), self._dtypes[name], zeroed=True)
         if role == "output":
             assert binding.shape is not None
-            return allocate(self._link, as_shape(binding.shape), self._dtypes[name], zeroed=True)
+            return allocate(self._context, as_shape(binding.shape), self._dtypes[name], zeroed=True)
         try:
             return self._on_device(binding, values.get(name, binding.value))
         except LaunchError as error:

@@ -9,23 +9,23 @@ from typing import Any, Literal, Protocol
 import attrs
 
 from ...actors import DeviceId, DeviceService
-from ...actors.lowlevel import this_party
-from ._context._context import Link
+from ...actors.lowlevel import this_thread
+from ._context._context import DeviceContext
 from ._devices import PARTITION, find_device, open_backend
 
 Policy = Literal["per_thread", "round_robin", "single"]
 _MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.
 
 
-class Watcher(Protocol):
+class TraceHooks(Protocol):
     """A trace. Each device's owner tells it, before the first command and after the last."""
 
-    def opened(self, link: Link) -> None: ...
-    def closed(self, link: Link) -> None: ...
+    def opened(self, context: DeviceContext) -> None: ...
+    def closed(self, context: DeviceContext) -> None: ...
 
 
-open_links: weakref.WeakSet[Link] = weakref.WeakSet()
-watcher: Watcher | None = None
+open_contexts: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
+watcher: TraceHooks | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -59,42 +59,42 @@ class GpuServer(DeviceService):
     _closes_last = True
 
     def __init__(self, device_id: DeviceId, settings: Settings | None = None) -> None:
-        task = this_party().task
-        if task is None or task.slot.service_id.service_type is not type(self):
+        task = this_thread().task
+        if task is None or task.entry.service_id.service_type is not type(self):
             raise TypeError("a GpuServer is made by gpuactors.open(), not directly")
-        slot = task.slot
-        if device_id.backend == PARTITION and slot.kind != "channel":
+        entry = task.entry
+        if device_id.backend == PARTITION and entry.kind != "channel":
             raise ValueError(f'{device_id} is a share of a GPU, and needs kind="channel"')
         self._settings = (settings or Settings()).resolved()
         streams = self._settings.streams
         policy = typing.get_args(Policy).index(streams) if isinstance(streams, str) else 0
         count = streams if isinstance(streams, int) else _MOST_STREAMS
-        self._link = Link(
-            slot, open_backend(device_id), policy, count, bool(self._settings.batching)
+        self._context = DeviceContext(
+            entry, open_backend(device_id), policy, count, bool(self._settings.batching)
         )
-        slot.device.hardware = self._link
-        open_links.add(self._link)
+        entry.device.background_work = self._context
+        open_contexts.add(self._context)
         if (trace := watcher) is not None:
-            trace.opened(self._link)
+            trace.opened(self._context)
 
-    def utilities(self) -> tuple[Link, Settings]:
-        return self._link, self._settings
+    def utilities(self) -> tuple[DeviceContext, Settings]:
+        return self._context, self._settings
 
     def close(self) -> None:
-        open_links.discard(self._link)
-        self._link.close()
+        open_contexts.discard(self._context)
+        self._context.close()
         if (trace := watcher) is not None:
-            trace.closed(self._link)
-        self._link.slot.device.hardware = None
+            trace.closed(self._context)
+        self._context.entry.device.background_work = None
 
     @classmethod
     def _find_device(cls, device: Any) -> DeviceId:
         return find_device(device)
 
     def _invoke(self, work: typing.Callable[[], Any]) -> tuple[Any, None]:
-        entered = self._link.client.enter()
+        entered = self._context.client.enter()
         try:
             return work(), None
         finally:
             if entered:
-                self._link.client.leave()
+                self._context.client.leave()

@@ -14,7 +14,7 @@ from gpuactors import _native
 from ...actors import Call, DeviceFaultError, DeviceId, DeviceService, Error, LaunchError, Stage
 from ...actors.lowlevel import holding, text_of
 from ._context import _frameworks
-from ._context._refusals import Code, about, shown
+from ._context._refusals import ErrorCode, about, shown
 from ._context._work import READ, TOUCH, UPDATE, Uses, make_step
 from ._devices import find_device
 from ._gpu import Gpu, open_to_lend
@@ -59,40 +59,42 @@ class GpuService(DeviceService):
 
         If the block raises, readers of `writes` fail until those are wholly written again.
         """
-        link = self.gpu._link
+        context = self.gpu._context
         uses = [(b, -1, READ) for b in self._listed(reads)]
         uses += [(b, -1, UPDATE) for b in self._listed(writes)]
-        if (serving := _native.serve(link.client.token)) != link.client.token:
+        if (serving := _native.serve(context.client.token)) != context.client.token:
             _native.serve(serving)
             raise RuntimeError("using() works only inside one of the service's own calls")
-        step = make_step(link, TOUCH, uses)
-        with holding(link.slot):  # Nobody else's command may come between the two.
-            link.hand_over([step], [], until_done=link.ordinal is None)
+        step = make_step(context, TOUCH, uses)
+        with holding(context.entry):  # Nobody else's command may come between the two.
+            context.hand_over([step], [], until_done=context.ordinal is None)
             try:
                 yield
             except BaseException as error:
-                link.client.send([step])
+                context.client.send([step])
                 self._poison([use for use in uses if use[2] == UPDATE], error)
                 raise
-            link.client.send([step])
+            context.client.send([step])
 
     def _poison(self, writes: Uses, error: BaseException) -> None:
         text = (
             f"a call of {type(self).__name__} was writing this buffer, inside using(), when it "
             f"raised {type(error).__name__}: {text_of(error)}. Write or fill all of it again."
         )
-        link = self.gpu._link
+        context = self.gpu._context
         with contextlib.suppress(Error):  # Nothing can read a buffer that is freed or closed.
-            step = make_step(link, TOUCH, writes, failure=_native.Failure("Error", [text]))
-            link.client.send([step]).exception()  # The caller hears of the exception itself.
+            step = make_step(context, TOUCH, writes, failure=_native.NativeError("Error", [text]))
+            context.client.send([step]).exception()  # The caller hears of the exception itself.
 
     def _listed(self, buffers: Buffer | Iterable[Buffer]) -> list[Buffer]:
         listed = [buffers] if isinstance(buffers, Buffer) else list(buffers)
         for buffer in listed:
             if not isinstance(buffer, Buffer):
-                raise Code.NOT_A_BUFFER(f"using: {shown(buffer)} is not a Buffer. Leave it out.")
+                raise ErrorCode.NOT_A_BUFFER(
+                    f"using: {shown(buffer)} is not a Buffer. Leave it out."
+                )
             try:
-                buffer._check_usable(self.gpu._link)
+                buffer._check_usable(self.gpu._context)
             except LaunchError as error:
                 raise about("using: one of these", error) from None
         return listed
@@ -114,26 +116,26 @@ class GpuService(DeviceService):
         if self.stage is not Stage.DOWNSTREAM:
             raise TypeError(f"{type(self).__name__} drives a GPU, so its stage must be DOWNSTREAM")
         gpu = open_to_lend(device_id)
-        handle = None if gpu._link.ordinal is None else gpu._link.client.service_stream()
+        handle = None if gpu._context.ordinal is None else gpu._context.client.service_stream()
         # Not by assignment, which a frozen subclass would refuse.
         vars(self).update(gpu=gpu, stream=Stream(handle))
 
     def _invoke(self, work: Callable[[], T]) -> tuple[T, Call[Any] | None]:
-        link = self.gpu._link
-        start, serving = time.monotonic_ns(), _native.serve(link.client.token)
+        context = self.gpu._context
+        start, serving = time.monotonic_ns(), _native.serve(context.client.token)
         try:
             with contextlib.ExitStack() as stack:
-                if link.ordinal is not None and link.client.enter():
-                    stack.callback(link.client.leave)
-                    _frameworks.make_current(stack, link.ordinal, self.stream)
+                if context.ordinal is not None and context.client.enter():
+                    stack.callback(context.client.leave)
+                    _frameworks.make_current(stack, context.ordinal, self.stream)
                 value = work()
-            link.raise_refused(since=start)
+            context.raise_refused(since=start)
             return value, self._mark(work)
         except Exception as error:
             # Another library reports a fault in words of its own, and may be the first to see it.
             with contextlib.suppress(Error):
                 self._mark(work)
-            if (fault := link.slot.device.fault) and not isinstance(error, DeviceFaultError):
+            if (fault := context.entry.device.fault) and not isinstance(error, DeviceFaultError):
                 raise fault from error
             raise
         finally:
@@ -141,9 +143,9 @@ class GpuService(DeviceService):
 
     def _mark(self, keep: object) -> Call[None] | None:
         """A call that ends with what is on the stream now, and holds the arguments until then."""
-        link = self.gpu._link
-        if link.slot.closed.done() or link.slot.device.alarm.done():
+        context = self.gpu._context
+        if context.entry.closed.done() or context.entry.device.fault_call.done():
             # No work can be left to wait for; but if a fault lost it, the call shares that end.
-            return link.slot.device.alarm if link.slot.device.fault else None
-        call: Call[None] = link.client.send([make_step(link, TOUCH, ())], keep)
+            return context.entry.device.fault_call if context.entry.device.fault else None
+        call: Call[None] = context.client.send([make_step(context, TOUCH, ())], keep)
         return call

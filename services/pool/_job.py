@@ -8,10 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ...actors import Call, CancelledError
-from ...actors.lowlevel import IterableCall, Party, derive, is_instance, notifier, tasks, this_party
+from ...actors.lowlevel import (
+    IterableCall,
+    ThreadState,
+    derive,
+    is_instance,
+    notifier,
+    tasks,
+    this_thread,
+)
 from ._schedule import Entry
 
 if TYPE_CHECKING:
@@ -149,17 +157,17 @@ class Job(Entry):
     def cancelled(self) -> None:
         self.engine.post(self.engine.withdraw, self)
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         if self.engine.is_held_up_here():
-            return [this_party()]
+            return [this_thread()]
         if self.unmet:
             return notifier.Notifier().blockers(call)  # That is who tells the pool of their ends.
         return self.engine.blockers(self)
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self.unmet.copy().values()
 
-    def describe(self, call: Outcome) -> str:
+    def describe(self, call: CallBase) -> str:
         return f"{self} in {self.engine}"
 
 
@@ -180,13 +188,13 @@ class Broadcast:
         for part in self._parts.values():
             part.cancel()
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         return ()
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self._parts.values()
 
-    def describe(self, call: Outcome) -> str:
+    def describe(self, call: CallBase) -> str:
         return f"the broadcast of {self._name}"
 
     def _gather(self, whole: Call[dict[str, Any]]) -> None:

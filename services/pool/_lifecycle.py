@@ -19,12 +19,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ...actors import Call, CancelledError, ClosedError, DeviceFaultError
 from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
-    Party,
+    ThreadState,
     detach,
     exit_hooks,
     forked,
@@ -32,7 +32,7 @@ from ...actors.lowlevel import (
     notifier,
     outlast,
     text_of,
-    this_party,
+    this_thread,
     type_name,
 )
 from ._dependencies import Dependencies
@@ -64,14 +64,14 @@ class Engine(abc.ABC):
         self.aborted = False
         self.stopped = False  # Whether it is too late for any job.
         self.failure: BaseException | None = None  # What ended one of its threads.
-        self.holder: Party | None = None  # The worker that has the lock.
+        self.holder: ThreadState | None = None  # The worker that has the lock.
         self.discards: list[object] = []
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
         self._inbox: collections.deque[Job | Callable[[], object]] = collections.deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._dispatcher: Party | None = None
+        self._dispatcher: ThreadState | None = None
         self._dependencies = Dependencies(functools.partial(self.post, self._release))
 
     # What subclasses provide. Any thread may use the first group.
@@ -101,7 +101,7 @@ class Engine(abc.ABC):
         """Whether the calling thread is running a call on one of its services."""
         return False
 
-    def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
         """The threads that must move before a job, or the close, can end."""
         return ()
 
@@ -175,15 +175,15 @@ class Engine(abc.ABC):
 
     def is_held_up_here(self) -> bool:
         """Whether no job can move until this thread does, as when it collects garbage mid-turn."""
-        me = this_party()
+        me = this_thread()
         return me is self.holder or me is self._dispatcher
 
     def admit(self) -> None:
         """Raise unless this thread may add a job. Accepted work may, while the pool drains."""
         self.check_process()
         if self.refusing:
-            me = this_party()
-            if self.stopped or self.aborted or (me.task is None and not me.insider):
+            me = this_thread()
+            if self.stopped or self.aborted or (me.task is None and not me.is_library_thread):
                 raise self._refusal()
 
     def _refusal(self) -> ClosedError:
@@ -378,8 +378,8 @@ class Engine(abc.ABC):
     def _serve(self) -> None:
         if not self.ready._start():
             return
-        me = self._dispatcher = this_party()
-        me.insider = True
+        me = self._dispatcher = this_thread()
+        me.is_library_thread = True
         try:
             try:
                 self._open()

@@ -11,10 +11,18 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ...actors import Call
-from ...actors.lowlevel import Party, detach, is_instance, notifier, type_name, wait, wait_async
+from ...actors.lowlevel import (
+    ThreadState,
+    detach,
+    is_instance,
+    notifier,
+    type_name,
+    wait,
+    wait_async,
+)
 from ._job import Job
 from ._lifecycle import Engine
 
@@ -43,28 +51,28 @@ class _Arrivals:
     def __init__(self, held: dict[Job, Any]) -> None:
         self.jobs: collections.deque[Job] = collections.deque()
         self._held = held
-        self._alarm: Outcome | None = None
+        self._alarm: CallBase | None = None
 
     def add(self, job: Job) -> None:
         self.jobs.append(job)
-        if (alarm := self._alarm) is not None:
-            alarm._settle(None, None)
+        if (fault_call := self._alarm) is not None:
+            fault_call._settle(None, None)
 
-    def next(self) -> Outcome:
+    def next(self) -> CallBase:
         """Ends once there is a job to take."""
-        alarm = self._alarm = Outcome(self)
+        fault_call = self._alarm = CallBase(self)
         if self.jobs:
-            alarm._settle(None, None)
-        return alarm
+            fault_call._settle(None, None)
+        return fault_call
 
     def clear(self) -> None:
         self.jobs.clear()
         self._alarm = None
 
-    def blockers(self, call: Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         return ()
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         # Any job would do, but the map as a whole needs them all.
         return [job.call for job in list(self._held)[:1]]
 
@@ -241,7 +249,7 @@ class Results(Generic[T_co]):
         job = next(iter(self._held), None)
         return job if job is not None and job.call._done() else None
 
-    def _news(self) -> Outcome | None:
+    def _news(self) -> CallBase | None:
         """What to wait for. If there is nothing, the map is over."""
         if self._held:
             return next(iter(self._held)).call if self._arrivals is None else self._arrivals.next()

@@ -7,16 +7,16 @@ from types import GeneratorType
 from typing import Any
 
 from ...actors import DeviceHandle, DeviceId, Error, Stage
-from ...actors.lowlevel import Slot, add_note, check_result, text_of, this_party, type_name
+from ...actors.lowlevel import ServiceEntry, add_note, check_result, text_of, this_thread, type_name
 from ..gpu import GpuService
-from ..gpu._context._context import Link
+from ..gpu._context._context import DeviceContext
 from ..gpu._gpu import open_to_lend
 from ..gpu._job_scope import job_scope, release_unused_memory
 from ._generators import keep
 
 
 def run_fenced(
-    slot: Slot,
+    entry: ServiceEntry,
     fn: Callable[..., Any],
     held: object,
     args: tuple[Any, ...],
@@ -33,20 +33,24 @@ def run_fenced(
         own: Wait only for what this thread sent, and not for the jobs beside it.
         alone: No other job runs in this process.
     """
-    link = slot.device.hardware
+    context = entry.device.background_work
     try:
-        if isinstance(link, Link) and link.ordinal is not None and _is_plain(type(held)):
-            with job_scope(link, alone):
+        if (
+            isinstance(context, DeviceContext)
+            and context.ordinal is not None
+            and _is_plain(type(held))
+        ):
+            with job_scope(context, alone):
                 value = fn(held, *args, **kwargs)
         else:
             value = fn(held, *args, **kwargs)
         check_result(value)
     except BaseException as error:
         # Its memory is counted as free from now on, and its failures must not pass to the next job.
-        if (failure := _fence(slot, own)) is not None and type(failure) is not type(error):
+        if (failure := _fence(entry, own)) is not None and type(failure) is not type(error):
             add_note(error, f"Its device work failed too: {type_name(failure)}: {text_of(failure)}")
         raise
-    if (failure := _fence(slot, own)) is not None:
+    if (failure := _fence(entry, own)) is not None:
         raise failure
     return keep(value) if type(value) is GeneratorType else value
 
@@ -56,12 +60,14 @@ def _is_plain(service: type) -> bool:
     return not issubclass(service, GpuService)
 
 
-def _fence(slot: Slot, own: bool) -> BaseException | None:
+def _fence(entry: ServiceEntry, own: bool) -> BaseException | None:
     # A fence costs several times what the rest of a job does.
-    if not isinstance(link := slot.device.hardware, Link) or not link.needs_fence(own):
+    if not isinstance(
+        context := entry.device.background_work, DeviceContext
+    ) or not context.needs_fence(own):
         return None
     try:
-        return link.fence(own).exception()
+        return context.fence(own).exception()
     except Error as refusal:
         return refusal
 
@@ -75,7 +81,7 @@ def build_service(
     gpu = open_to_lend(device_id)
 
     def build(_: object) -> DeviceHandle[Any]:
-        with job_scope(gpu._link):
+        with job_scope(gpu._context):
             return DeviceHandle(service, device_id, args=args, name=name)
 
     if getattr(service, "stage", None) is Stage.UPSTREAM:
@@ -85,7 +91,7 @@ def build_service(
 
 def release_memory(held: object, device_id: DeviceId) -> None:
     """The job that goes before one that needs the memory."""
-    release_unused_memory(open_to_lend(device_id)._link)
+    release_unused_memory(open_to_lend(device_id)._context)
 
 
 class PoolWorker:
@@ -110,11 +116,11 @@ class _Wrapped:
 class WorkerJob(_Wrapped):
     def __call__(self, worker: PoolWorker, /, *args: Any, **kwargs: Any) -> Any:
         gpu = worker.gpu
-        return run_fenced(gpu._link.slot, self.fn, gpu, args, kwargs, alone=self.alone)
+        return run_fenced(gpu._context.entry, self.fn, gpu, args, kwargs, alone=self.alone)
 
 
 class ServiceJob(_Wrapped):
     def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
-        task = this_party().task
+        task = this_thread().task
         assert task is not None
-        return run_fenced(task.slot, self.fn, service, args, kwargs, alone=self.alone)
+        return run_fenced(task.entry, self.fn, service, args, kwargs, alone=self.alone)

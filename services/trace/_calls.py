@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from ...actors.lowlevel import Party, parties, tasks, this_party
+from ...actors.lowlevel import ThreadState, tasks, this_thread, thread_states
 from ._spans import Span, Spans, Thread
 
 _SPARE_NAMES = 1024  # For threads that turn out to send nothing.
@@ -28,11 +28,13 @@ class Calls:
         threading.setprofile(self._greet)
 
     def begin(self, task: tasks.Task) -> None:
-        me = this_party()
+        me = this_thread()
         self._note(me)
         self._note(task.sender)
         times = task.sent_at, task.started_at, 0
-        self._running[task] = Span(task.name, task.sender.serial, me.serial, *times, str(task.slot))
+        self._running[task] = Span(
+            task.name, task.sender.serial, me.serial, *times, str(task.entry)
+        )
 
     def end(self, task: tasks.Task, error: type[BaseException] | None) -> None:
         span = self._running[task]
@@ -61,18 +63,21 @@ class Calls:
         # A launch runs no Python, so this is the only chance to learn the name of a thread that
         # only launches. It runs once as the thread starts, and then makes way for any profiler.
         sys.setprofile(self._profiler)
-        self._note(this_party())
+        self._note(this_thread())
         if self._profiler is not None:
             self._profiler(*event)
 
     def _note_living(self) -> None:
-        self._note(this_party())
-        for reference in parties.valuerefs():
-            if (party := reference()) is not None:
-                self._note(party)
+        self._note(this_thread())
+        for reference in thread_states.valuerefs():
+            if (thread_state := reference()) is not None:
+                self._note(thread_state)
 
-    def _note(self, party: Party) -> None:
+    def _note(self, thread_state: ThreadState) -> None:
         # A span names at most two threads.
-        if party.serial in self._threads or len(self._threads) < 2 * self._limit + _SPARE_NAMES:
-            device = getattr(party.runner, "device", None)
-            self._threads[party.serial] = Thread(party.name, device and device.id)
+        if (
+            thread_state.serial in self._threads
+            or len(self._threads) < 2 * self._limit + _SPARE_NAMES
+        ):
+            device = getattr(thread_state.runner, "device", None)
+            self._threads[thread_state.serial] = Thread(thread_state.name, device and device.id)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import time
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ...actors import ClosedError, Error
 from ...actors.lowlevel import wait
 from ..gpu import _server
-from ..gpu._context._context import Link
+from ..gpu._context._context import DeviceContext
 from ._spans import Span, Spans, Stream
 
 _HANDOVER_SECONDS = 5  # For a closing device to store what it has already taken.
@@ -20,18 +20,18 @@ _GLANCE_SECONDS = 0.1  # What each device gets once another has used up the time
 class _Tap:
     """One device's recording. Its close and the trace's end may race to take it, and one wins."""
 
-    def __init__(self, link: Link) -> None:
-        self._unclaimed = [link]
-        self.stored = Outcome()
+    def __init__(self, context: DeviceContext) -> None:
+        self._unclaimed = [context]
+        self.stored = CallBase()
 
     def take(self) -> tuple[list[Span], int] | None:
         try:
-            link = self._unclaimed.pop()
+            context = self._unclaimed.pop()
         except IndexError:
             return None
-        link.client.trace(0)
-        rows, dropped = link.client.take_trace()
-        streams = {row[2]: Stream(link.device_id, row[2]) for row in rows}
+        context.client.trace(0)
+        rows, dropped = context.client.take_trace()
+        streams = {row[2]: Stream(context.device_id, row[2]) for row in rows}
         return [
             Span(name, sender, streams[stream], sent, start, end)
             for name, sender, stream, sent, _, start, end in rows
@@ -43,26 +43,26 @@ class Commands:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._taps: dict[Link, _Tap] = {}
+        self._taps: dict[DeviceContext, _Tap] = {}
         self._of_closed = Spans(limit)
         self._dropped: list[int] = []
         self._over = False
 
     def start(self) -> None:
         _server.watcher = self  # First, so that a device that opens just now is not missed.
-        for link in _open_links():
-            if not link.slot.closed._inherited:
-                self.opened(link)
+        for context in _open_links():
+            if not context.entry.closed._inherited:
+                self.opened(context)
 
-    def opened(self, link: Link) -> None:
-        tap = _Tap(link)
-        if self._taps.setdefault(link, tap) is tap:
-            link.client.trace(self._limit)
+    def opened(self, context: DeviceContext) -> None:
+        tap = _Tap(context)
+        if self._taps.setdefault(context, tap) is tap:
+            context.client.trace(self._limit)
             if self._over:
-                link.client.trace(0)
+                context.client.trace(0)
 
-    def closed(self, link: Link) -> None:
-        if (tap := self._taps.get(link)) is None or (taken := tap.take()) is None:
+    def closed(self, context: DeviceContext) -> None:
+        if (tap := self._taps.get(context)) is None or (taken := tap.take()) is None:
             return
         spans, dropped = taken
         for span in spans:
@@ -70,12 +70,16 @@ class Commands:
         if dropped:
             self._dropped.append(dropped)
         tap.stored._settle(None, None)
-        del self._taps[link]
+        del self._taps[context]
 
     def catch_up(self, seconds: float) -> list[str]:
         """Wait for the work sent so far, observing no failure. Names the devices still at it."""
         deadline = time.monotonic() + seconds
-        return [str(link.device_id) for link in self._taps.copy() if not _finish(link, deadline)]
+        return [
+            str(context.device_id)
+            for context in self._taps.copy()
+            if not _finish(context, deadline)
+        ]
 
     def stop(self) -> tuple[list[Span], int]:
         """The commands that have ended, and how many were dropped."""
@@ -91,24 +95,24 @@ class Commands:
         return [span for spans, _ in parts for span in spans], dropped
 
 
-def _open_links() -> list[Link]:
+def _open_links() -> list[DeviceContext]:
     while True:
         with contextlib.suppress(RuntimeError):  # A device opened or closed during the walk.
-            return list(_server.open_links)
+            return list(_server.open_contexts)
 
 
-def _finish(link: Link, deadline: float) -> bool:
+def _finish(context: DeviceContext, deadline: float) -> bool:
     def left() -> float:
         return max(deadline - time.monotonic(), _GLANCE_SECONDS)
 
     try:
         try:
             # As a chore, it is refused by no full mailbox and waits for no lock beyond its time.
-            end = link.slot.chore(link.fence, left())
+            end = context.entry.run_internal(context.fence, left())
         except ClosedError:
-            end = link.slot.closed
+            end = context.entry.closed
         return wait(end, left())
     except TimeoutError:
         return False
     except Error:
-        return link.slot.device.fault is not None  # Then nothing more will end there.
+        return context.entry.device.fault is not None  # Then nothing more will end there.

@@ -14,7 +14,7 @@ class Stream(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A Python call or a device command. Threads go by their `Party.serial`."""
+    """A Python call or a device command. Threads go by their `ThreadState.serial`."""
 
     name: str
     sender: int

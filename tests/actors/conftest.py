@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import gpuactors as ga
-from gpuactors._native import Failure
+from gpuactors._native import NativeError
 from support import PATIENCE
 
 
@@ -84,7 +84,7 @@ def fault():
     """Fault a handle's device, as a backend does."""
 
     def ring(handle):
-        failure = Failure("DeviceFaultError", ["the device faulted", "a trap", "kernel"])
-        handle._target.device.alarm._reject(failure)
+        failure = NativeError("DeviceFaultError", ["the device faulted", "a trap", "kernel"])
+        handle._target.device.fault_call._reject(failure)
 
     return ring

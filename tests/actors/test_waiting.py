@@ -72,7 +72,7 @@ def test_a_cycle_through_a_waiting_exclusive_is_broken(ledger, background):
     futures = [background(a.submit_blocking, ask, far), background(far.submit_blocking, ask, b)]
     inside.wait(PATIENCE)
     exclusive = background(b.exclusive, list)
-    until(b._target.device.lock.gate.waiting)
+    until(b._target.device.lock.fair_lock.waiting)
     go.set()
     assert ga.DeadlockError in {type(future.exception(PATIENCE)) for future in futures}
     assert exclusive.result(PATIENCE) == []

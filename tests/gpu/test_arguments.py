@@ -262,7 +262,7 @@ def test_a_kernel_outlives_its_module_and_dropped_code_is_unloaded(gpu):
         kernel = gpu.compile(source).kernel("one")
         ga.join_all([kernel.launch(out, **SINGLE) for _ in range(100)]).result()
     assert out.download().result().tolist() == [1000]
-    assert len(gpu._link.libraries) < 10
+    assert len(gpu._context.libraries) < 10
 
 
 def test_macros_may_have_any_name_and_pointers_may_point_to_restrict_ones(gpu):

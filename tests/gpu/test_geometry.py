@@ -94,7 +94,7 @@ def test_impossible_geometry_is_refused(module):
 
 
 def test_shared_memory_past_48_kib_needs_no_opting_in(gpu, module):
-    out, most = gpu.zeros(1, "int32"), gpu._link.backend.limits.max_shared_bytes
+    out, most = gpu.zeros(1, "int32"), gpu._context.backend.limits.max_shared_bytes
     assert most > 48 * 1024
     module.kernel("last_byte").launch(most, out, grid=1, block=2, shared_bytes=most)
     assert out.download().result().tolist() == [42]
@@ -142,7 +142,7 @@ def test_the_host_refuses_clusters(host):
 @pytest.mark.gpu
 def test_clusters_run_alone_and_cooperatively():
     gpu = ga.open("cuda:0")
-    if not gpu._link.backend.limits.max_cluster:
+    if not gpu._context.backend.limits.max_cluster:
         pytest.skip("this GPU has no clusters")
     module, out = gpu.compile(GROUPS), gpu.zeros(16, "int32")
     for size, cooperative in (4, False), (4, True), (16, False):

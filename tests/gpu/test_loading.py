@@ -66,7 +66,7 @@ def test_a_declared_signature_gives_the_full_checks(cuda, ptx):
 
 @pytest.mark.gpu
 def test_a_cubin_loads_and_a_damaged_file_does_not(cuda, tmp_path):
-    code, path = cuda._link.backend.compile(Source.of(SOURCE)).code, tmp_path / "k.cubin"
+    code, path = cuda._context.backend.compile(Source.of(SOURCE)).code, tmp_path / "k.cubin"
     for damaged in code[: len(code) // 2], b"", PTX.replace("add.u32", "nonsense").encode():
         path.write_bytes(damaged)
         with pytest.raises(ga.CompileError, match=r"cut short|nonsense"):

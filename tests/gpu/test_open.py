@@ -30,7 +30,7 @@ def test_every_name_of_a_device_opens_one_server(monkeypatch):
     for name in None, "host:0", ga.DeviceId("host", 0):
         target = ga.open(name).zeros(1, buffer.dtype)
         buffer.copy_to(target)
-        assert target._link is buffer._link
+        assert target._context is buffer._context
 
 
 @pytest.mark.gpu
@@ -38,7 +38,7 @@ def test_ordinals_and_uuids_name_one_server():
     first = ga.devices()[0]
     bare = first.uuid.removeprefix("GPU-")
     names = 0, "0", "cuda", "cuda:0", "auto", first.uuid, first.uuid[:12], bare, f"MIG-{bare}"
-    assert len({ga.open(name)._link for name in names}) == 1
+    assert len({ga.open(name)._context for name in names}) == 1
     assert (ga.open(0).name, ga.open(0).memory) == (first.name, first.memory)
 
 
@@ -156,7 +156,7 @@ def test_importing_starts_no_thread_and_loads_no_cuda():
 def test_a_closed_device_is_collected(device, kind):
     with ga.open(device, kind=kind) as gpu:
         Kernels(gpu).put.launch(1, 1, gpu.zeros(1, "int32"), **ONE)
-        backend = weakref.ref(gpu._link.backend)
+        backend = weakref.ref(gpu._context.backend)
     del gpu
     ga.shutdown()
     gc.collect()

@@ -22,7 +22,7 @@ def lazy(kernel, *args):
 
 def commands(gpu):
     gpu.fence().result()
-    return until(lambda: gpu._link.idle_mark() + 1)
+    return until(lambda: gpu._context.idle_mark() + 1)
 
 
 def test_nothing_is_sent_until_asked_and_then_as_often_as_asked(gpu, kernels):

@@ -91,7 +91,7 @@ def check_random_programs(gpu, examples, **options):
         def check(program, backlog):
             machine = Machine(gpu, mix)
             # The threads take turns, which fixes the order of acceptance. The device does not.
-            with held(gpu.handle) if backlog and gpu._link.queues else contextlib.nullcontext():
+            with held(gpu.handle) if backlog and gpu._context.queues else contextlib.nullcontext():
                 for step in program:
                     threads[step["thread"]].submit(machine.step, **step).result()
             assert machine.agrees()
@@ -117,7 +117,7 @@ def test_random_programs_equal_a_sequential_model(device, kind, streams):
 
 def test_random_programs_notice_a_missing_stream_wait(device):
     gpu = ga.open(device, streams="round_robin")
-    gpu._link.client.skip_waits()
+    gpu._context.client.skip_waits()
     # Hypothesis calls a race that it cannot repeat flaky, and wraps the failure.
     with pytest.raises((AssertionError, ExceptionGroup)) as caught:
         check_random_programs(gpu, 300, phases=[Phase.generate], report_multiple_bugs=False)

@@ -81,7 +81,7 @@ def test_junk_is_not_copied_to_another_device(way):
 
 @pytest.mark.gpu
 def test_the_trial_of_a_pair_passes_where_copies_work():
-    backend = ga.open(0)._link.backend
+    backend = ga.open(0)._context.backend
     assert backend.copies_arrive_at(backend)
 
 

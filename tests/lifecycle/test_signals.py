@@ -211,12 +211,12 @@ def test_a_signal_handler_may_call_the_service_that_its_thread_waits_for(run, ki
 @pytest.mark.parametrize("hook_first", [True, False])
 def test_a_fault_hook_can_end_the_process_with_its_own_status(source, hook_first):
     program = f"""
-        from gpuactors._native import Failure
+        from gpuactors._native import NativeError
         handle = counter("test:0", "faulted")
         counter("test:1", "other").submit(Counter.add)
         steps = [
             lambda: handle.on_fault(lambda error: sys.exit(70)),
-            lambda: handle._target.device.alarm._reject(Failure("DeviceFaultError", ["lost", ""])),
+            lambda: handle._target.device.fault_call._reject(NativeError("DeviceFaultError", ["lost", ""])),
         ]
         for step in steps[:: {1 if hook_first else -1}]:
             step()

@@ -80,7 +80,7 @@ def test_failed_device_work_fails_its_job_and_no_later_one(make, host, service, 
 
 def until_issued(gpu):
     """A job that ends after this finds the runner idle, and so may do without a fence."""
-    until(lambda: -1 not in gpu._link.slot.device.queue_marks())
+    until(lambda: -1 not in gpu._context.entry.device.queue_marks())
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

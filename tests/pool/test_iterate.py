@@ -14,7 +14,7 @@ import cloudpickle
 import pytest
 
 import gpuactors as ga
-from gpuactors.services.pool._local._dispatcher import _stream
+from gpuactors.services.pool._local import _stream
 from support import PATIENCE, run_python, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import gpuactors as ga
-from gpuactors.actors.lowlevel import this_party
-from gpuactors.services.pool._local._dispatcher._executors import Site
+from gpuactors.actors.lowlevel import this_thread
+from gpuactors.services.pool._local._executors import Site
 from support import PATIENCE, finish_drops, gpu_count, until
 
 
@@ -433,15 +433,15 @@ def test_job_can_close_its_own_pool_and_the_accepted_jobs_still_run(make, servic
 
 
 def test_service_job_can_close_its_pool_before_its_worker_waits_for_it(make, monkeypatch):
-    follow, party = Site._follow, []
+    follow, thread_state = Site._follow, []
 
     def follow_late(site, task, call):
-        until(lambda: call.done() or (party and party[0].waiting is not None))
+        until(lambda: call.done() or (thread_state and thread_state[0].waiting is not None))
         return follow(site, task, call)
 
     monkeypatch.setattr(Site, "_follow", follow_late)
     pool = make(1, service=Plain)
-    pool.spawn(lambda _: (party.append(this_party()), pool.close())).result(PATIENCE)
+    pool.spawn(lambda _: (thread_state.append(this_thread()), pool.close())).result(PATIENCE)
     until(lambda: pool.stats().health == "closed")
 
 

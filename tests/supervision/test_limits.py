@@ -109,7 +109,7 @@ def test_no_exception_or_result_harms_either_process(supervised):
 
 def test_if_the_keeper_dies_its_waiters_fail_and_health_says_so(supervised, monkeypatch):
     worker = supervised(Worker)
-    monkeypatch.setattr(_requests.Book, "answer", lambda *_: 1 / 0)
+    monkeypatch.setattr(_requests.PendingRequests, "answer", lambda *_: 1 / 0)
     error = worker.spawn(Worker.count).exception(PATIENCE)
     assert isinstance(error, ga.ClosedError)
     assert isinstance(error.__cause__, ZeroDivisionError)

@@ -11,18 +11,26 @@ from typing import Any
 from gpuactors import _native
 
 from ....actors import Call, DeviceId
-from ....actors.lowlevel import Record, Slot, claim_first, notifier, tasks, this_party, wait
+from ....actors.lowlevel import (
+    ServiceEntry,
+    UnreadError,
+    claim_first,
+    notifier,
+    tasks,
+    this_thread,
+    wait,
+)
 from ...backend._protocol import Backend, Library
 from .._caches import caches_to_follow
 from .._devices import cuda_ordinal
 from .._memory._buffer import Buffer
 from . import _frameworks
 from ._overdraft import current_overdraft
-from ._refusals import Code
+from ._refusals import ErrorCode
 from ._work import FENCE, Work
 
 
-class _Unhurried(Call[Any]):
+class _NonBlockingCall(Call[Any]):
     """The call of a sender that must not block: on a full mailbox it waits in line by itself."""
 
     __slots__ = ()
@@ -49,17 +57,17 @@ class _Fence(Call[None]):
         return None if first is None else first.take()
 
 
-class Link:
-    """It is also the device's `Hardware`, for the actor layer."""
+class DeviceContext:
+    """It is also the device's `BackgroundWork`, for the actor layer."""
 
     def __init__(
-        self, slot: Slot, backend: Backend, policy: int, streams: int, batching: bool
+        self, entry: ServiceEntry, backend: Backend, policy: int, streams: int, batching: bool
     ) -> None:
-        self.slot = slot
+        self.entry = entry
         self.backend = backend
-        self.device_id: DeviceId = slot.service_id.device_id
+        self.device_id: DeviceId = entry.service_id.device_id
         self.ordinal = cuda_ordinal(self.device_id)  # None on the host.
-        self.queues = slot.kind == "channel"
+        self.queues = entry.kind == "channel"
         self.libraries: set[Library] = set()
         self.unused: collections.deque[Library] = collections.deque()
         self.client = _native.Client(
@@ -70,10 +78,10 @@ class Link:
             streams,
             batching,
             caches_to_follow() if self.queues else [],
-            slot.runner.mailbox,
-            slot.port,
+            entry.runner.mailbox,
+            entry.state,
             self.queues,
-            slot.runner,
+            entry.runner,
             Call,
             Buffer,
             self._send_slowly,
@@ -81,7 +89,7 @@ class Link:
         )
 
     def check_open(self) -> None:
-        self.slot.admit(this_party())
+        self.entry.admit(this_thread())
 
     def send(self, work: Work, *, patient: bool = True) -> Call[Any]:
         """Send it as one command. Unless `patient`, wait neither for room nor for its issue.
@@ -105,7 +113,7 @@ class Link:
                 replayed=work.replayed,
                 timed=work.timed,
             )
-        kind = None if patient else _Unhurried
+        kind = None if patient else _NonBlockingCall
         call: Call[Any] = self.client.send(
             work.steps, keep, None, list(streams), work.replayed, work.timed, kind
         )
@@ -115,7 +123,7 @@ class Link:
         self, steps: list[_native.Step], streams: list[int], *, until_done: bool, **details: Any
     ) -> Call[Any]:
         """Send a command and wait until it is issued, or done. Its failure is raised here."""
-        issued = _native.Outcome(self.slot.runner)
+        issued = _native.CallBase(self.entry.runner)
         call: Call[Any] = self.client.send(steps, issued=issued, foreign=streams, **details)
         if not until_done:
             wait(issued, None)
@@ -128,64 +136,64 @@ class Link:
         fence: _Fence = self.client.send(
             [_native.Step(self.client, FENCE, (), int(own))], type=_Fence
         )
-        fence.device, fence.sender, fence.found = self.slot.device, this_party(), {}
+        fence.device, fence.sender, fence.found = self.entry.device, this_thread(), {}
         return fence
 
     def is_busy(self) -> bool:
-        return -1 in self.slot.device.idle_marks()
+        return -1 in self.entry.device.idle_marks()
 
     def needs_fence(self, own: bool) -> bool:
         """False only if a fence would succeed at once. Asking takes no trip to the runner."""
-        device, me = self.slot.device, this_party()
+        device, me = self.entry.device, this_thread()
         # In the order that work moves, so that none slips by.
         if -1 in device.queue_marks() or not self.client.has_ended(own):
             return True
         if me.failures and device.unobserved(me, time.monotonic_ns())[0]:
             return True
-        return not self.slot.admits(me)
+        return not self.entry.admits(me)
 
     def raise_refused(self, since: int) -> None:
         """Raise the first unobserved failure among the commands that this thread has issued."""
         if failures := self.failures(_native.thread_serial()):
             records = [
-                Record.of_command(when, failure) for when, failure in failures if when >= since
+                UnreadError.of_command(when, failure) for when, failure in failures if when >= since
             ]
             if records and (error := records[0].error) is not None:
                 claim_first(records)
                 raise error
 
     def _send_slowly(self, call: Call[Any]) -> None:
-        me = this_party()
-        if self.queues and me.runner is not self.slot.runner and self._overdraws(call):
-            slot = self.slot
-            if slot.runner.post(call, None, slot.port, slot.reach(me), False):
-                raise slot.refusal()
-        elif type(call) is not _Unhurried or me.task is not None:
-            self.slot.send_command(call, self._issue)
+        me = this_thread()
+        if self.queues and me.runner is not self.entry.runner and self._overdraws(call):
+            entry = self.entry
+            if entry.runner.post(call, None, entry.state, entry.last_admitted_phase(me), False):
+                raise entry.refusal()
+        elif type(call) is not _NonBlockingCall or me.task is not None:
+            self.entry.send_command(call, self._issue)
         elif self.queues:
-            self.slot.post(call, None, me)
+            self.entry.post(call, None, me)
         else:
             # Sending means taking the lock, so leave that to the device's helper.
-            errand = tasks.Task(functools.partial(self._issue, call), role=tasks.CHORE)
-            errand.slot = self.slot
-            self.slot.post(errand.call, errand, me)
+            errand = tasks.Task(functools.partial(self._issue, call), role=tasks.INTERNAL)
+            errand.entry = self.entry
+            self.entry.post(errand.call, errand, me)
             errand.call.add_done_callback(functools.partial(self._end_if_unsent, call))
 
     def _overdraws(self, call: Call[Any]) -> bool:
-        device = self.slot.device
-        if device.on_full == "raise" or type(call) is _Unhurried:
+        device = self.entry.device
+        if device.on_full == "raise" or type(call) is _NonBlockingCall:
             return False
         overdraft = current_overdraft()
         return overdraft is not None and overdraft.takes_command(call, device.max_pending)
 
     def _end_if_unsent(self, call: Call[Any], errand: Call[Any]) -> None:
         if (error := errand.exception()) is not None:
-            lost = self.slot.device.alarm._failure
-            call._reject(lost or _native.Failure("ClosedError", [str(error)]))
+            lost = self.entry.device.fault_call._failure
+            call._reject(lost or _native.NativeError("ClosedError", [str(error)]))
 
     def _issue(self, call: Call[Any]) -> None:
         if not self.client.issue(call):
-            raise Code.STILL_QUEUED(
+            raise ErrorCode.STILL_QUEUED(
                 "this runs inline, ahead of the queue, but uses a buffer whose allocation is still "
                 "in the queue. Make the buffer before sending this call, or inside it."
             )
@@ -209,7 +217,7 @@ class Link:
         self.unload_unused()
         failures, forgotten = self.client.failures()
         for _, when, failure in failures:
-            Record.of_command(when, failure).report()
+            UnreadError.of_command(when, failure).report()
         if forgotten:
             text = f"{forgotten} more commands on {self.device_id} failed, and nobody looked"
             notifier.defer(lambda: notifier.log.error(text))
@@ -220,9 +228,9 @@ class Link:
     def idle_mark(self) -> int:
         return self.client.idle_mark()
 
-    def failures(self, sender: int) -> Iterable[tuple[int, _native.Failure]]:
+    def failures(self, sender: int) -> Iterable[tuple[int, _native.NativeError]]:
         return [(when, failure) for by, when, failure in self.client.failures()[0] if by == sender]
 
-    def abandon(self, failure: _native.Failure) -> None:
+    def abandon(self, failure: _native.NativeError) -> None:
         self.libraries.clear()  # Kernels may still be running, so their code must stay loaded.
         self.client.abandon(failure)

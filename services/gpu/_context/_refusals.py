@@ -15,7 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Code(enum.Enum):
+class ErrorCode(enum.Enum):
     COUNT = "E1001"
     RANGE = "E1002"
     VALUE = "E1003"

@@ -15,7 +15,7 @@ from ....actors import Call, DeviceId, LaunchError
 from ...backend._protocol import Function
 from ...compiler._signature import Parameter, Signature
 from .._arguments import Packer, offsets_of
-from .._context._refusals import Code, about, releasing
+from .._context._refusals import ErrorCode, about, releasing
 from .._context._work import LAUNCH, Uses, Work, make_step
 from .._geometry import Geometry, LaunchConfig, Shape
 from .._memory import _dtypes
@@ -34,16 +34,16 @@ class Kernel(Launcher):
     """A kernel of a `Module`, with the signature that the compiler gave. Any thread may use it."""
 
     def __init__(self, module: Module, signature: Signature, function: Function) -> None:
-        link = self._link = module._link
+        context = self._context = module._context
         self._signature, self._function = signature, function
         self._reaches_anywhere = module._reaches_anywhere
         self._offsets = offsets_of(signature.parameters)
         self._resident_blocks = functools.lru_cache(maxsize=64)(
             functools.partial(module._library.resident_blocks, function)
         )
-        limits = link.backend.limits
+        limits = context.backend.limits
         super().__init__(
-            link.client,
+            context.client,
             module._globals,
             module._writes_globals,
             signature.name,
@@ -66,13 +66,13 @@ class Kernel(Launcher):
 
     @property
     def device_id(self) -> DeviceId:
-        return self._link.device_id
+        return self._context.device_id
 
     def max_cooperative_blocks(
         self, block: Shape, *, shared_bytes: int = 0, cluster: Shape | None = None
     ) -> int:
         """The largest cooperative grid of such blocks."""
-        self._link.check_open()
+        self._context.check_open()
         config = LaunchConfig(
             grid=cluster or self._function.cluster or 1, block=block, shared_bytes=shared_bytes
         )
@@ -101,10 +101,10 @@ class Kernel(Launcher):
     ) -> Call[None]:
         """`launch`, for what the native path declines."""
         config = LaunchConfig(grid=grid, block=block, shared_bytes=shared_bytes)
-        work = Work(self._link)
+        work = Work(self._context)
         step, work.buffers = self._prepare(args, self._read(config, cluster, cooperative))
         work.steps.append(step)
-        return self._link.send(work)
+        return self._context.send(work)
 
     _launch.__qualname__ = "Kernel.launch"  # For Python's own message about a wrong keyword.
     _launch = releasing(_launch)
@@ -118,12 +118,12 @@ class Kernel(Launcher):
 
     def _check(self, geometry: Geometry) -> None:
         try:
-            geometry.check(self._link.backend.limits, self._function, self._resident_blocks)
+            geometry.check(self._context.backend.limits, self._function, self._resident_blocks)
         except LaunchError as error:
             raise about(f"{self._signature}:", error) from None
 
     def _packer(self, geometry: Geometry, checked: bool = True) -> Packer:
-        return Packer(self._link, self._signature, self._offsets, geometry.shared_bytes, checked)
+        return Packer(self._context, self._signature, self._offsets, geometry.shared_bytes, checked)
 
     def _prepare(
         self,
@@ -135,7 +135,7 @@ class Kernel(Launcher):
         count: int = 0,
         more_uses: Uses = (),
     ) -> tuple[Step, list[Buffer]]:
-        self._link.check_open()
+        self._context.check_open()
         packer = self._packer(geometry, checked)
         packer.pack_all(args)
         if packer.shared_bytes != geometry.shared_bytes:
@@ -143,7 +143,7 @@ class Kernel(Launcher):
         if checked:
             self._check(geometry)
         step = make_step(
-            self._link,
+            self._context,
             kind,
             [*packer.uses, *more_uses],
             count=count,
@@ -215,12 +215,12 @@ class LaunchBuilder:
     def _finalize(self, config: LaunchConfig, checked: bool) -> Operation[None]:
         kernel = self._kernel
         if not isinstance(config, LaunchConfig):
-            raise Code.DIMENSION(
+            raise ErrorCode.DIMENSION(
                 f"{kernel.signature}: {config!r} is no geometry. Pass LaunchConfig(grid=, block=)."
             )
         geometry = kernel._read(config, self._cluster, self._cooperative)
         step, buffers = kernel._prepare(self._args, geometry, checked=checked)
-        return device_operation(kernel._link, Fixed([step], buffers), f"launch {kernel.name}")
+        return device_operation(kernel._context, Fixed([step], buffers), f"launch {kernel.name}")
 
     def __repr__(self) -> str:
         return f"<LaunchBuilder of {self._kernel.signature}, with {len(self._args)} arguments>"

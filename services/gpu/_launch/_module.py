@@ -16,8 +16,8 @@ from ...compiler._declared import declared_signature
 from ...compiler._names import source_name, tidy, unqualified
 from ...compiler._signature import CType, Image, Parameter, Signature, Variable
 from .._arguments import UNDECLARED
-from .._context._context import Link
-from .._context._refusals import Code
+from .._context._context import DeviceContext
+from .._context._refusals import ErrorCode
 from .._context._work import MODULE
 from .._memory import _dtypes
 from .._memory._buffer import Buffer
@@ -40,10 +40,10 @@ class _Retirement:
 class Module:
     """Loaded code, from `gpu.compile` or `gpu.load`. Each has its own copy of the globals."""
 
-    def __init__(self, link: Link, image: Image, described: bool) -> None:
-        link.check_open()
-        link.unload_unused()
-        self._link, self._image, self._described = link, image, described
+    def __init__(self, context: DeviceContext, image: Image, described: bool) -> None:
+        context.check_open()
+        context.unload_unused()
+        self._context, self._image, self._described = context, image, described
         self._writes_globals = image.writes_globals
         # A kernel may follow a pointer that a variable holds. Of loaded code, we cannot tell.
         self._reaches_anywhere = (
@@ -51,10 +51,10 @@ class Module:
             if described
             else image.writes_globals
         )
-        self._library = link.backend.load(image.code)
-        link.libraries.add(self._library)
-        retirement = _Retirement(self._library, link.unused)
-        self._globals = Buffer._of(link, (0,), _BYTE, MODULE, 0, retirement)
+        self._library = context.backend.load(image.code)
+        context.libraries.add(self._library)
+        retirement = _Retirement(self._library, context.unused)
+        self._globals = Buffer._of(context, (0,), _BYTE, MODULE, 0, retirement)
         self._signatures: Sequence[Signature] = image.kernels
         if not described:
             self._signatures = [Signature(source_name(s), s, ()) for s in self._library.symbols()]
@@ -71,13 +71,13 @@ class Module:
         picks one of several overloads.
         """
         if (kernel := self._kernels.get((name, signature))) is None:
-            self._link.check_open()
+            self._context.check_open()
             kernel = self._kernels.setdefault((name, signature), self._make_kernel(name, signature))
         return kernel
 
     def variable(self, name: str) -> Buffer:
         """A `__device__` or `__constant__` variable. In loaded code, its bytes: use `view`."""
-        self._link.check_open()
+        self._context.check_open()
         ctype, symbol = None, name
         if self._described:
             variable = self._one(name, _matches(name, self._image.variables), self._image.variables)
@@ -85,21 +85,23 @@ class Module:
         try:
             address, nbytes = self._library.variable(symbol)
         except KeyError:
-            raise Code.NAME(f"the module has no variable {name!r}. Check its name.") from None
+            raise ErrorCode.NAME(f"the module has no variable {name!r}. Check its name.") from None
         dtype = None if ctype is None else _dtypes.dtype_of(ctype)
         if ctype is None or dtype is None:
             return self._globals._part(address, (nbytes,), _BYTE)
         return self._globals._part(address, _dtypes.shape_of(ctype), dtype)
 
     def __repr__(self) -> str:
-        return f"<Module on {self._link.device_id}: {', '.join(self.kernel_names) or 'no kernels'}>"
+        return (
+            f"<Module on {self._context.device_id}: {', '.join(self.kernel_names) or 'no kernels'}>"
+        )
 
     def _make_kernel(self, name: str, declaration: str | None) -> Kernel:
         aliases = {tidy(text): symbol for text, symbol in self._image.aliases}
         found = _matches(aliases.get(tidy(name), name), self._signatures)
         declared = None
         if declaration is not None:
-            declared = declared_signature(name, "", declaration, self._link.backend.compile)
+            declared = declared_signature(name, "", declaration, self._context.backend.compile)
             if self._described and len(found) > 1:
                 found = [one for one in found if _types(one) == _types(declared)] or found
         chosen = self._one(name, found, self._signatures)
@@ -114,7 +116,7 @@ class Module:
             mismatch = tuple(parameter.type.size for parameter in own) != sizes
             actual = f"parameters of {list(sizes)} bytes"
         if mismatch:
-            raise Code.SIGNATURE(
+            raise ErrorCode.SIGNATURE(
                 f"{name} was declared as ({declaration}), but the code has {actual}. "
                 "Declare it as its source does."
             )
@@ -125,9 +127,9 @@ class Module:
             return found[0]
         if found:
             choices = "; ".join(f"{one} as {one.symbol}" for one in found)
-            raise Code.NAME(f"{name!r} could be {choices}. Give its symbol or its signature.")
+            raise ErrorCode.NAME(f"{name!r} could be {choices}. Give its symbol or its signature.")
         names = ", ".join(sorted({one.name for one in known})) or "none"
-        raise Code.NAME(
+        raise ErrorCode.NAME(
             f"the module has no {name!r}; it has {names}. "
             "A template is there only if it was named in compile(instantiate=[...])."
         )

@@ -9,14 +9,14 @@ import attrs
 import numpy as np
 
 from ....actors import Call
-from ....actors.lowlevel import check_function, deadline_after, this_party
-from .._context._refusals import Code, releasing
+from ....actors.lowlevel import check_function, deadline_after, this_thread
+from .._context._refusals import ErrorCode, releasing
 from . import _stages
 from ._run import Run
 from ._stages import Both, Command, CopyAcross, Hold, Map, Part, Proceed, Stage, drop, pair
 
 if TYPE_CHECKING:
-    from .._context._context import Link
+    from .._context._context import DeviceContext
     from .._memory._buffer import Buffer
 
 T_co = TypeVar("T_co", covariant=True)
@@ -30,10 +30,10 @@ class Operation(Generic[T_co]):
     `await`. Functions given to `map` and `then` run as done-callbacks, so keep them short.
     """
 
-    __slots__ = ("_copies_across", "_fused", "_items", "_link", "_name")
+    __slots__ = ("_context", "_copies_across", "_fused", "_items", "_name")
     _items: Sequence[Stage | Operation[Any]]  # In order. Joining two copies neither.
     _fused: Sequence[Stage] | None
-    _link: Link | None  # Its device, if it is nothing but untimed steps on one.
+    _context: DeviceContext | None  # Its device, if it is nothing but untimed steps on one.
     _copies_across: bool
     _name: str
 
@@ -47,7 +47,7 @@ class Operation(Generic[T_co]):
     def sync(self, timeout: float | None = None) -> T_co:
         """Send it, and wait for its result."""
         deadline = deadline_after(timeout)
-        if this_party().task is None or self._command() is not None:
+        if this_thread().task is None or self._command() is not None:
             return self._start(True).result(timeout)
         result: T_co = Run(self._stages(), _stages_of).run_inline(deadline).result()
         return result
@@ -76,7 +76,7 @@ class Operation(Generic[T_co]):
         """Both, with both results. It fails if either does."""
         if not isinstance(other, Operation):
             raise TypeError(f"zip takes an Operation, not {other!r}")
-        fuses = self._link is not None and self._link is other._link
+        fuses = self._context is not None and self._context is other._context
         items = (self, other, pair) if fuses else (Both(self, other),)
         return self._joined(items, f"({self._name}) zip ({other._name})", other)
 
@@ -104,7 +104,9 @@ class Operation(Generic[T_co]):
     def _joined(
         self, items: Sequence[Stage | Operation[Any]], name: str, other: Any = None
     ) -> Operation[Any]:
-        joined = _make(items, name, self._link if other and other._link is self._link else None)
+        joined = _make(
+            items, name, self._context if other and other._context is self._context else None
+        )
         joined._copies_across = self._copies_across or bool(other and other._copies_across)
         return joined
 
@@ -128,28 +130,28 @@ class Operation(Generic[T_co]):
 
     def _one_command(self, verb: str) -> Command:
         if (command := self._command()) is None or command.timed:
-            raise Code.NOT_ONE_COMMAND(
+            raise ErrorCode.NOT_ONE_COMMAND(
                 f"{self!r} cannot be {verb}: it runs Python between its steps, uses several "
                 "devices or is already timed. Use only steps on one device, and map afterwards."
             )
         return command
 
 
-def _make(items: Sequence[Any], name: str, link: Link | None) -> Operation[Any]:
+def _make(items: Sequence[Any], name: str, context: DeviceContext | None) -> Operation[Any]:
     operation: Operation[Any] = object.__new__(Operation)
-    operation._items, operation._link, operation._copies_across = items, link, False
+    operation._items, operation._context, operation._copies_across = items, context, False
     operation._fused = items if len(items) == 1 else None
     operation._name = name if len(name) <= 120 else f"{name[:60]} ... {name[-50:]}"
     return operation
 
 
 def device_operation(
-    link: Link, part: Part, name: str, *, reads: object = None, writes: object = None
+    context: DeviceContext, part: Part, name: str, *, reads: object = None, writes: object = None
 ) -> Operation[Any]:
     """`reads` and `writes` are the caller's own arrays that it uses, if any."""
     written = (writes,) if isinstance(writes, np.ndarray) else ()
     used = (reads,) if isinstance(reads, np.ndarray) else written
-    return _make((Command(link, (part,), used=used, written=written),), name, link)
+    return _make((Command(context, (part,), used=used, written=written),), name, context)
 
 
 def copy_across(source: Buffer, target: Buffer) -> Operation[None]:
@@ -158,15 +160,15 @@ def copy_across(source: Buffer, target: Buffer) -> Operation[None]:
     return operation
 
 
-def record(link: Link, operation: Operation[U]) -> Operation[U]:
+def record(context: DeviceContext, operation: Operation[U]) -> Operation[U]:
     if not isinstance(operation, Operation):
         raise TypeError(f"record takes an Operation, not {operation!r}")
     command = operation._one_command("recorded")
-    if command.link is not link:
-        raise Code.OTHER_DEVICE(
-            f"{operation!r} is on {command.link.device_id}, not {link.device_id}. Record it there."
+    if command.context is not context:
+        raise ErrorCode.OTHER_DEVICE(
+            f"{operation!r} is on {command.context.device_id}, not {context.device_id}. Record it there."
         )
-    return _make((_stages.recorded(command),), f"graph of {operation._name}", link)
+    return _make((_stages.recorded(command),), f"graph of {operation._name}", context)
 
 
 def _check_callable(verb: str, fn: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from .._context._refusals import Code, releasing, shown
+from .._context._refusals import ErrorCode, releasing, shown
 from .._context._work import Work
 from .._memory import _copies
 from .._memory._buffer import Buffer
@@ -19,20 +19,20 @@ def copy(source: Buffer, target: Buffer) -> Operation[None]:
     """Copy between buffers of the same dtype and shape, on one device or two."""
     _check("copy", source)
     source._check_copy(target)
-    if source._link is not target._link:
+    if source._context is not target._context:
         return copy_across(source, target)
-    work = Work(source._link)
+    work = Work(source._context)
     _copies.add_copy(work, source, target)
-    return device_operation(work.link, Fixed(work.steps, work.buffers), "copy")
+    return device_operation(work.context, Fixed(work.steps, work.buffers), "copy")
 
 
 @releasing
 def fill(buffer: Buffer, value: object) -> Operation[None]:
     """Set every element."""
     _check("fill", buffer)
-    work = Work(buffer._link)
+    work = Work(buffer._context)
     _copies.add_fill(work, buffer, _copies.pattern_of(buffer.dtype, value))
-    return device_operation(work.link, Fixed(work.steps, work.buffers), "fill")
+    return device_operation(work.context, Fixed(work.steps, work.buffers), "fill")
 
 
 @releasing
@@ -45,7 +45,7 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
         _copies.add_upload(work, buffer, _copies.source_for(buffer, array))
         values.append(None)
 
-    return device_operation(buffer._link, part, "write", reads=array)
+    return device_operation(buffer._context, part, "write", reads=array)
 
 
 @releasing
@@ -58,10 +58,12 @@ def download(buffer: Buffer, out: NDArray[Any] | None = None) -> Operation[NDArr
     def part(work: Work, values: list[Any]) -> None:
         values.append(_copies.add_download(work, buffer, out))
 
-    return device_operation(buffer._link, part, "download", writes=out)
+    return device_operation(buffer._context, part, "download", writes=out)
 
 
 def _check(verb: str, buffer: object) -> None:
     if not isinstance(buffer, Buffer):
-        raise Code.NOT_A_BUFFER(f"{verb}: {shown(buffer)} is not a Buffer. Pass gpu.upload(array).")
+        raise ErrorCode.NOT_A_BUFFER(
+            f"{verb}: {shown(buffer)} is not a Buffer. Pass gpu.upload(array)."
+        )
     buffer._check_own(verb)

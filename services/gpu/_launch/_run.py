@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ....actors import Call
-from ....actors.lowlevel import as_call_failure, notifier, this_party, time_left, wait
+from ....actors.lowlevel import as_call_failure, notifier, this_thread, time_left, wait
 from .._context._work import Work
 from .._memory._peers import CopyBetween
 from ._stages import WHAT, Both, Command, CopyAcross, Map, Proceed, Stage, Values
@@ -62,7 +62,7 @@ class Run(notifier.Notifier):
         self._waits_past_python, self._deadline = True, deadline
         return self.spawn(patient=True, in_order=True)
 
-    def depends_on(self, call: Outcome) -> Iterable[Outcome]:
+    def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self._awaited.copy()
 
     def _advance(self, first: _Branch, patient: bool = False, starting: bool = False) -> None:
@@ -79,7 +79,9 @@ class Run(notifier.Notifier):
                 try:
                     sent = self._begin(branch, stage, patient and (waits or branch.is_first))
                 except BaseException as error:
-                    is_own = isinstance(error, Exception | SystemExit) or this_party().insider
+                    is_own = (
+                        isinstance(error, Exception | SystemExit) or this_thread().is_library_thread
+                    )
                     if starting and (branch.is_first or not is_own):
                         raise  # At the calling line.
                     branch.error = as_call_failure(error)

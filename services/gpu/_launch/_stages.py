@@ -20,7 +20,7 @@ from ....actors.lowlevel import derive
 from .._context._work import Work, freed
 
 if TYPE_CHECKING:
-    from .._context._context import Link
+    from .._context._context import DeviceContext
     from .._memory._buffer import Buffer
 
 WHAT = "an operation"
@@ -73,7 +73,7 @@ class Command:
         written: Those of them that it writes, which happens only as it ends.
     """
 
-    link: Link
+    context: DeviceContext
     parts: Sequence[Part]
     replayed: bool = False
     timed: bool = False
@@ -82,11 +82,11 @@ class Command:
 
     def send(self, values: Values, patient: bool) -> Call[Any]:
         """The Call has the value that is left on top of the stack."""
-        work = Work(self.link)
+        work = Work(self.context)
         work.replayed, work.timed = self.replayed, self.timed
         for part in self.parts:
             part(work, values)
-        call = self.link.send(work, patient=patient)
+        call = self.context.send(work, patient=patient)
         call._value = values[-1] if values else None
         if not self.timed:
             return call
@@ -146,7 +146,7 @@ class _Row:
     """A command that is still growing."""
 
     def __init__(self, first: Command) -> None:
-        self._link = first.link
+        self._context = first.context
         self._parts: list[Part] = []
         self._replayed = True
         self._used: list[NDArray[Any]] = []
@@ -158,7 +158,7 @@ class _Row:
         if callable(stage):
             self._parts.append(stage)
             return True
-        if not isinstance(stage, Command) or stage.link is not self._link or stage.timed:
+        if not isinstance(stage, Command) or stage.context is not self._context or stage.timed:
             return False
         if any(map(self._is_being_written, stage.used)):
             return False
@@ -177,7 +177,7 @@ class _Row:
 
     def command(self) -> Command:
         return Command(
-            self._link, self._parts, self._replayed, used=self._used, written=self._written
+            self._context, self._parts, self._replayed, used=self._used, written=self._written
         )
 
 
@@ -192,7 +192,7 @@ def recorded(command: Command) -> Command:
         if len(parts) > 1 and parts[-1] is drop and isinstance(parts[-2], Fixed):
             parts.pop()
         else:
-            rows.append(Work(command.link))
+            rows.append(Work(command.context))
             parts.append(Fixed(rows[-1].steps, rows[-1].buffers, recorded=True))
         part(rows[-1], [])
     for row in rows:

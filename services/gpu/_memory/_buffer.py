@@ -16,14 +16,14 @@ from gpuactors._native import View
 from ....actors import Call, DeviceId, LaunchError, OutOfMemoryError
 from ....actors.lowlevel import wait
 from .._context._overdraft import current_overdraft
-from .._context._refusals import Code, about, releasing, shown
+from .._context._refusals import ErrorCode, about, releasing, shown
 from .._context._work import ALLOCATE, MODULE, OVERWRITE, OWNED, READ, TOUCH, Work
 from . import _copies, _export
 from ._dtypes import DType, as_dtype, name_of, number_of
 
 if TYPE_CHECKING:
-    from .._context._context import Link
-    from ._foreign import Origin
+    from .._context._context import DeviceContext
+    from ._foreign import ForeignSource
 
 _LARGEST = 2**62
 
@@ -35,11 +35,11 @@ class Buffer(View):
     once it and its views are dropped or freed, and the device is done with it.
     """
 
-    __slots__ = ("__weakref__", "_dtype", "_link", "_loan", "_origin", "_shape")
-    _link: Link
+    __slots__ = ("__weakref__", "_context", "_dtype", "_loan", "_origin", "_shape")
+    _context: DeviceContext
     _shape: tuple[int, ...]
     _dtype: DType
-    _origin: Origin | None
+    _origin: ForeignSource | None
     _loan: object
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Buffer(View):
 
     @property
     def device_id(self) -> DeviceId:
-        return self._link.device_id
+        return self._context.device_id
 
     @property
     @releasing
@@ -71,9 +71,9 @@ class Buffer(View):
         """Its device address, for a `RawPointer` or a struct. Waits if it is not allocated yet."""
         self._check_own("address")
         if not self._base:
-            work = Work(self._link)
+            work = Work(self._context)
             work.add(TOUCH, (self, READ))
-            self._link.send(work).result()
+            self._context.send(work).result()
         return self._base + self._offset
 
     # Work.
@@ -89,11 +89,11 @@ class Buffer(View):
             out = np.empty(self._shape, self._dtype)
         else:
             _copies.check_out(self, out)
-        call: Call[NDArray[Any]] | None = self._link.client.download(self, out)
+        call: Call[NDArray[Any]] | None = self._context.client.download(self, out)
         if call is None:
-            work = Work(self._link)
+            work = Work(self._context)
             _copies.add_download(work, self, out)
-            call = self._link.send(work)
+            call = self._context.send(work)
         call._value = out
         return call
 
@@ -104,15 +104,15 @@ class Buffer(View):
         With `borrow` it returns at once, and the array must not change until the call ends.
         """
         self._check_own("write")
-        return self._send_upload(Work(self._link), _copies.source_for(self, array), borrow)
+        return self._send_upload(Work(self._context), _copies.source_for(self, array), borrow)
 
     @releasing
     def fill(self, value: object) -> Call[None]:
         """Set every element."""
         self._check_own("fill")
-        work = Work(self._link)
+        work = Work(self._context)
         _copies.add_fill(work, self, _copies.pattern_of(self._dtype, value))
-        return self._link.send(work)
+        return self._context.send(work)
 
     @releasing
     def copy_to(self, target: Buffer) -> Call[None]:
@@ -121,13 +121,13 @@ class Buffer(View):
         To another device, it first waits for this one's earlier writes to the source.
         """
         self._check_copy(target)
-        if target._link is not self._link:
+        if target._context is not self._context:
             from ._peers import CopyBetween
 
             return CopyBetween(self, target).deliver()
-        work = Work(self._link)
+        work = Work(self._context)
         _copies.add_copy(work, self, target)
-        return self._link.send(work)
+        return self._context.send(work)
 
     def free(self) -> None:
         """Give up the memory of this buffer and all its views, without waiting.
@@ -222,7 +222,7 @@ class Buffer(View):
     @classmethod
     def _of(
         cls,
-        link: Link,
+        context: DeviceContext,
         shape: tuple[int, ...],
         dtype: DType,
         kind: int = OWNED,
@@ -230,33 +230,38 @@ class Buffer(View):
         keep: object = None,
     ) -> Buffer:
         if (nbytes := math.prod(shape) * dtype.itemsize) > _LARGEST:
-            raise OutOfMemoryError(f"{link.device_id} has no room for {nbytes} bytes")
+            raise OutOfMemoryError(f"{context.device_id} has no room for {nbytes} bytes")
         buffer = cls.__new__(cls)
-        View.__init__(buffer, link.client, kind, address, nbytes, number_of(dtype), keep)
-        buffer._link, buffer._shape, buffer._dtype, buffer._origin = link, shape, dtype, None
+        View.__init__(buffer, context.client, kind, address, nbytes, number_of(dtype), keep)
+        buffer._context, buffer._shape, buffer._dtype, buffer._origin = context, shape, dtype, None
         return buffer
 
     def _like(self) -> Buffer:
-        return allocate(self._link, self._shape, self._dtype)
+        return allocate(self._context, self._shape, self._dtype)
 
     def _part(self, start: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
         part = Buffer.__new__(Buffer)
         View.__init__(part, self, start, math.prod(shape) * dtype.itemsize, number_of(dtype))
-        part._link, part._shape, part._dtype, part._origin = self._link, shape, dtype, self._origin
+        part._context, part._shape, part._dtype, part._origin = (
+            self._context,
+            shape,
+            dtype,
+            self._origin,
+        )
         return part
 
     def _send_upload(self, work: Work, source: NDArray[Any], borrow: bool) -> Call[None]:
         _copies.add_upload(work, self, source)
         if borrow or not work.borrows:
-            return self._link.send(work)
+            return self._context.send(work)
         overdraft = current_overdraft()
-        if overdraft and self._link.is_busy() and overdraft.has_room_for_a_copy():
+        if overdraft and self._context.is_busy() and overdraft.has_room_for_a_copy():
             # Waiting for the work ahead of it would stop an event loop.
             del work.steps[-1], work.keep[-1]
             _copies.add_upload(work, self, source.copy())
-            overdraft.add_copy(call := self._link.send(work), source.nbytes)
+            overdraft.add_copy(call := self._context.send(work), source.nbytes)
         else:
-            wait(call := self._link.send(work), None)
+            wait(call := self._context.send(work), None)
         return call
 
     def _aliases(self, other: Buffer) -> bool:
@@ -267,26 +272,26 @@ class Buffer(View):
         mine, theirs = self._base + self._offset, other._base + other._offset
         return mine < theirs + other._nbytes and theirs < mine + self._nbytes
 
-    def _check_usable(self, link: Link) -> None:
-        if self._link is not link:
-            same = self.device_id == link.device_id
-            raise Code.OTHER_DEVICE(
-                f"is a buffer from before {link.device_id} was closed. Make a new one."
+    def _check_usable(self, context: DeviceContext) -> None:
+        if self._context is not context:
+            same = self.device_id == context.device_id
+            raise ErrorCode.OTHER_DEVICE(
+                f"is a buffer from before {context.device_id} was closed. Make a new one."
                 if same
-                else f"is a buffer on {self.device_id}, not {link.device_id}. Use copy_to."
+                else f"is a buffer on {self.device_id}, not {context.device_id}. Use copy_to."
             )
         if self._freed:
-            raise Code.FREED(f"is {self!r}. Free a buffer only after its last use.")
+            raise ErrorCode.FREED(f"is {self!r}. Free a buffer only after its last use.")
 
     def _check_own(self, verb: str) -> None:
         try:
-            self._check_usable(self._link)
+            self._check_usable(self._context)
         except LaunchError as error:
             raise about(f"{verb}: this", error) from None
 
     def _check_copy(self, target: Buffer) -> None:
         if not isinstance(target, Buffer):
-            raise Code.NOT_A_BUFFER(
+            raise ErrorCode.NOT_A_BUFFER(
                 f"copy: the target is {shown(target)}, not a Buffer. For an array, use download."
             )
         self._check_own("copy")
@@ -303,14 +308,16 @@ def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
-def allocate(link: Link, shape: tuple[int, ...], dtype: DType, zeroed: bool = False) -> Buffer:
-    buffer = Buffer._of(link, shape, dtype)
-    link.client.allocate(buffer, zeroed)
+def allocate(
+    context: DeviceContext, shape: tuple[int, ...], dtype: DType, zeroed: bool = False
+) -> Buffer:
+    buffer = Buffer._of(context, shape, dtype)
+    context.client.allocate(buffer, zeroed)
     return buffer
 
 
-def upload(link: Link, source: NDArray[Any], borrow: bool) -> Buffer:
-    buffer, work = Buffer._of(link, source.shape, source.dtype), Work(link)
+def upload(context: DeviceContext, source: NDArray[Any], borrow: bool) -> Buffer:
+    buffer, work = Buffer._of(context, source.shape, source.dtype), Work(context)
     work.add(ALLOCATE, (buffer, OVERWRITE))
     buffer._send_upload(work, source, borrow)
     return buffer

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ....actors import LaunchError
-from .._context._refusals import Code
+from .._context._refusals import ErrorCode
 from ._dtypes import OLD_BFLOAT16, DType, as_dtype, kind_of, name_of
 
 _NUMBER_KINDS = "biufc"  # Each holds those before it, less range and precision.
@@ -55,7 +55,7 @@ def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> 
     source = _exact(values, dtype)
     have, want = _kind(source), kind_of(dtype)
     if have in _NUMBER_KINDS and want in "SUV" and source.size:
-        raise Code.DTYPE(
+        raise ErrorCode.DTYPE(
             f"{subject} is a number, and {name_of(dtype)} holds text or raw bytes. "
             "Use a dtype of numbers, then view the buffer as this one."
         )
@@ -131,13 +131,15 @@ def _records(values: Any, dtype: DType, subject: str, truncates: bool) -> NDArra
         is_record = isinstance(first, tuple) or getattr(getattr(first, "dtype", 0), "names", None)
         if not is_record and np.size(first) and (len(names) > 1 or dtype[0].shape):
             # NumPy would put each number in every member of a record of its own.
-            raise Code.DTYPE(
+            raise ErrorCode.DTYPE(
                 f"{subject} is not a tuple, and each {name_of(dtype)} needs one of its "
                 f"{len(names)} members. Pass tuples, or upload numbers and view them as records."
             )
         values = np.array(values, of_objects(dtype))
     if len(values.dtype.names) != len(names):
-        raise Code.DTYPE(f"{subject} is {values.dtype}, not {dtype}. Give it the same members.")
+        raise ErrorCode.DTYPE(
+            f"{subject} is {values.dtype}, not {dtype}. Give it the same members."
+        )
     result = np.zeros(values.shape, dtype)
     for name, theirs in zip(names, values.dtype.names, strict=True):
         member = f"{subject}, in member {name},"
@@ -161,5 +163,5 @@ def _out_of_range(value: object, dtype: DType, subject: str, why: str) -> Except
     return _RangeError(
         f"{subject} is {value}, but {name_of(dtype)} {why}. Pass a value that fits, or use a "
         "wider dtype.",
-        Code.RANGE.value,
+        ErrorCode.RANGE.value,
     )

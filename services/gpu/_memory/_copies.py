@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ....actors import LaunchError
-from .._context._refusals import Code, about, shown
+from .._context._refusals import ErrorCode, about, shown
 from .._context._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 from ._conversion import convert, from_list, host_array, of_objects
 from ._dtypes import DType, name_of, number_type
@@ -31,13 +31,13 @@ def source_for(buffer: Buffer, array: ArrayLike) -> NDArray[Any]:
 
 def check_match(verb: str, what: str, other: NDArray[Any] | Buffer, buffer: Buffer) -> None:
     if other.dtype != buffer.dtype:
-        raise Code.DTYPE(
+        raise ErrorCode.DTYPE(
             f"{verb}: {what} is {name_of(other.dtype)}, but the buffer is {name_of(buffer.dtype)}. "
             "Convert one, or view it as the other."
         )
     is_flat = min(len(other.shape), len(buffer.shape)) <= 1
     if other.shape != buffer.shape and not (is_flat and other.size == buffer.size):
-        raise Code.SHAPE(
+        raise ErrorCode.SHAPE(
             f"{verb}: {what} has shape {other.shape}, but the buffer has {buffer.shape}. "
             "Slice or reshape one to match."
         )
@@ -48,9 +48,9 @@ def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
         raise TypeError(f"download: out is {shown(out)}. Pass a NumPy array, or leave it out.")
     check_match("download", "out", out, buffer)
     if not out.flags.c_contiguous:
-        raise Code.STRIDED("download: out is strided. Pass a C-contiguous array.")
+        raise ErrorCode.STRIDED("download: out is strided. Pass a C-contiguous array.")
     if not out.flags.writeable:
-        raise Code.READ_ONLY("download: out is read-only. Pass a writable array.")
+        raise ErrorCode.READ_ONLY("download: out is read-only. Pass a writable array.")
 
 
 def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") -> bytes:
@@ -70,7 +70,7 @@ def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") ->
         except LaunchError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
-            raise Code.VALUE(f"{subject} is {shown(value)}. Pass one {dtype}.") from error
+            raise ErrorCode.VALUE(f"{subject} is {shown(value)}. Pass one {dtype}.") from error
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
 
 

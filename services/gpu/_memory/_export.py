@@ -39,7 +39,7 @@ def _end_after_jax(loan: Loan, ordinal: int | None) -> None:
 
 
 def dlpack_device(buffer: Buffer) -> tuple[int, int]:
-    ordinal = buffer._link.ordinal
+    ordinal = buffer._context.ordinal
     return (CPU, 0) if ordinal is None else (CUDA, ordinal)
 
 
@@ -62,7 +62,7 @@ def to_dlpack(
 
 
 def to_interface(buffer: Buffer) -> dict[str, Any]:
-    if buffer._link.ordinal is None:
+    if buffer._context.ordinal is None:
         raise AttributeError("a host buffer has no __cuda_array_interface__. Use DLPack.")
     # This protocol has no release: its consumer keeps the Buffer, so the Buffer keeps the loan.
     buffer._loan = _lend(buffer, [LEGACY_STREAM])
@@ -81,17 +81,19 @@ def _lend(buffer: Buffer, asked: list[int]) -> object:
     """Return once the consumer's streams wait for all earlier work on the buffer."""
     if buffer._kind == MODULE:
         raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
-    link = buffer._link
+    context = buffer._context
     # The consumer's own handle may be gone by the time it lets go; these are known to last.
-    lasting = {} if link.ordinal is None else _frameworks.current_streams(link.ordinal)
-    streams = [] if link.ordinal is None else list({*asked, *lasting})
-    beside_jax = link.ordinal is not None and "jax" in sys.modules
+    lasting = {} if context.ordinal is None else _frameworks.current_streams(context.ordinal)
+    streams = [] if context.ordinal is None else list({*asked, *lasting})
+    beside_jax = context.ordinal is not None and "jax" in sys.modules
     if beside_jax:
         lasting.setdefault(LEGACY_STREAM, None)
     try:
         loan = Loan(buffer, list(lasting), lasting)
     except KeyError:
         raise freed() from None
-    step = make_step(link, TOUCH, [(buffer, -1, UPDATE)])
-    link.hand_over([step], streams, keep=lasting, until_done=not asked or link.ordinal is None)
-    return _LoanBesideJax(loan, link.ordinal) if beside_jax else loan
+    step = make_step(context, TOUCH, [(buffer, -1, UPDATE)])
+    context.hand_over(
+        [step], streams, keep=lasting, until_done=not asked or context.ordinal is None
+    )
+    return _LoanBesideJax(loan, context.ordinal) if beside_jax else loan

@@ -13,14 +13,14 @@ import numpy as np
 from gpuactors._native import dlpack_accept
 
 from .._context._frameworks import LEGACY_STREAM, portable, torch_device
-from .._context._refusals import Code, shown
+from .._context._refusals import ErrorCode, shown
 from .._context._work import FOREIGN
 from ._buffer import Buffer
 from ._dtypes import DType, as_dtype
 from ._export import CPU, CUDA, KINDS, PINNED
 
 if TYPE_CHECKING:
-    from .._context._context import Link
+    from .._context._context import DeviceContext
 
 _CUDA_MANAGED = 13
 _NO_STREAM = -1
@@ -28,7 +28,7 @@ _WITH_CURRENT_STREAMS = ("torch", "cupy")
 
 
 @attrs.frozen
-class Origin:
+class ForeignSource:
     """Whose array a borrowed buffer is. `stream` serves if its library has no current one."""
 
     library: str
@@ -41,23 +41,23 @@ class Origin:
         return self.read_only or self.library in _WITH_CURRENT_STREAMS
 
 
-def borrow(link: Link, array: Any) -> Buffer:
+def borrow(context: DeviceContext, array: Any) -> Buffer:
     """A buffer over the array's memory, which keeps the array alive while work uses it."""
     if isinstance(array, np.ndarray | np.generic):
-        raise Code.NOT_A_BUFFER(
+        raise ErrorCode.NOT_A_BUFFER(
             f"is a NumPy array of {array.dtype} in host memory. Pass gpu.upload(array)."
         )
     if isinstance(array, numbers.Integral):
-        raise Code.NOT_A_BUFFER(
+        raise ErrorCode.NOT_A_BUFFER(
             f"is the integer {array}, not a Buffer. For an address pass RawPointer({array}), "
             "and for null None."
         )
     library = _library_of(array)
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
-        return _by_dlpack(link, array, library)
+        return _by_dlpack(context, array, library)
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        return _by_interface(link, array, interface, library)
-    raise Code.NOT_A_BUFFER(
+        return _by_interface(context, array, interface, library)
+    raise ErrorCode.NOT_A_BUFFER(
         f"is {shown(array)}, not a Buffer or a device array. Pass gpu.upload(array)."
     )
 
@@ -69,21 +69,21 @@ def _library_of(array: object) -> str:
     return next((name for name in _WITH_CURRENT_STREAMS if name in packages), packages[0])
 
 
-def _by_dlpack(link: Link, array: Any, library: str) -> Buffer:
+def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Buffer:
     try:
         kind, index = map(int, array.__dlpack_device__())
         kind = CPU if kind == PINNED else kind
-        _check_place(link, library, index if kind in (CUDA, _CUDA_MANAGED) else None, kind)
+        _check_place(context, library, index if kind in (CUDA, _CUDA_MANAGED) else None, kind)
         if library == "torch":
             if array.is_neg():
                 raise BufferError("its sign is not applied yet; call resolve_neg()")
             array = array.detach()
         # A library whose current stream we read needs to order nothing itself.
         stream = _NO_STREAM if library in _WITH_CURRENT_STREAMS else LEGACY_STREAM
-        options = {} if link.ordinal is None else {"stream": stream}
-        if library == "jax" and link.ordinal is None:
+        options = {} if context.ordinal is None else {"stream": stream}
+        if library == "jax" and context.ordinal is None:
             array.block_until_ready()
-        switches = library == "torch" and link.ordinal is not None
+        switches = library == "torch" and context.ordinal is not None
         with torch_device(index) if switches else contextlib.nullcontext():
             try:
                 capsule = array.__dlpack__(max_version=(1, 0), copy=False, **options)
@@ -91,35 +91,39 @@ def _by_dlpack(link: Link, array: Any, library: str) -> Buffer:
                 capsule = array.__dlpack__(**options)
         owner, address, count, code, bits, contiguous, read_only = dlpack_accept(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
-        raise Code.NOT_A_BUFFER(
+        raise ErrorCode.NOT_A_BUFFER(
             f"is a {library} array that cannot be shared: {error}. Pass a plain, dense one."
         ) from error
     _check_contiguous(contiguous, library)
-    origin = Origin(library, read_only or library == "jax")
-    return _wrap(link, origin, address, count, _dtype_of(code, bits), (owner, array))
+    origin = ForeignSource(library, read_only or library == "jax")
+    return _wrap(context, origin, address, count, _dtype_of(code, bits), (owner, array))
 
 
-def _by_interface(link: Link, array: object, interface: dict[str, Any], library: str) -> Buffer:
+def _by_interface(
+    context: DeviceContext, array: object, interface: dict[str, Any], library: str
+) -> Buffer:
     address, read_only = interface["data"]
     shape, dtype = interface["shape"], np.dtype(interface["typestr"])
     if dtype.kind == "V" and "descr" in interface:
         dtype = np.dtype(interface["descr"])
-    if link.ordinal is None:
-        raise Code.OTHER_DEVICE(f"is a {library} array on a GPU, not on {link.device_id}. Move it.")
+    if context.ordinal is None:
+        raise ErrorCode.OTHER_DEVICE(
+            f"is a {library} array on a GPU, not on {context.device_id}. Move it."
+        )
     if address:
         from ...cuda._driver import ordinal_of
 
-        _check_place(link, library, ordinal_of(address), CPU)
+        _check_place(context, library, ordinal_of(address), CPU)
     dense = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     steps = zip(shape, interface.get("strides") or dense, dense, strict=True)
     contiguous = 0 in shape or all(size == 1 or step == own for size, step, own in steps)
     _check_contiguous(contiguous and interface.get("mask") is None, library)
-    origin = Origin(library, bool(read_only), portable(interface.get("stream")))
-    return _wrap(link, origin, address, math.prod(shape), dtype, array)
+    origin = ForeignSource(library, bool(read_only), portable(interface.get("stream")))
+    return _wrap(context, origin, address, math.prod(shape), dtype, array)
 
 
-def _check_place(link: Link, library: str, ordinal: int | None, kind: int) -> None:
-    if ordinal != link.ordinal or (ordinal is None and kind != CPU):
+def _check_place(context: DeviceContext, library: str, ordinal: int | None, kind: int) -> None:
+    if ordinal != context.ordinal or (ordinal is None and kind != CPU):
         place = (
             f"cuda:{ordinal}"
             if ordinal is not None
@@ -127,15 +131,15 @@ def _check_place(link: Link, library: str, ordinal: int | None, kind: int) -> No
             if kind == CPU
             else "another device"
         )
-        raise Code.OTHER_DEVICE(
-            f"is a {library} array on {place}, but the kernel is on {link.device_id}. "
+        raise ErrorCode.OTHER_DEVICE(
+            f"is a {library} array on {place}, but the kernel is on {context.device_id}. "
             "Move it there first."
         )
 
 
 def _check_contiguous(contiguous: bool, library: str) -> None:
     if not contiguous:
-        raise Code.STRIDED(
+        raise ErrorCode.STRIDED(
             f"is a strided {library} array, and a kernel sees only an address. "
             "Pass a C-contiguous copy."
         )
@@ -152,8 +156,13 @@ def _dtype_of(code: int, bits: int) -> DType:
 
 
 def _wrap(
-    link: Link, origin: Origin, address: int, count: int, dtype: DType, keep: object
+    context: DeviceContext,
+    origin: ForeignSource,
+    address: int,
+    count: int,
+    dtype: DType,
+    keep: object,
 ) -> Buffer:
-    buffer = Buffer._of(link, (count,), dtype, FOREIGN, address, keep)
+    buffer = Buffer._of(context, (count,), dtype, FOREIGN, address, keep)
     buffer._origin = origin
     return buffer

@@ -22,18 +22,18 @@ class CopyBetween:
 
     def __init__(self, source: Buffer, target: Buffer, patient: bool = True) -> None:
         source._check_copy(target)
-        target._link.check_open()
-        self._target, self._snapshot, work = target, None, Work(source._link)
+        target._context.check_open()
+        self._target, self._snapshot, work = target, None, Work(source._context)
         if _are_peers(source, target):
-            self._snapshot = Buffer._of(work.link, source.shape, source.dtype)
+            self._snapshot = Buffer._of(work.context, source.shape, source.dtype)
             work.add(ALLOCATE, (self._snapshot, OVERWRITE))
             _copies.add_copy(work, source, self._snapshot)
         else:
             self._array = _copies.add_download(work, source, None)
-        self.taken: Call[None] = work.link.send(work, patient=patient)
+        self.taken: Call[None] = work.context.send(work, patient=patient)
 
     def deliver(self, patient: bool = True) -> Call[None]:
-        target, snapshot, work = self._target, self._snapshot, Work(self._target._link)
+        target, snapshot, work = self._target, self._snapshot, Work(self._target._context)
         if self.taken.exception() is not None:
             # As on one device: what should have been written fails its readers with the same cause.
             work.add(TOUCH, (target, OVERWRITE), failure=self.taken._failure)
@@ -42,14 +42,14 @@ class CopyBetween:
         else:
             loan = Loan(snapshot, [], snapshot)  # On loan, it outlasts a shutdown of its device.
             remote = Buffer._of(
-                work.link, target.shape, target.dtype, FOREIGN, snapshot._base, loan
+                work.context, target.shape, target.dtype, FOREIGN, snapshot._base, loan
             )
             _copies.add_copy(work, remote, target)
-        return work.link.send(work, patient=patient)
+        return work.context.send(work, patient=patient)
 
 
 def _are_peers(source: Buffer, target: Buffer) -> bool:
-    giver, taker = source._link, target._link
+    giver, taker = source._context, target._context
     if os.environ.get("GPUACTORS_PEER_COPIES", "").strip().lower() in ("0", "no", "off", "false"):
         return False
     if giver.ordinal is None or taker.ordinal is None:

@@ -10,7 +10,7 @@ import struct
 import numpy as np
 
 from ...compiler._signature import CType
-from .._context._refusals import Code, shown
+from .._context._refusals import ErrorCode, shown
 
 _FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 NUMBERS = ("bool", "int", "uint", "float", "bfloat")
@@ -32,17 +32,19 @@ def pack_number(ctype: CType, value: object) -> bytes:
 
     if ctype.category in ("float", "bfloat"):
         if not isinstance(value, numbers.Real):
-            raise Code.VALUE(f"is {shown(given)}, but is declared {ctype.name}. Pass a number.")
+            raise ErrorCode.VALUE(
+                f"is {shown(given)}, but is declared {ctype.name}. Pass a number."
+            )
         return _pack_real(ctype, value)
     if not isinstance(value, numbers.Integral):
         fix = "Convert it with int()" if isinstance(value, numbers.Real) else "Pass an integer"
         fix = "Pass True or False" if ctype.category == "bool" else fix
-        raise Code.VALUE(f"is {shown(given)}, but is declared {ctype.name}. {fix}.")
+        raise ErrorCode.VALUE(f"is {shown(given)}, but is declared {ctype.name}. {fix}.")
     signed = ctype.category == "int"
     bits = 1 if ctype.category == "bool" else 8 * ctype.size - signed
     least, most = -(2**bits) if signed else 0, 2**bits - 1
     if not least <= int(value) <= most:
-        raise Code.RANGE(
+        raise ErrorCode.RANGE(
             f"is {value}, but {ctype.name} holds {least} to {most}. "
             "Pass a value in that range, or declare a wider type."
         )
@@ -55,7 +57,7 @@ def _pack_real(ctype: CType, value: numbers.Real) -> bytes:
             return _pack_bfloat(float(value))
         return struct.pack(_FORMATS[ctype.size], float(value))
     except OverflowError:
-        raise Code.RANGE(
+        raise ErrorCode.RANGE(
             f"is {shown(value)}, which {ctype.name} would turn into infinity. "
             "Pass a smaller value, or declare a wider type."
         ) from None

@@ -26,7 +26,7 @@ struct Pinned {
 };
 
 Command& command_of(nb::handle call) {
-  Message& message = ticket_of(call);
+  Message& message = state_of(call);
   if (!message.native) throw nb::type_error("not a device command");
   return static_cast<Command&>(message);
 }
@@ -57,7 +57,7 @@ void persist(Engine& engine, Attempt attempt) {
   for (;;) {
     {
       WithoutGil released;
-      std::size_t seen = engine.flight().commands();
+      std::size_t seen = engine.completions().commands();
       if (attempt()) return;
       engine.await_progress(50 * kMilli, seen);
     }
@@ -84,22 +84,23 @@ void bind_view(nb::module_& m) {
              int type, nb::object keep) {
             PyObject* kept = keep.is_none() ? nullptr : keep.release().ptr();
             auto* block = new Block(client.engine->heap, Block::Kind(kind), bytes, kept);
-            new (self) View{std::make_shared<Lease>(block, client.mailbox), address, bytes, type};
+            new (self)
+                View{std::make_shared<BlockOwner>(block, client.mailbox), address, bytes, type};
           },
           "client"_a, "kind"_a, "address"_a, "nbytes"_a, "type"_a, "keep"_a.none())
       .def("__init__",
            [](View* self, View& whole, std::uint64_t start, std::size_t bytes, int type) {
-             new (self) View{whole.lease, whole.offset + start, bytes, type};
+             new (self) View{whole.owner, whole.offset + start, bytes, type};
            })
       .def_ro("_offset", &View::offset)
       .def_ro("_nbytes", &View::bytes)
-      .def_prop_ro("_base", [](View& self) { return self.lease->block->address.load(); })
-      .def_prop_ro("_freed", [](View& self) { return self.lease->block->freed.load(); })
-      .def_prop_ro("_exported", [](View& self) { return self.lease->block->exported.load(); })
+      .def_prop_ro("_base", [](View& self) { return self.owner->block->address.load(); })
+      .def_prop_ro("_freed", [](View& self) { return self.owner->block->freed.load(); })
+      .def_prop_ro("_exported", [](View& self) { return self.owner->block->exported.load(); })
       .def("_overlaps", &View::overlaps)
-      .def_prop_ro("_kind", [](View& self) { return int(self.lease->block->kind); })
-      .def("_spare", [](View& self) { self.lease->block->spared.store(true); })
-      .def("_free", [](View& self) { self.lease->end(); });
+      .def_prop_ro("_kind", [](View& self) { return int(self.owner->block->kind); })
+      .def("_spare", [](View& self) { self.owner->block->spared.store(true); })
+      .def("_free", [](View& self) { self.owner->end(); });
 }
 
 void bind_step(nb::module_& m) {
@@ -109,7 +110,7 @@ void bind_step(nb::module_& m) {
           "__init__",
           [](StepHandle* self, Client& client, int kind, Uses uses, std::size_t count,
              nb::bytes params, nb::handle host, nb::handle kernel,
-             std::array<std::uint32_t, 11> geometry, bool untracked, FailureHandle* failure) {
+             std::array<std::uint32_t, 11> geometry, bool untracked, ErrorHandle* failure) {
             auto step = std::make_shared<Step>();
             step->kind = Step::Kind(kind);
             step->count = count;
@@ -122,7 +123,7 @@ void bind_step(nb::module_& m) {
             std::memcpy(step->params.begin(), params.data(), params.size());
             step->uses.reset(uses.size());
             for (Use* use = step->uses.begin(); auto [view, parameter, access] : uses) {
-              *use = {view->lease->block->try_hold(), view->offset, parameter, Use::Access(access)};
+              *use = {view->owner->block->try_hold(), view->offset, parameter, Use::Access(access)};
               if (!use++->block) throw nb::key_error("freed");
             }
             if (auto arena = step->kind == Step::kUpload ? client.engine->arena() : nullptr) {
@@ -156,7 +157,7 @@ nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued
   extras.steps.reserve(steps.size());
   for (nb::handle step : steps) extras.steps.push_back(nb::cast<StepHandle&>(step).step);
   extras.foreign = streams_of(foreign);
-  if (!issued.is_none()) extras.issued = Ref<Ticket>(&ticket_of(issued));
+  if (!issued.is_none()) extras.issued = Ref<CallState>(&state_of(issued));
   extras.replayed = replayed;
   extras.timed = timed;
   if (!keep.is_none()) command->keep(keep.release().ptr());
@@ -168,7 +169,7 @@ bool cover(Step& step, Step::Kind kind, const View& view, Use::Access access) {
   step.kind = kind;
   step.count = view.bytes;
   step.uses.reset(1);
-  step.uses[0] = {view.lease->block->try_hold(), view.offset, -1, access};
+  step.uses[0] = {view.owner->block->try_hold(), view.offset, -1, access};
   return bool(step.uses[0].block);
 }
 
@@ -189,7 +190,7 @@ void allocate(Client& self, const View& view, bool zeroed) {
 }
 
 nb::object download(Client& self, const View& view, nb::handle array) {
-  if (view.lease->block->is_shared()) return nb::none();
+  if (view.owner->block->is_shared()) return nb::none();
   auto command = Ref<Command>::adopt(new Command);
   if (!cover(command->only, Step::kDownload, view, Use::kRead)) return nb::none();
   command->only.host = data_of(array);
@@ -200,14 +201,14 @@ nb::object download(Client& self, const View& view, nb::handle array) {
 
 void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
                  int policy, int streams, bool chains, std::vector<int> caches, Mailbox& mailbox,
-                 nb::object port, bool queues, nb::object runner, nb::object call_type,
+                 nb::object state, bool queues, nb::object runner, nb::object call_type,
                  nb::object buffer_type, nb::object send_slowly, int ordinal) {
   auto* backend =
       static_cast<std::shared_ptr<Backend>*>(PyCapsule_GetPointer(table.ptr(), kBackendCapsule));
   if (!backend) throw nb::python_error();
   Engine::Options options{std::move(device), memory, Engine::Policy(policy),
                           streams,           chains, std::move(caches)};
-  auto engine = make_fork_safe<Engine>(*backend, Ref(&mailbox.alarm()), std::move(options));
+  auto engine = make_fork_safe<Engine>(*backend, Ref(&mailbox.fault_call()), std::move(options));
   Status status = [&] {
     WithoutGil released;
     return engine->start();
@@ -216,10 +217,10 @@ void make_client(Client* self, nb::capsule table, std::string device, std::size_
   mailbox.attach(engine);
   new (self) Client{engine,
                     mailbox.shared_from_this(),
-                    nb::cast<Port*>(port),
+                    nb::cast<ServiceState*>(state),
                     queues,
-                    !engine->flight().is_told(),
-                    port,
+                    !engine->completions().is_told(),
+                    state,
                     runner,
                     call_type,
                     buffer_type,
@@ -261,9 +262,10 @@ void bind_client(nb::module_& m) {
              persist(*self.engine, [&] { return self.engine->try_issue(command); });
              return true;
            })
-      .def(
-          "quiesce",
-          [](Client& self) { persist(*self.engine, [&] { return self.engine->flight().idle(); }); })
+      .def("quiesce",
+           [](Client& self) {
+             persist(*self.engine, [&] { return self.engine->completions().idle(); });
+           })
       .def("close",
            [](Client& self) {
              WithoutGil released;
@@ -271,7 +273,7 @@ void bind_client(nb::module_& m) {
              self.engine->close();
            })
       .def("abandon",
-           [](Client& self, FailureHandle& f) {
+           [](Client& self, ErrorHandle& f) {
              // The device may still be running, so nothing of it may ever be destroyed.
              new std::shared_ptr<Engine>(self.engine);
              self.engine->abandon(f.failure);
@@ -279,26 +281,26 @@ void bind_client(nb::module_& m) {
       .def("idle_mark",
            [](Client& self) {
              std::int64_t issued = self.engine->issued();
-             return self.engine->flight().idle() ? issued : -1;
+             return self.engine->completions().idle() ? issued : -1;
            })
       .def("has_ended",
            [](Client& self, bool own) {
-             Flight& flight = self.engine->flight();
+             CompletionTracker& completions = self.engine->completions();
              std::uint64_t me = thread_serial();
-             if (!(own ? flight.is_clear_of(me) : flight.idle())) return false;
+             if (!(own ? completions.is_clear_of(me) : completions.idle())) return false;
              return !std::ranges::count(self.engine->unobserved(), me, &Engine::Unobserved::sender);
            })
       .def("failures",
            [](Client& self) {
-             std::vector<std::tuple<std::uint64_t, Nanos, FailureHandle>> found;
+             std::vector<std::tuple<std::uint64_t, Nanos, ErrorHandle>> found;
              for (auto& u : self.engine->unobserved())
-               found.emplace_back(u.sender, u.when, FailureHandle{u.failure});
+               found.emplace_back(u.sender, u.when, ErrorHandle{u.failure});
              return std::pair(found, self.engine->forgotten_failures());
            })
       .def("counts",
            [](Client& self) {
              Engine& e = *self.engine;
-             return std::tuple(e.launches(), e.chained_launches(), e.flight().commands(),
+             return std::tuple(e.launches(), e.chained_launches(), e.completions().commands(),
                                e.heap->live_bytes());
            })
       .def("service_stream",
@@ -343,7 +345,7 @@ void bind_client(nb::module_& m) {
       .def("trace", [](Client& self, std::size_t limit) { self.engine->trace(limit); })
       .def("take_trace",
            [](Client& self) {
-             auto [records, dropped] = self.engine->flight().take_trace();
+             auto [records, dropped] = self.engine->completions().take_trace();
              nb::list rows;
              for (Traced& r : records) {
                rows.append(

@@ -2,19 +2,19 @@
 
 namespace ga {
 
-Lease::~Lease() {
+BlockOwner::~BlockOwner() {
   end();
   if (!block->heap->origin.inherited()) block->forget();
 }
 
-void Lease::end() {
-  Ref<Block> hold = block->end_lease();
+void BlockOwner::end() {
+  Ref<Block> hold = block->end_ownership();
   // A launch that is queued or running may reach this memory by a pointer that holds nothing.
   if (hold && block->heap->untracked_steps.load() > 0) release_later(std::move(hold));
 }
 
-void Lease::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject* keep) const {
-  static const Port always_open;
+void BlockOwner::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject* keep) const {
+  static const ServiceState always_open;
   auto command = Ref<Command>::adopt(new Command);
   if (!foreign.empty()) command->extended().foreign = std::move(foreign);
   command->keep(keep);
@@ -82,14 +82,14 @@ PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   Command& command = *owned;
   command.name_after_steps();
   if (on_gpu && !engine->heap->origin.inherited() && !check_not_capturing(command)) return nullptr;
-  if (on_gpu) command.set(Ticket::kOnGpu);
+  if (on_gpu) command.set(CallState::kOnGpu);
   if (engine->tracing()) command.sent_at = now();
   if (thread_local unsigned sent = 0; ++sent % 16 == 0 && engine->follows()) {
     command.cpu = sched_getcpu();
   }
-  PyObject* call = make_outcome(type, std::move(owned), runner.ptr());
+  PyObject* call = make_call(type, std::move(owned), runner.ptr());
   if (!call) return nullptr;
-  if (queues && !mailbox->is_runner() && mailbox->post(command, *port, {}) == Mailbox::kAccepted) {
+  if (queues && !mailbox->is_runner() && mailbox->post(command, *state, {}) == Mailbox::kAccepted) {
     return call;
   }
   if (PyObject* none = or_park([&] { return PyObject_CallOneArg(send_slowly.ptr(), call); })) {
@@ -98,8 +98,8 @@ PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   }
   // The exception may be kept, and its frames hold the call. Unless it was queued after all, by a
   // wait for room that ended just as it was interrupted, let its memory go.
-  if (!command.port && !command.has(Ticket::kIssued)) {
-    command.reject(make_failure("CancelledError", {"the command was never sent"}));
+  if (!command.state && !command.has(CallState::kIssued)) {
+    command.reject(make_error("CancelledError", {"the command was never sent"}));
   }
   Py_DECREF(call);
   return nullptr;

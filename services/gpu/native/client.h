@@ -1,18 +1,18 @@
 // The objects that Python holds. All of it needs the GIL, and none of it is seen by the engine.
 #pragma once
 
-#include "actors/native/outcome.h"
+#include "actors/native/call_base.h"
 #include "engine.h"
 
 namespace ga {
 
 // The user's claim on a block, shared by a buffer and its views.
-class Lease {
+class BlockOwner {
  public:
-  Lease(Block* block, std::weak_ptr<Mailbox> mailbox)
+  BlockOwner(Block* block, std::weak_ptr<Mailbox> mailbox)
       : block(block), mailbox_(std::move(mailbox)) {}
-  Lease(const Lease&) = delete;
-  ~Lease();
+  BlockOwner(const BlockOwner&) = delete;
+  ~BlockOwner();
 
   // Neither blocks nor runs Python, so a finaliser may do it at any moment.
   void end();
@@ -29,11 +29,11 @@ class Lease {
 // The native base of Buffer.
 struct View {
   bool overlaps(const View& other) const {
-    return lease == other.lease && offset < other.offset + other.bytes &&
+    return owner == other.owner && offset < other.offset + other.bytes &&
            other.offset < offset + bytes;
   }
 
-  std::shared_ptr<Lease> lease;
+  std::shared_ptr<BlockOwner> owner;
   std::uint64_t offset;  // In a block that is not owned: the address itself.
   std::size_t bytes;
   int type;  // Python numbers each dtype.
@@ -49,10 +49,10 @@ struct Client {
 
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Mailbox> mailbox;
-  Port* port;
+  ServiceState* state;
   bool queues;  // False on the lock kinds.
   bool on_gpu;
-  nb::object port_owner, runner, call_type, buffer_type;
+  nb::object state_owner, runner, call_type, buffer_type;
   nb::object send_slowly;  // Does all that a plain post cannot: run inline, wait, or raise.
   int ordinal;
 };
@@ -68,6 +68,6 @@ inline std::vector<Stream> streams_of(const std::vector<std::uintptr_t>& handles
 
 void bind_exchange(nb::module_&);
 void bind_launcher(nb::module_&);
-Ref<Code> code_of(nb::handle kernel);
+Ref<LoadedKernel> code_of(nb::handle kernel);
 
 }  // namespace ga

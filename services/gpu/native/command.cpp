@@ -77,7 +77,7 @@ void Command::operator delete(void* memory) {
 const char* intern(const std::string& text) {
   // A forked child starts afresh, since the lock may have been held at the fork.
   struct Table {
-    Origin origin;
+    ForkMark origin;
     Mutex mutex;
     std::set<std::string> texts;
   };
@@ -103,7 +103,7 @@ std::string Command::label() const {
   return other_steps_ ? name + " and " + std::to_string(other_steps_) + " more" : name;
 }
 
-void Command::reject(FailurePtr failure) {
+void Command::reject(ErrorPtr failure) {
   if (only.kind == Step::kFree && extras && !has(kIssued) && only.uses.size()) {
     only.uses[0].block->heap->await_if_closed(extras->foreign);
   }

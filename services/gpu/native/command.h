@@ -36,7 +36,7 @@ class Small {
 const char* intern(const std::string&);
 
 // A loaded kernel. It holds its module, so the code stays while any launch of it does.
-struct Code {
+struct LoadedKernel {
   void retain() { refs.fetch_add(1, std::memory_order_relaxed); }
   void release() {
     if (refs.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
@@ -83,12 +83,12 @@ struct Step {
   Kind kind = kLaunch;
   std::shared_ptr<Heap> untracked;  // Set if it may touch any of that memory.
   Geometry geometry;
-  Ref<Code> code;
+  Ref<LoadedKernel> code;
   Small<Use, 4> uses;
   Small<std::byte, 56> params;
   std::size_t count = 0;
   std::byte* host = nullptr;
-  FailurePtr failure;   // If set, the step fails with it: its input, on another device, did.
+  ErrorPtr failure;     // If set, the step fails with it: its input, on another device, did.
   Arena::Piece staged;  // An upload's copy of `host`.
 };
 
@@ -108,7 +108,7 @@ class Command final : public Message {
     };
     std::vector<std::shared_ptr<const Step>> steps;
     std::vector<Stream> foreign;  // Other libraries' streams, to come after and to hold back.
-    Ref<Ticket> issued;
+    Ref<CallState> issued;
     bool replayed = false;  // The same steps will come again.
     bool timed = false;
     std::vector<Landing> landings;
@@ -135,7 +135,7 @@ class Command final : public Message {
   void name_after_steps();
   std::string label() const override;
   // Lets go of memory first, so that whoever wakes finds it released.
-  void reject(FailurePtr failure) override;
+  void reject(ErrorPtr failure) override;
 
   const std::uint64_t sender = thread_serial();
   Nanos sent_at = 0;      // Only while tracing.
@@ -143,7 +143,7 @@ class Command final : public Message {
   std::int8_t stream = -1;
   std::uint64_t step = 0;   // Its last, in its stream's order.
   std::uint64_t order = 0;  // Among all of the engine's commands.
-  FailurePtr outcome;
+  ErrorPtr outcome;
   std::unique_ptr<Extras> extras;
   Step only;
 

@@ -19,13 +19,13 @@ Command& command_of(const Ref<Message>& message) { return static_cast<Command&>(
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<Backend> device, Ref<Ticket> alarm, Options chosen)
+Engine::Engine(std::shared_ptr<Backend> device, Ref<CallState> fault_call, Options chosen)
     : options(std::move(chosen)),
       backend(std::move(device)),
-      flight_(backend, std::move(alarm), options.device),
-      heap(make_fork_safe<Heap>(backend, flight_.waker())),
+      completions_(backend, std::move(fault_call), options.device),
+      heap(make_fork_safe<Heap>(backend, completions_.waker())),
       follower_(options.caches),
-      streams_(*backend, flight_, heap) {}
+      streams_(*backend, completions_, heap) {}
 
 Status Engine::start() {
   Entered entered(*backend);
@@ -35,7 +35,7 @@ Status Engine::start() {
   if (status != kOk) return status;
   arena_ = std::make_shared<Arena>(heap, pinned);
   try {
-    flight_.start(heap);
+    completions_.start(heap);
   } catch (const std::system_error&) {
     return kNoThread;
   }
@@ -43,15 +43,15 @@ Status Engine::start() {
 }
 
 void Engine::close() {
-  flight_.stop();
-  std::lock_guard lock(flight_.issuing);
+  completions_.stop();
+  std::lock_guard lock(completions_.issuing);
   if (std::exchange(closed_, true)) return;
   if (abandoned_.load()) return;
   Entered entered(*backend);
   streams_.destroy();
   copiers_.stop();
   epoch_.reset();
-  flight_.destroy_events();
+  completions_.destroy_events();
   for (void* slot : slots_) {
     if (slot) heap->release_pinned(slot);
   }
@@ -62,9 +62,9 @@ void Engine::close() {
   heap->close();
 }
 
-void Engine::abandon(FailurePtr failure) {
+void Engine::abandon(ErrorPtr failure) {
   abandoned_.store(true);
-  flight_.lose(std::move(failure));
+  completions_.lose(std::move(failure));
 }
 
 std::shared_ptr<Arena> Engine::arena() {
@@ -75,12 +75,12 @@ std::shared_ptr<Arena> Engine::arena() {
 
 void Engine::attend() {
   if (!attending_) attending_.emplace(*backend);
-  flight_.attend(true);
+  completions_.attend(true);
 }
 
 void Engine::rest() {
   attending_.reset();
-  flight_.attend(false);
+  completions_.attend(false);
 }
 
 void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
@@ -90,44 +90,46 @@ void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
   }
   while (!batch.empty()) {
     attend();
-    std::size_t before = flight_.commands();
+    std::size_t before = completions_.commands();
     batch = batch.subspan(issue_some(batch, lazily));
-    if (batch.empty() || flight_.reap()) continue;
+    if (batch.empty() || completions_.reap()) continue;
     rest();
     await_progress(kMilli * 100, before);
   }
-  if (lazily || flight_.commands() > kBacklog) flight_.reap();
+  if (lazily || completions_.commands() > kBacklog) completions_.reap();
 }
 
 bool Engine::poll() {
-  if (flight_.idle()) return false;
+  if (completions_.idle()) return false;
   attend();
-  return flight_.reap();
+  return completions_.reap();
 }
 
 bool Engine::try_issue(Command& command) {
   Entered entered(*backend);
   Ref<Message> message(&command);
   bool issued = issue_some({&message, 1}, false);
-  flight_.attend(false);
+  completions_.attend(false);
   return issued;
 }
 
 void Engine::await_progress(Nanos longest, std::size_t commands_seen) {
-  flight_.await(longest, [&] { return flight_.commands() != commands_seen || flight_.idle(); });
+  completions_.await(
+      longest, [&] { return completions_.commands() != commands_seen || completions_.idle(); });
 }
 
 // Returns how many it issued before one had to wait.
 std::size_t Engine::issue_some(std::span<Ref<Message>> batch, bool lazily) {
-  std::lock_guard lock(flight_.issuing);
+  std::lock_guard lock(completions_.issuing);
   std::size_t done = 0;
-  if (closed_ || flight_.lost()) {
-    FailurePtr failure = flight_.loss();
-    if (!failure) failure = make_failure("ClosedError", {options.device + " was closed"});
+  if (closed_ || completions_.lost()) {
+    ErrorPtr failure = completions_.loss();
+    if (!failure) failure = make_error("ClosedError", {options.device + " was closed"});
     for (Ref<Message>& message : batch) message->reject(failure);
     return batch.size();
   }
-  if (flight_.commands() >= (flight_.is_told() ? kMostInFlightIfTold : kMostInFlight)) return 0;
+  if (completions_.commands() >= (completions_.is_told() ? kMostInFlightIfTold : kMostInFlight))
+    return 0;
   while (done < batch.size()) {
     if (std::size_t chained = lazily ? issue_chain(batch.subspan(done)) : 0) {
       done += chained;
@@ -181,7 +183,7 @@ std::size_t Engine::issue_chain(std::span<Ref<Message>> batch) {
     command.stream = stream;
     command.order = issued_.load(std::memory_order_relaxed);
     count(issued_, 1);
-    command.set(Ticket::kIssued);
+    command.set(CallState::kIssued);
     streams_.adopt(Ref(&command));
   }
   return *length;
@@ -196,8 +198,8 @@ bool Engine::issue(Command& command) {
   if (extras) extras->issued_at = now();
   if (command[0].kind == Step::kFence) {
     streams_.latest(command[0].count ? command.sender : 0, extras->fence);
-    command.set(Ticket::kIssued);
-    flight_.add_fence(Ref(&command));
+    command.set(CallState::kIssued);
+    completions_.add_fence(Ref(&command));
     return true;
   }
 
@@ -219,18 +221,18 @@ bool Engine::issue(Command& command) {
   if (command.outcome) fail(command, done, command.outcome);
   if (command[0].kind == Step::kAllocate) command[0].uses[0].block->ready.store(true);
 
-  command.set(Ticket::kIssued);
+  command.set(CallState::kIssued);
   if (!reaches_device) {
     command.stream = -1;
-    if (is_sticky(status)) flight_.fault(status);
-    command.reject(flight_.lost() ? flight_.loss() : std::move(command.outcome));
+    if (is_sticky(status)) completions_.fault(status);
+    command.reject(completions_.lost() ? completions_.loss() : std::move(command.outcome));
     return true;
   }
   if (extras && extras->issued && !is_sticky(status)) extras->issued->settle(command.outcome);
   streams_.adopt(Ref(&command));
   if (is_sticky(status)) {
     streams_.mark_all();
-    flight_.fault(status);
+    completions_.fault(status);
   }
   return true;
 }
@@ -241,7 +243,7 @@ bool Engine::allocate(Command& command) {
   Block& block = *command[0].uses[0].block;
   auto busy = [this] {
     streams_.mark_all();
-    return flight_.commands() > 0;
+    return completions_.commands() > 0;
   };
   // A pool would take all that there is, from everyone, before it found that out.
   if (block.bytes > options.memory) {
@@ -260,9 +262,9 @@ bool Engine::allocate(Command& command) {
     if (busy()) return false;
     status = heap->allocate(block);  // That work may have ended just now.
   }
-  if (is_sticky(status)) flight_.fault(status);
+  if (is_sticky(status)) completions_.fault(status);
   if (status != kOk)
-    command.outcome = flight_.lost() ? flight_.loss() : explain(command[0], status);
+    command.outcome = completions_.lost() ? completions_.loss() : explain(command[0], status);
   return true;
 }
 
@@ -273,19 +275,19 @@ bool Engine::admit(Command& command, const Step& step) {
     if (!block.poison || !(reads || missing) || command.outcome) return;
     // One cause is reported to one thread once. Anyone else, or anyone later, gets it afresh.
     if (block.poisoner != command.sender || block.poison->observed.load()) {
-      block.poison = make_failure(block.poison->type, block.poison->arguments);
+      block.poison = make_error(block.poison->type, block.poison->arguments);
       block.poisoner = command.sender;
     }
     command.outcome = block.poison;
   };
   if (step.kind == Step::kFree) return true;
-  if (step.failure) command.outcome = make_failure(step.failure->type, step.failure->arguments);
+  if (step.failure) command.outcome = make_error(step.failure->type, step.failure->arguments);
   if (step.code) check(*step.code->module, true);
   for (const Use& use : step.uses) check(*use.block, use.access != Use::kOverwrite);
   return !command.outcome;
 }
 
-void Engine::fail(Command& command, std::size_t from_step, FailurePtr failure) {
+void Engine::fail(Command& command, std::size_t from_step, ErrorPtr failure) {
   for (std::size_t i = from_step; i < command.size(); ++i) {
     for (const Use& use : command[i].uses) {
       Block& block = *use.block;
@@ -298,7 +300,7 @@ void Engine::fail(Command& command, std::size_t from_step, FailurePtr failure) {
       block.poisoner = command.sender;
     }
   }
-  if (flight_.lost()) return;
+  if (completions_.lost()) return;
   std::lock_guard lock(mutex_);
   std::erase_if(failures_, [](Unobserved& u) { return u.failure->observed.load(); });
   if (std::ranges::count(failures_, failure, &Unobserved::failure)) return;
@@ -316,7 +318,7 @@ std::vector<Engine::Unobserved> Engine::unobserved() {
 }
 
 Status Engine::service_stream(Stream* out) {
-  std::lock_guard lock(flight_.issuing);
+  std::lock_guard lock(completions_.issuing);
   Entered entered(*backend);
   Status status = streams_.open(Streams::kService);
   service_stream_.store(*out = streams_[Streams::kService]);
@@ -327,18 +329,18 @@ void Engine::await_foreign(std::span<const Stream> streams) {
   Entered entered(*backend);
   for (Stream stream : streams) {
     if (Status status = backend->synchronize(stream); is_sticky(status)) {
-      return flight_.notice(status);
+      return completions_.notice(status);
     }
   }
 }
 
 void Engine::skip_waits() {
-  std::lock_guard lock(flight_.issuing);
+  std::lock_guard lock(completions_.issuing);
   streams_.skips_waits = true;
 }
 
 void Engine::trace(std::size_t limit) {
-  if (limit) flight_.trace(limit);
+  if (limit) completions_.trace(limit);
   tracing_.store(limit > 0);
 }
 

@@ -11,7 +11,7 @@
 
 namespace ga {
 
-class Engine final : public Executor {
+class Engine final : public CommandSink {
  public:
   enum Policy { kPerThread, kRoundRobin, kSingle };
   struct Options {
@@ -25,20 +25,20 @@ class Engine final : public Executor {
   struct Unobserved {
     std::uint64_t sender;
     Nanos when;
-    FailurePtr failure;
+    ErrorPtr failure;
   };
 
-  Engine(std::shared_ptr<Backend>, Ref<Ticket> alarm, Options);
-  ~Engine() override { flight_.stop(); }
+  Engine(std::shared_ptr<Backend>, Ref<CallState> fault_call, Options);
+  ~Engine() override { completions_.stop(); }
   Status start();
   // By the server's owner, once idle or lost. Later commands are refused.
   void close();
   // Ends all calls now. The device may still be running, so nothing is ever freed.
-  void abandon(FailurePtr);
+  void abandon(ErrorPtr);
 
   void execute(std::span<Ref<Message>>, bool backlog) override;
   bool poll() override;
-  bool needs_polling() override { return !flight_.is_told() && !flight_.idle(); }
+  bool needs_polling() override { return !completions_.is_told() && !completions_.idle(); }
   void rest() override;
 
   // Issues a command from the calling thread. False if it must first wait for earlier work.
@@ -57,7 +57,7 @@ class Engine final : public Executor {
   bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
   bool follows() const { return follower_.active(); }
 
-  Flight& flight() { return flight_; }
+  CompletionTracker& completions() { return completions_; }
   std::uint64_t launches() const { return launches_.load(); }
   std::uint64_t chained_launches() const { return chained_.load(); }
   std::uint64_t issued() const { return issued_.load(); }
@@ -66,7 +66,7 @@ class Engine final : public Executor {
   const std::shared_ptr<Backend> backend;
 
  private:
-  Flight flight_;
+  CompletionTracker completions_;
 
  public:
   const std::shared_ptr<Heap> heap;
@@ -86,8 +86,8 @@ class Engine final : public Executor {
   Launch resolve(const Step&, std::byte* params);
   int stream_for(Command&);
   bool admit(Command&, const Step&);
-  void fail(Command&, std::size_t from_step, FailurePtr);
-  FailurePtr explain(const Step&, Status);
+  void fail(Command&, std::size_t from_step, ErrorPtr);
+  ErrorPtr explain(const Step&, Status);
   void count(std::atomic<std::uint64_t>& counter, std::size_t n) {
     counter.store(counter.load(std::memory_order_relaxed) + n, std::memory_order_release);
   }

@@ -10,19 +10,19 @@ namespace exchange {
 // Another library's hold on a buffer. That library may let go while its kernels are still
 // running, so the memory is released only after the streams that it was handed over on.
 struct Loan {
-  ~Loan() { lease->release_later(std::move(hold), std::move(streams), keep.release().ptr()); }
+  ~Loan() { owner->release_later(std::move(hold), std::move(streams), keep.release().ptr()); }
 
-  std::shared_ptr<Lease> lease;
+  std::shared_ptr<BlockOwner> owner;
   Ref<Block> hold;
   std::vector<Stream> streams;
   nb::object keep;  // Whatever keeps those streams alive.
 };
 
 void lend(Loan* self, View& view, std::vector<std::uintptr_t> streams, nb::object keep) {
-  Ref<Block> hold = view.lease->block->try_hold();
+  Ref<Block> hold = view.owner->block->try_hold();
   if (!hold) throw nb::key_error("freed");
   hold->exported.store(true);
-  new (self) Loan{view.lease, std::move(hold), streams_of(streams), std::move(keep)};
+  new (self) Loan{view.owner, std::move(hold), streams_of(streams), std::move(keep)};
 }
 
 auto offer(nb::handle owner, std::uintptr_t address, std::vector<std::size_t> shape,

@@ -27,7 +27,7 @@ struct Parameter {
 struct Launcher {
   nb::object client_owner;
   Client* client;
-  Ref<Code> code;
+  Ref<LoadedKernel> code;
   std::vector<Parameter> parameters;
   std::uint32_t params_bytes = 0, pointers = 0;
   bool any_restricted = false;
@@ -104,7 +104,7 @@ bool pack_buffer(const Launcher& self, const Parameter& p, PyObject* value, Use&
     return false;
   if (!nb::inst_ready(value)) return false;
   const View& view = *nb::inst_ptr<View>(value);
-  Block& block = *view.lease->block;
+  Block& block = *view.owner->block;
   if (block.heap != self.client->engine->heap || block.is_shared() ||
       (view.offset & (p.alignment - 1)) ||
       !(p.types.empty() || std::ranges::count(p.types, view.type))) {
@@ -209,10 +209,10 @@ void bind_launcher(nb::module_& m) {
                   std::string name, std::uintptr_t function, std::vector<Parameter> parameters,
                   std::array<std::uint32_t, 3> max_grid, std::array<std::uint32_t, 3> max_block,
                   std::uint32_t max_threads, std::uint32_t max_shared_bytes) {
-                 auto code = Ref<Code>::adopt(new Code);
+                 auto code = Ref<LoadedKernel>::adopt(new LoadedKernel);
                  code->name = intern(name);
                  code->function = reinterpret_cast<void*>(function);
-                 code->module = Ref(module.lease->block);
+                 code->module = Ref(module.owner->block);
                  code->writes_module = writes_module;
                  Launcher made{client,
                                nb::cast<Client*>(client),
@@ -237,6 +237,6 @@ void bind_launcher(nb::module_& m) {
       nb::steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &launch_method));
 }
 
-Ref<Code> code_of(nb::handle kernel) { return nb::cast<launcher::Launcher&>(kernel).code; }
+Ref<LoadedKernel> code_of(nb::handle kernel) { return nb::cast<launcher::Launcher&>(kernel).code; }
 
 }  // namespace ga

@@ -29,7 +29,7 @@ Ref<Block> Block::try_hold() {
   return {};
 }
 
-Ref<Block> Block::end_lease() {
+Ref<Block> Block::end_ownership() {
   if (freed.exchange(true) || heap->origin.inherited()) return {};
   if (kind == kOwned) heap->doom(*this);
   return Ref<Block>::adopt(this);

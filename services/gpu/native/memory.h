@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "actors/native/ticket.h"
+#include "actors/native/call_state.h"
 #include "services/backend/backend.h"
 
 namespace ga {
@@ -51,7 +51,7 @@ class Block {
   // A new hold, or null if the user has freed it.
   Ref<Block> try_hold();
   // The lease's own hold, the first time.
-  Ref<Block> end_lease();
+  Ref<Block> end_ownership();
   // By the lease, when it no longer looks at the block.
   void forget();
   // Whether another library can reach it.
@@ -69,7 +69,7 @@ class Block {
   // Under the engine's issue lock. Apart, so that senders do not fight the runner for the line.
   alignas(kCacheLine) Stamp written;
   std::uint32_t readers = 0;  // A bit for each stream that has read it since.
-  FailurePtr poison;
+  ErrorPtr poison;
   std::uint64_t poisoner = 0;                        // The thread that `poison` is reported to.
   std::uint64_t poisoned_from = 0, poisoned_to = 0;  // Of a module: which variables.
   std::uint64_t read[kMaxStreams] = {};
@@ -111,7 +111,7 @@ class Heap {
   bool has_litter() const { return has_litter_.load(); }
 
   const std::shared_ptr<Backend> backend;
-  const Origin origin{};
+  const ForkMark origin{};
   // How many steps there are whose pointers the engine cannot follow.
   std::atomic<std::size_t> untracked_steps{0};
 

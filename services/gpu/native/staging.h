@@ -55,7 +55,7 @@ class Copiers {
   std::atomic<std::size_t> unclaimed_{0};
   std::atomic<std::size_t> unfinished_{0};
   std::atomic<bool> stopped_{false};
-  Bell work_, done_;
+  Wakeup work_, done_;
 };
 
 // One part of a large copy, as the argument of Backend::call.

@@ -88,7 +88,7 @@ Status Engine::run_steps(Command& command, std::size_t* done) {
       ++*done;
     }
   }
-  if (extras && extras->start && flight_.take_event(true, &extras->end) == kOk) {
+  if (extras && extras->start && completions_.take_event(true, &extras->end) == kOk) {
     backend->record(extras->end, stream);
   }
   bool hands_back = extras && command[0].kind != Step::kFree;
@@ -202,7 +202,7 @@ Status Engine::start_timing(Command& command) {
   if (tracing() && (!epoch_ || now() - epoch_->time > kEpochLife)) {
     Event event = nullptr;
     Status status = streams_.open(Streams::kClock);
-    if (status == kOk) status = flight_.take_event(true, &event);
+    if (status == kOk) status = completions_.take_event(true, &event);
     Nanos passed = now();
     if (status == kOk) status = backend->record(event, streams_[Streams::kClock]);
     if (status != kOk) return status;
@@ -220,13 +220,13 @@ Status Engine::start_timing(Command& command) {
   }
   if (tracing()) extras.epoch = epoch_;
   extras.issued_at = now();
-  Status status = flight_.take_event(true, &extras.start);
+  Status status = completions_.take_event(true, &extras.start);
   return status ? status : backend->record(extras.start, streams_[command.stream]);
 }
 
-FailurePtr Engine::explain(const Step& step, Status status) {
+ErrorPtr Engine::explain(const Step& step, Status status) {
   if (status == kOutOfMemory && step.kind == Step::kAllocate) {
-    return make_failure(
+    return make_error(
         "OutOfMemoryError",
         {options.device + " has no room for " + std::to_string(step.uses[0].block->bytes) +
          " bytes; this library holds " + std::to_string(heap->live_bytes()) +
@@ -236,8 +236,8 @@ FailurePtr Engine::explain(const Step& step, Status status) {
       options.device + " refused " +
       (step.code ? std::string("a launch of ") + step.code->name : "a copy or fill") + ": " +
       backend->describe(status) + ".";
-  if (status == kOutOfMemory) return make_failure("OutOfMemoryError", {text});
-  return make_failure("LaunchError", {text, "E1020"});
+  if (status == kOutOfMemory) return make_error("OutOfMemoryError", {text});
+  return make_error("LaunchError", {text, "E1020"});
 }
 
 }  // namespace ga

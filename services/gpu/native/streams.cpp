@@ -2,11 +2,11 @@
 
 namespace ga {
 
-Streams::Streams(Backend& backend, Flight& flight, std::shared_ptr<Heap> heap)
+Streams::Streams(Backend& backend, CompletionTracker& completions, std::shared_ptr<Heap> heap)
     : backend_(backend),
-      flight_(flight),
+      completions_(completions),
       shared_(new Block(std::move(heap), Block::kForeign, 0, nullptr)),
-      shared_hold_(shared_->end_lease()) {}
+      shared_hold_(shared_->end_ownership()) {}
 
 Status Streams::open(int stream) {
   Stream& handle = lanes_[stream].handle;
@@ -22,10 +22,10 @@ void Streams::destroy() {
 
 Status Streams::await(int stream, Stamp stamp) {
   std::uint64_t& awaited = lanes_[stream].awaited[stamp.stream];
-  if (stamp.stream == stream || awaited >= stamp.step || flight_.finished(stamp)) return kOk;
+  if (stamp.stream == stream || awaited >= stamp.step || completions_.finished(stamp)) return kOk;
   if (lanes_[stamp.stream].marked < stamp.step) mark(stamp.stream);
   // Only the issuer records events, so this one is not reused even if it finishes meanwhile.
-  auto [event, step] = flight_.marker_after(stamp);
+  auto [event, step] = completions_.marker_after(stamp);
   if (!event || skips_waits) return kOk;
   awaited = step;
   return backend_.wait(lanes_[stream].handle, event);
@@ -76,10 +76,10 @@ Status Streams::join(int stream, int other) {
 Status Streams::bridge(Stream waiter, Stream other) {
   if (backend_.is_capturing(waiter) || backend_.is_capturing(other)) return kCapturing;
   Event event = nullptr;
-  Status status = flight_.take_event(false, &event);
+  Status status = completions_.take_event(false, &event);
   if (status == kOk) status = backend_.record(event, other);
   if (status == kOk) status = backend_.wait(waiter, event);
-  flight_.recycle(event, false);
+  completions_.recycle(event, false);
   return status;
 }
 
@@ -97,21 +97,21 @@ void Streams::mark(int stream) {
   Event event = nullptr;
   // Only the service stream is another library's to capture. An event there would join the graph.
   bool captured = stream == kService && backend_.is_capturing(lane.handle);
-  Status status = captured ? kCapturing : flight_.take_event(false, &event);
+  Status status = captured ? kCapturing : completions_.take_event(false, &event);
   if (status == kOk) status = backend_.record(event, lane.handle);
   if (status != kOk) {
-    flight_.recycle(std::exchange(event, nullptr), false);
+    completions_.recycle(std::exchange(event, nullptr), false);
     // With no event to tell when this work ends, wait for it here.
     if (!is_sticky(status)) status = backend_.synchronize(lane.handle);
   }
-  flight_.add(stream, event, lane.marked, lane.unmarked);
-  if (is_sticky(status)) flight_.fault(status);
+  completions_.add(stream, event, lane.marked, lane.unmarked);
+  if (is_sticky(status)) completions_.fault(status);
 }
 
 void Streams::latest(std::uint64_t sender, std::uint64_t* steps) {
   mark_all();
   for (int s = 0; s < kMaxStreams; ++s) {
-    steps[s] = sender && lanes_[s].issued ? flight_.last_step_of(sender, s) : lanes_[s].issued;
+    steps[s] = sender && lanes_[s].issued ? completions_.last_step_of(sender, s) : lanes_[s].issued;
   }
 }
 

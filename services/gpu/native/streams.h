@@ -4,7 +4,7 @@
 // and for every read since of what it writes. So results are those of one step at a time.
 #pragma once
 
-#include "flight.h"
+#include "completions.h"
 
 namespace ga {
 
@@ -16,7 +16,7 @@ class Streams {
   static constexpr int kDownloads = 11;  // Likewise.
   static constexpr int kClock = 13;      // Always idle, so an event on it tells the time.
 
-  Streams(Backend& backend, Flight& flight, std::shared_ptr<Heap> heap);
+  Streams(Backend& backend, CompletionTracker& completions, std::shared_ptr<Heap> heap);
   ~Streams() { shared_->forget(); }
 
   // Creates the stream on first use.
@@ -52,7 +52,7 @@ class Streams {
   Status await(int stream, Stamp);
 
   Backend& backend_;
-  Flight& flight_;
+  CompletionTracker& completions_;
   Lane lanes_[kMaxStreams];
   Stamp barrier_;  // The last untracked step.
   // Stands for all memory that other libraries can name, since their arrays may alias.

@@ -72,7 +72,7 @@ class Device final : public Backend {
   template <class Owner>
   void dispose(Owner);
 
-  const Origin origin_;
+  const ForkMark origin_;
   const unsigned cores_;
   Signals signals_;
   Heap memory_, pinned_;

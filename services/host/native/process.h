@@ -35,9 +35,9 @@ std::thread start_thread(const char* name, Body body) {
 
 // Remembers which process made an object. A forked child has the object's locks, perhaps held,
 // and none of its threads, so it must leave the object alone.
-class Origin {
+class ForkMark {
  public:
-  Origin() {
+  ForkMark() {
     [[maybe_unused]] static const int registered =
         pthread_atfork(nullptr, nullptr, [] { ++forks_; });
   }

@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ....actors import DeadlockError
-from ....actors.lowlevel import Party, blockers, this_party
+from ....actors.lowlevel import ThreadState, blockers, this_thread
 
 if TYPE_CHECKING:
     from .._job import Job
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class _Search(threading.local):
     def __init__(self) -> None:
-        self.stuck: dict[LocalEngine, set[Party]] = {}
+        self.stuck: dict[LocalEngine, set[ThreadState]] = {}
         # The last search that found no cycle: its pool's id, the job's devices, and until when it
         # answers for other jobs. A wait may lead to any number, and a search is as long as a graph.
         self.cleared: tuple[int, object, float] = 0, None, 0.0
@@ -29,27 +29,36 @@ class _Search(threading.local):
 _search = _Search()
 
 
-def holders(engine: LocalEngine, job: Job) -> list[Party | None]:
+def holders(engine: LocalEngine, job: Job) -> list[ThreadState | None]:
     """The threads that the job cannot end without. It takes no lock, and errs towards none."""
     if not job.waits_for:
-        return [worker.party for worker in engine.workers if worker.job is job]
+        return [worker.thread_state for worker in engine.workers if worker.job is job]
     if (assumed := _search.stuck.get(engine)) is not None:
         return _in_the_way(engine, job, assumed)
     start, places = time.monotonic(), tuple(map(id, job.waits_for))
     if _search.cleared[:2] == (id(engine), places) and start < _search.cleared[2]:
         return []
     before = _picture(engine)
-    stuck = {party for party, running, call in before if party and running and call is not None}
-    me = this_party()
+    stuck = {
+        thread_state
+        for thread_state, running, call in before
+        if thread_state and running and call is not None
+    }
+    me = this_thread()
     stuck.add(me)  # It asks because it waits, even if an event loop hides that.
     if not engine.is_settled() or not _in_the_way(engine, job, stuck):
         return []
     try:
         _search.stuck[engine] = stuck
-        while freed := [party for party in stuck - {me} if not _waits_for_any(party, stuck)]:
+        while freed := [
+            thread_state for thread_state in stuck - {me} if not _waits_for_any(thread_state, stuck)
+        ]:
             stuck.difference_update(freed)
         found = _in_the_way(engine, job, stuck)
-        mine = any(party is me or (party and _waits_for_any(party, {me})) for party in found)
+        mine = any(
+            thread_state is me or (thread_state and _waits_for_any(thread_state, {me}))
+            for thread_state in found
+        )
     finally:
         _search.stuck.pop(engine, None)
     if not found and not _search.stuck:
@@ -67,29 +76,32 @@ def holders(engine: LocalEngine, job: Job) -> list[Party | None]:
     return found
 
 
-def _picture(engine: LocalEngine) -> list[tuple[Party | None, Job | None, object]]:
-    return [(w.party, w.job, w.party.waiting if w.party else None) for w in engine.workers]
+def _picture(engine: LocalEngine) -> list[tuple[ThreadState | None, Job | None, object]]:
+    return [
+        (w.thread_state, w.job, w.thread_state.waiting if w.thread_state else None)
+        for w in engine.workers
+    ]
 
 
-def _in_the_way(engine: LocalEngine, job: Job, stuck: set[Party]) -> list[Party | None]:
+def _in_the_way(engine: LocalEngine, job: Job, stuck: set[ThreadState]) -> list[ThreadState | None]:
     """The workers that keep the job out, if they are all stuck."""
     places = job.waits_for
     if any(not place.ready or place.rests_until for place in places):
         return []
     # With a slot free, it is memory or another job's claim that keeps it out. Any end may help.
     anywhere = any(place.free_slots for place in places)
-    busy = [w.party for w in engine.workers if w.job and (anywhere or w.station in places)]
-    return busy if all(party in stuck for party in busy) else []
+    busy = [w.thread_state for w in engine.workers if w.job and (anywhere or w.station in places)]
+    return busy if all(thread_state in stuck for thread_state in busy) else []
 
 
-def _waits_for_any(start: Party, stuck: set[Party]) -> bool:
+def _waits_for_any(start: ThreadState, stuck: set[ThreadState]) -> bool:
     seen, heads = {start}, [start]
     while heads:
         call = heads.pop().waiting
-        for party in () if call is None else blockers(call):
-            if party in stuck:
+        for thread_state in () if call is None else blockers(call):
+            if thread_state in stuck:
                 return True
-            if party not in seen:
-                seen.add(party)
-                heads.append(party)
+            if thread_state not in seen:
+                seen.add(thread_state)
+                heads.append(thread_state)
     return False

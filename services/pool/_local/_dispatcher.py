@@ -14,11 +14,11 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpuactors._native import Outcome
+from gpuactors._native import CallBase
 
 from ....actors import CancelledError, DeviceNotFoundError, OutOfMemoryError
 from ....actors.lowlevel import (
-    Party,
+    ThreadState,
     as_call_failure,
     batching_of,
     detach,
@@ -26,7 +26,7 @@ from ....actors.lowlevel import (
     notifier,
     shortage_behind,
     text_of,
-    this_party,
+    this_thread,
     type_name,
 )
 from ...gpu._devices import visible_devices
@@ -52,7 +52,7 @@ class Worker:
         self.station = station
         self.lane = lane
         self.mail: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self.party: Party | None = None
+        self.thread_state: ThreadState | None = None
         self.job: Job | None = None
         self.batching: Any = None  # How its job gathers into batches, if it does.
         self.crashes_seen = 0  # The station's, as its job started.
@@ -148,18 +148,18 @@ class LocalEngine(Engine):
         return len(self.workers)
 
     def is_inside_service(self) -> bool:
-        task = this_party().task
+        task = this_thread().task
         sites = [station.site for station in self.stations.values()]
         return task is not None and any(s.serves(t) for t in task.enclosing() for s in sites)
 
-    def blockers(self, call: Job | Outcome) -> Iterable[Party | None]:
+    def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
         if self.is_held_up_here():
-            return [this_party()]
+            return [this_thread()]
         if self._inbox:
             self.ring()  # The search needs every job taken in, and its caller looks again.
         if isinstance(call, Job):
             return _deadlock.holders(self, call)
-        return [worker.party for worker in self.workers if worker.job is not None]
+        return [worker.thread_state for worker in self.workers if worker.job is not None]
 
     def _expect_close(self) -> None:
         for station in self.stations.values():
@@ -344,21 +344,21 @@ class LocalEngine(Engine):
             self._threads[worker] = start_thread(work, name)
 
     def _work(self, worker: Worker) -> None:
-        me = worker.party = this_party()
-        me.insider = True
+        me = worker.thread_state = this_thread()
+        me.is_library_thread = True
         station = worker.station
-        keeper = worker is station.workers[0]
+        monitor = worker is station.workers[0]
         try:
-            if keeper:
+            if monitor:
                 self.post(self._opened, station, _attempt(station.site.open))
             while (job := worker.mail.get()) is not None:
                 self._run(worker, job)
                 del job
-            if keeper and (error := _attempt(station.site.close)) is not None:
+            if monitor and (error := _attempt(station.site.close)) is not None:
                 self.post(self._close_failed, as_call_failure(error))
         except BaseException as error:
             self.fail(error)
-            if keeper:
+            if monitor:
                 _attempt(station.site.close)
         finally:
             self.post(self._gone.add, worker)
@@ -426,7 +426,7 @@ class LocalEngine(Engine):
         """
         if self.lock.acquire(blocking=False):
             try:
-                self.holder = this_party()
+                self.holder = this_thread()
                 action()
                 self.read_inbox()
                 self._dispatch(time.monotonic())
@@ -436,7 +436,7 @@ class LocalEngine(Engine):
                 self.lock.release()
             discards.clear()
             return
-        done = Outcome()
+        done = CallBase()
         self.post(action)
         self.post(done._settle, None, None)
         # So that this thread is the last to hold the job, and runs finalisers.

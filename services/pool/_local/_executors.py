@@ -26,7 +26,7 @@ from ....actors.lowlevel import (
     outlast,
     start_supervisor,
     tasks,
-    this_party,
+    this_thread,
 )
 from ...gpu import Gpu
 from ...gpu._devices import device_info, devices, find_device, visible_devices
@@ -198,18 +198,18 @@ class ThreadSite(Site):
     ) -> Attempt:
         if (reason := self.broken()) is not None:
             return None, reason, Fate.WRONGED
-        me = this_party()
-        task.slot = self  # type: ignore[assignment]
+        me = this_thread()
+        task.entry = self  # type: ignore[assignment]
         try:
             me.task = task
             if self._handle is not None:
                 return task.context.run(self._on_service, self._handle, task)
             assert self._gpu is not None
-            gpu, slot = self._gpu, self._gpu._link.slot
+            gpu, entry = self._gpu, self._gpu._context.entry
             task.started_at, observer = time.monotonic_ns(), tasks.observer
             with observer(task) if observer else _UNOBSERVED:
                 value = task.context.run(
-                    run_fenced, slot, task.fn, gpu, task.args, task.kwargs, own=self.slots > 1
+                    run_fenced, entry, task.fn, gpu, task.args, task.kwargs, own=self.slots > 1
                 )
             return value, None, Fate.OWN
         except BaseException as error:
@@ -220,11 +220,11 @@ class ThreadSite(Site):
     def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
         assert self._gpu is not None
         with contextlib.suppress(Exception):  # The job may well fit without it.
-            release_unused_memory(self._gpu._link)
+            release_unused_memory(self._gpu._context)
         return None, None, Fate.OWN
 
     def probe(self) -> Call[Any] | None:
-        if self._gpu is None or self._gpu._link.ordinal is None or self.broken() is not None:
+        if self._gpu is None or self._gpu._context.ordinal is None or self.broken() is not None:
             return None
         try:
             return self._gpu.zeros(1, "uint8").download()
@@ -232,7 +232,7 @@ class ThreadSite(Site):
             return None
 
     def serves(self, task: tasks.Task) -> bool:
-        return self._handle is not None and task.slot is self._handle._target
+        return self._handle is not None and task.entry is self._handle._target
 
     def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
         call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
@@ -242,10 +242,10 @@ class ThreadSite(Site):
     def broken(self) -> BaseException | None:
         if self._gpu is None:
             return None
-        slot = self._gpu._link.slot
-        if not (slot.device.alarm._done() or slot.closed._done()):
+        entry = self._gpu._context.entry
+        if not (entry.device.fault_call._done() or entry.closed._done()):
             return None
-        return slot.device.fault or ClosedError(f"{self.name} was closed while a pool had it")
+        return entry.device.fault or ClosedError(f"{self.name} was closed while a pool had it")
 
     def close(self) -> None:
         if self._handle is not None:
@@ -333,7 +333,7 @@ class ProcessSite(Site):
     def _judge(self, error: BaseException) -> Fate:
         assert self._child is not None
         # Its health says "closing" all through the pool's close, when a job may raise this itself.
-        gone = is_instance(error, ClosedError) and self._child._keeper.closing
+        gone = is_instance(error, ClosedError) and self._child._monitor.closing
         if gone and not self._killed:
             self._reason = error
         return Fate.WRONGED if gone else Fate.OWN

@@ -1,4 +1,4 @@
-#include "ticket.h"
+#include "call_state.h"
 
 namespace ga {
 namespace {
@@ -12,31 +12,32 @@ constexpr int kFewestCoresToSpare = 8;
 // A signal may be delivered to any thread, so a waiter must look for one.
 constexpr Nanos kSignalCheckInterval = 50 * kMilli;
 
-Watcher* const kFired = reinterpret_cast<Watcher*>(alignof(Watcher));
+DoneHook* const kFired = reinterpret_cast<DoneHook*>(alignof(DoneHook));
 
-thread_local Ticket* put_off = nullptr;
+thread_local CallState* put_off = nullptr;
 
 std::atomic<int> spare_cores = kCores >= kFewestCoresToSpare ? kCores / 4 : 0;
 
 }  // namespace
 
-Ticket::~Ticket() {
+CallState::~CallState() {
   drop_kept();
-  for (Watcher* w = watchers_.load(); w && w != kFired;) delete std::exchange(w, w->next);
+  for (DoneHook* w = watchers_.load(); w && w != kFired;) delete std::exchange(w, w->next);
 }
 
-bool Ticket::try_set(Flag flag, std::uint32_t unless) {
+bool CallState::try_set(Flag flag, std::uint32_t unless) {
   for (std::uint32_t state = state_.load(); !(state & unless);) {
     if (state_.compare_exchange_weak(state, state | flag)) return true;
   }
   return false;
 }
 
-void Ticket::wake_put_off() {
-  if (auto ticket = Ref<Ticket>::adopt(std::exchange(put_off, nullptr))) futex_wake(ticket->state_);
+void CallState::wake_put_off() {
+  if (auto call_state = Ref<CallState>::adopt(std::exchange(put_off, nullptr)))
+    futex_wake(call_state->state_);
 }
 
-void Ticket::publish(FailurePtr failure, bool wake_later) {
+void CallState::publish(ErrorPtr failure, bool wake_later) {
   failure_ = std::move(failure);
   if (state_.fetch_or(kDone) & kSleepers) {
     if (wake_later && !put_off) {
@@ -48,9 +49,9 @@ void Ticket::publish(FailurePtr failure, bool wake_later) {
   // A waiter is about to take the GIL anyway; waking the notifier would only fight it for that.
   if (waiters_.load() == 0) drop_kept();
 
-  Watcher* oldest = nullptr;
-  for (Watcher* w = watchers_.exchange(kFired); w;) {
-    Watcher* older = std::exchange(w->next, oldest);
+  DoneHook* oldest = nullptr;
+  for (DoneHook* w = watchers_.exchange(kFired); w;) {
+    DoneHook* older = std::exchange(w->next, oldest);
     oldest = std::exchange(w, older);
   }
   while (oldest) {
@@ -59,7 +60,7 @@ void Ticket::publish(FailurePtr failure, bool wake_later) {
   }
 }
 
-void Ticket::add(Watcher* watcher) {
+void CallState::add(DoneHook* watcher) {
   for (watcher->next = watchers_.load(); watcher->next != kFired;) {
     if (watchers_.compare_exchange_weak(watcher->next, watcher)) return;
   }
@@ -67,11 +68,11 @@ void Ticket::add(Watcher* watcher) {
   delete watcher;
 }
 
-void Ticket::drop_kept() {
+void CallState::drop_kept() {
   if (PyObject* kept = take_kept()) Notifier::current->push({kept, false});
 }
 
-void Ticket::sleep(Nanos longest) {
+void CallState::sleep(Nanos longest) {
   thread_local Spinner brief, patient;
   auto is_done = [this] { return done(); };
   Nanos end = now() + longest;
@@ -84,7 +85,7 @@ void Ticket::sleep(Nanos longest) {
   if (Nanos left = end - now(); left > 0 && !(state & kDone)) futex_wait(state_, state, left);
 }
 
-int Ticket::wait(Nanos longest, Bell* first) {
+int CallState::wait(Nanos longest, Wakeup* first) {
   if (done() && !first) return 1;
   bool interrupted = false;
   waiters_.fetch_add(1);

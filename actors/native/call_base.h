@@ -10,9 +10,9 @@ namespace nb = nanobind;
 
 namespace ga {
 
-struct Outcome {
+struct CallBase {
   PyObject ob_base;
-  Message* ticket;  // Owned.
+  Message* call_state;  // Owned.
   PyObject* value;
   PyObject* error;
   PyObject* owner;  // Knows which threads the call waits for.
@@ -20,16 +20,16 @@ struct Outcome {
 
 // Python's view of a failure. nanobind's own conversion to a shared_ptr gives one whose deleter
 // takes the GIL, which a native thread must never do.
-struct FailureHandle {
-  FailurePtr failure;
+struct ErrorHandle {
+  ErrorPtr failure;
 };
 
-void bind_outcome(nb::module_&);
+void bind_call_base(nb::module_&);
 
-// A new instance of `type`, a subclass of Outcome; or null with an error set.
-PyObject* make_outcome(PyTypeObject* type, Ref<Message> ticket, PyObject* owner);
+// A new instance of `type`, a subclass of CallBase; or null with an error set.
+PyObject* make_call(PyTypeObject* type, Ref<Message> call_state, PyObject* owner);
 
-// Throws TypeError for anything but an Outcome.
-Message& ticket_of(nb::handle call);
+// Throws TypeError for anything but an CallBase.
+Message& state_of(nb::handle call);
 
 }  // namespace ga

@@ -7,19 +7,19 @@
 
 #include <deque>
 
-#include "ticket.h"
+#include "call_state.h"
 
 namespace ga {
 
-class Gate {
+class FairLock {
  public:
-  void enter(Ticket& ticket, bool shared) {
+  void enter(CallState& call_state, bool shared) {
     std::lock_guard lock(mutex_);
-    Request request{Ref(&ticket), thread_serial(), shared};
+    Request request{Ref(&call_state), thread_serial(), shared};
     ++entered_;
-    auto mine = [&](Request& r) { return r.thread == request.thread && r.ticket->done(); };
+    auto mine = [&](Request& r) { return r.thread == request.thread && r.call_state->done(); };
     if (std::ranges::any_of(line_, mine)) {
-      ticket.settle();
+      call_state.settle();
       line_.push_front(std::move(request));
     } else {
       // A signal handler or a finaliser must go ahead of the wait that it has interrupted.
@@ -29,18 +29,19 @@ class Gate {
     }
   }
 
-  void leave(const Ticket& ticket) {
+  void leave(const CallState& call_state) {
     if (origin_.inherited()) return;
     std::lock_guard lock(mutex_);
-    std::erase_if(line_, [&](const Request& r) { return r.ticket.get() == &ticket; });
+    std::erase_if(line_, [&](const Request& r) { return r.call_state.get() == &call_state; });
     grant();
   }
 
   // The threads that must leave before this request is granted.
-  std::vector<std::uint64_t> ahead_of(const Ticket& ticket) {
+  std::vector<std::uint64_t> ahead_of(const CallState& call_state) {
     std::lock_guard lock(mutex_);
     std::vector<std::uint64_t> threads;
-    auto mine = std::ranges::find(line_, &ticket, [](Request& r) { return r.ticket.get(); });
+    auto mine =
+        std::ranges::find(line_, &call_state, [](Request& r) { return r.call_state.get(); });
     for (auto r = line_.begin(); mine != line_.end() && r != mine; ++r) {
       if (!(r->shared && mine->shared)) threads.push_back(r->thread);
     }
@@ -48,17 +49,17 @@ class Gate {
   }
 
   // Fails every request that has not been granted.
-  void fail_waiting(const FailurePtr& failure) {
+  void fail_waiting(const ErrorPtr& failure) {
     std::lock_guard lock(mutex_);
-    while (!line_.empty() && !line_.back().ticket->done()) {
-      line_.back().ticket->settle(failure);
+    while (!line_.empty() && !line_.back().call_state->done()) {
+      line_.back().call_state->settle(failure);
       line_.pop_back();
     }
   }
 
   std::size_t waiting() {
     std::lock_guard lock(mutex_);
-    return std::ranges::count_if(line_, [](Request& r) { return !r.ticket->done(); });
+    return std::ranges::count_if(line_, [](Request& r) { return !r.call_state->done(); });
   }
 
   // How many requests it has ever had, or -1 while any stands.
@@ -69,7 +70,7 @@ class Gate {
 
  private:
   struct Request {
-    Ref<Ticket> ticket;
+    Ref<CallState> call_state;
     std::uint64_t thread;
     bool shared;
   };
@@ -80,11 +81,11 @@ class Gate {
     for (Request& request : line_) {
       all_shared &= request.shared;
       if (!std::exchange(first, false) && !all_shared) break;
-      request.ticket->settle();
+      request.call_state->settle();
     }
   }
 
-  const Origin origin_{};
+  const ForkMark origin_{};
   Mutex mutex_;
   std::deque<Request> line_;
   std::int64_t entered_ = 0;

@@ -17,9 +17,9 @@ struct Traced {
   Nanos sent, issued, start, end;
 };
 
-class Flight {
+class CompletionTracker {
  public:
-  Flight(std::shared_ptr<Backend>, Ref<Ticket> alarm, std::string device);
+  CompletionTracker(std::shared_ptr<Backend>, Ref<CallState> fault_call, std::string device);
   void start(std::shared_ptr<Heap>);
   void stop();
 
@@ -53,8 +53,8 @@ class Flight {
   // The same, taking that lock.
   void notice(Status fault);
   // The same with any failure.
-  void lose(FailurePtr);
-  FailurePtr loss();
+  void lose(ErrorPtr);
+  ErrorPtr loss();
   bool lost() const { return lost_.load(); }
 
   bool finished(Stamp s) const { return lanes_[s.stream].finished.load() >= s.step; }
@@ -83,7 +83,7 @@ class Flight {
   };
   // Shared with the backend and the heap, which may outlive this.
   struct Signals {
-    Bell bell;
+    Wakeup bell;
     std::atomic<bool> news{false}, attended{false};
   };
 
@@ -93,17 +93,17 @@ class Flight {
   void finish_fences();
   void measure(Command&);
   std::vector<Ref<Command>> take_all();
-  void wreck(FailurePtr, std::vector<Ref<Command>>);
+  void wreck(ErrorPtr, std::vector<Ref<Command>>);
 
   const std::shared_ptr<Backend> backend_;
-  const Ref<Ticket> alarm_;
+  const Ref<CallState> fault_call_;
   const std::string device_;
   const std::shared_ptr<Signals> signals_ = std::make_shared<Signals>();
   std::shared_ptr<Heap> heap_;
   bool told_ = false;      // Whether the backend says when to look.
   Event probe_ = nullptr;  // Never recorded, so querying it tells only of a fault.
   std::thread thread_;
-  Bell progress_;
+  Wakeup progress_;
   std::atomic<bool> stopping_{false}, dormant_{false}, lost_{false};
   std::atomic<std::size_t> markers_{0}, commands_{0};
 
@@ -116,7 +116,7 @@ class Flight {
   Lane lanes_[kMaxStreams];
   std::deque<Ref<Command>> fences_;
   std::vector<Event> spare_events_[2];
-  FailurePtr loss_;
+  ErrorPtr loss_;
   std::vector<Traced> trace_;
   std::size_t trace_limit_ = 0, trace_dropped_ = 0;
 };

@@ -1,18 +1,18 @@
-#include "outcome.h"
+#include "call_base.h"
 
 #include <structmember.h>
 
 namespace ga {
-namespace outcome {
+namespace call_base {
 
 PyTypeObject* type = nullptr;
 
-Outcome& of(PyObject* self) { return *reinterpret_cast<Outcome*>(self); }
-Ticket& ticket(PyObject* self) { return *of(self).ticket; }
+CallBase& of(PyObject* self) { return *reinterpret_cast<CallBase*>(self); }
+CallState& call_state(PyObject* self) { return *of(self).call_state; }
 
 PyObject* create(PyTypeObject* subtype, PyObject* args, PyObject*) {
   PyObject* owner = PyTuple_GET_SIZE(args) ? PyTuple_GET_ITEM(args, 0) : Py_None;
-  return make_outcome(subtype, Ref<Message>::adopt(new Message), owner);
+  return make_call(subtype, Ref<Message>::adopt(new Message), owner);
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -34,95 +34,96 @@ void destroy(PyObject* self) {
   PyTypeObject* subtype = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   clear(self);
-  ticket(self).release();
+  call_state(self).release();
   subtype->tp_free(self);
   Py_DECREF(subtype);
 }
 
-PyObject* done(PyObject* self, PyObject*) { return PyBool_FromLong(ticket(self).done()); }
+PyObject* done(PyObject* self, PyObject*) { return PyBool_FromLong(call_state(self).done()); }
 
 PyObject* wait(PyObject* self, PyObject* timeout) {
   double seconds = timeout == Py_None ? 1e9 : PyFloat_AsDouble(timeout);
   if (PyErr_Occurred()) return nullptr;
-  int ended = ticket(self).wait(seconds > 0 ? Nanos(std::min(seconds, 1e9) * kSecond) : 0);
+  int ended = call_state(self).wait(seconds > 0 ? Nanos(std::min(seconds, 1e9) * kSecond) : 0);
   return ended < 0 ? nullptr : PyBool_FromLong(ended);
 }
 
 PyObject* linger(PyObject* self, PyObject*) {
   constexpr Nanos kLongest = 20 * kMicro;
   thread_local Spinner spinner;
-  return PyBool_FromLong(spinner.spin(kLongest, [self] { return ticket(self).done(); }));
+  return PyBool_FromLong(spinner.spin(kLongest, [self] { return call_state(self).done(); }));
 }
 
 PyObject* succeeded(PyObject* self, void*) {
-  bool ended_well = ticket(self).done() && !ticket(self).failure();
+  bool ended_well = call_state(self).done() && !call_state(self).failure();
   return PyBool_FromLong(ended_well && (!of(self).error || of(self).error == Py_None));
 }
 
 PyObject* may_be_brief(PyObject* self, void*) {
-  return PyBool_FromLong(of(self).ticket->native || ticket(self).done());
+  return PyBool_FromLong(of(self).call_state->native || call_state(self).done());
 }
 
 PyObject* start(PyObject* self, PyObject*) {
-  return PyBool_FromLong(ticket(self).try_set(Ticket::kStarted, Ticket::kClaimed));
+  return PyBool_FromLong(call_state(self).try_set(CallState::kStarted, CallState::kClaimed));
 }
 
 PyObject* cancel(PyObject* self, PyObject*) {
-  Ticket& t = ticket(self);
-  t.set(Ticket::kCancelRequested);
-  if (!t.try_set(Ticket::kClaimed, Ticket::kClaimed | Ticket::kStarted)) Py_RETURN_FALSE;
-  t.publish(make_failure("CancelledError", {"the call was cancelled before it started"}));
+  CallState& t = call_state(self);
+  t.set(CallState::kCancelRequested);
+  if (!t.try_set(CallState::kClaimed, CallState::kClaimed | CallState::kStarted)) Py_RETURN_FALSE;
+  t.publish(make_error("CancelledError", {"the call was cancelled before it started"}));
   Py_RETURN_TRUE;
 }
 
 PyObject* settle(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count < 2) return PyErr_Format(PyExc_TypeError, "_settle takes a value and an error");
-  if (!ticket(self).claim()) Py_RETURN_FALSE;
+  if (!call_state(self).claim()) Py_RETURN_FALSE;
   Py_XSETREF(of(self).value, Py_NewRef(args[0]));
   Py_XSETREF(of(self).error, Py_NewRef(args[1]));
   announce_handover();
-  ticket(self).publish(nullptr, count > 2 && args[2] == Py_True);
+  call_state(self).publish(nullptr, count > 2 && args[2] == Py_True);
   Py_RETURN_TRUE;
 }
 
 PyObject* reject(PyObject* self, PyObject* failure) {
-  FailureHandle* native;
+  ErrorHandle* native;
   if (!nb::try_cast(nb::handle(failure), native))
     return PyErr_Format(PyExc_TypeError, "no Failure");
-  ticket(self).settle(native->failure);
+  call_state(self).settle(native->failure);
   Py_RETURN_NONE;
 }
 
 PyObject* follow(PyObject* self, PyObject* leader) {
   if (!PyObject_TypeCheck(leader, type)) return PyErr_Format(PyExc_TypeError, "not a Call");
-  ticket(self).set(Ticket::kIssued);
-  ticket(leader).watch(
-      [follower = Ref(&ticket(self))](Ticket& t) { follower->settle(t.failure()); });
+  call_state(self).set(CallState::kIssued);
+  call_state(leader).watch(
+      [follower = Ref(&call_state(self))](CallState& t) { follower->settle(t.failure()); });
   Py_RETURN_NONE;
 }
 
 PyObject* notify(PyObject* self, PyObject* callback) {
-  ticket(self).watch([f = Py_NewRef(callback)](Ticket&) { Notifier::current->push({f, true}); });
+  call_state(self).watch(
+      [f = Py_NewRef(callback)](CallState&) { Notifier::current->push({f, true}); });
   Py_RETURN_NONE;
 }
 
 PyObject* failure(PyObject* self, void*) {
-  if (!ticket(self).done() || !ticket(self).failure()) Py_RETURN_NONE;
-  return nb::cast(FailureHandle{ticket(self).failure()}).release().ptr();
+  if (!call_state(self).done() || !call_state(self).failure()) Py_RETURN_NONE;
+  return nb::cast(ErrorHandle{call_state(self).failure()}).release().ptr();
 }
 
 PyObject* label(PyObject* self, void*) {
-  std::string text = of(self).ticket->label();
+  std::string text = of(self).call_state->label();
   return PyUnicode_DecodeUTF8(text.data(), text.size(), "replace");
 }
 
 template <std::uint32_t flags>
 PyObject* flag(PyObject* self, void*) {
-  return PyBool_FromLong(ticket(self).has(flags));
+  return PyBool_FromLong(call_state(self).has(flags));
 }
 
 PyObject* inherited(PyObject* self, void*) {
-  return PyBool_FromLong(ticket(self).origin.inherited());
+  return PyBool_FromLong(call_state(self).origin.inherited());
 }
 
 PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
@@ -137,16 +138,16 @@ PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
                          {"_notify", notify, METH_O, nullptr},
                          {}};
 
-PyMemberDef members[] = {{"_value", T_OBJECT, offsetof(Outcome, value), 0, nullptr},
-                         {"_error", T_OBJECT, offsetof(Outcome, error), READONLY, nullptr},
-                         {"_owner", T_OBJECT, offsetof(Outcome, owner), 0, nullptr},
+PyMemberDef members[] = {{"_value", T_OBJECT, offsetof(CallBase, value), 0, nullptr},
+                         {"_error", T_OBJECT, offsetof(CallBase, error), READONLY, nullptr},
+                         {"_owner", T_OBJECT, offsetof(CallBase, owner), 0, nullptr},
                          {}};
 
 PyGetSetDef properties[] = {
     {"_failure", failure, nullptr, nullptr, nullptr},
     {"_label", label, nullptr, nullptr, nullptr},
-    {"_issued", flag<Ticket::kIssued | Ticket::kClaimed>, nullptr, nullptr, nullptr},
-    {"_cancel_requested", flag<Ticket::kCancelRequested>, nullptr, nullptr, nullptr},
+    {"_issued", flag<CallState::kIssued | CallState::kClaimed>, nullptr, nullptr, nullptr},
+    {"_cancel_requested", flag<CallState::kCancelRequested>, nullptr, nullptr, nullptr},
     {"_may_be_brief", may_be_brief, nullptr, nullptr, nullptr},
     {"_succeeded", succeeded, nullptr, nullptr, nullptr},
     {"_inherited", inherited, nullptr, nullptr, nullptr},
@@ -161,28 +162,28 @@ PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                        {Py_tp_getset, properties},
                        {}};
 
-PyType_Spec spec = {"gpuactors._native.Outcome", sizeof(Outcome), 0,
+PyType_Spec spec = {"gpuactors._native.CallBase", sizeof(CallBase), 0,
                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
 
-}  // namespace outcome
+}  // namespace call_base
 
-void bind_outcome(nb::module_& m) {
-  outcome::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&outcome::spec));
-  if (!outcome::type) throw nb::python_error();
-  m.attr("Outcome") = nb::handle(outcome::type);
+void bind_call_base(nb::module_& m) {
+  call_base::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&call_base::spec));
+  if (!call_base::type) throw nb::python_error();
+  m.attr("CallBase") = nb::handle(call_base::type);
 }
 
-PyObject* make_outcome(PyTypeObject* type, Ref<Message> ticket, PyObject* owner) {
+PyObject* make_call(PyTypeObject* type, Ref<Message> call_state, PyObject* owner) {
   PyObject* self = type->tp_alloc(type, 0);
   if (!self) return nullptr;
-  outcome::of(self).ticket = ticket.leak();
-  outcome::of(self).owner = Py_NewRef(owner);
+  call_base::of(self).call_state = call_state.leak();
+  call_base::of(self).owner = Py_NewRef(owner);
   return self;
 }
 
-Message& ticket_of(nb::handle call) {
-  if (!PyObject_TypeCheck(call.ptr(), outcome::type)) throw nb::type_error("not a Call");
-  return *outcome::of(call.ptr()).ticket;
+Message& state_of(nb::handle call) {
+  if (!PyObject_TypeCheck(call.ptr(), call_base::type)) throw nb::type_error("not a Call");
+  return *call_base::of(call.ptr()).call_state;
 }
 
 }  // namespace ga

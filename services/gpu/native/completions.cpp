@@ -1,4 +1,4 @@
-#include "flight.h"
+#include "completions.h"
 
 #include <sys/prctl.h>
 
@@ -18,30 +18,33 @@ constexpr std::size_t kMostSuspects = 8;
 
 }  // namespace
 
-Flight::Flight(std::shared_ptr<Backend> backend, Ref<Ticket> alarm, std::string device)
-    : backend_(std::move(backend)), alarm_(std::move(alarm)), device_(std::move(device)) {}
+CompletionTracker::CompletionTracker(std::shared_ptr<Backend> backend, Ref<CallState> fault_call,
+                                     std::string device)
+    : backend_(std::move(backend)),
+      fault_call_(std::move(fault_call)),
+      device_(std::move(device)) {}
 
-std::function<void()> Flight::waker() const {
+std::function<void()> CompletionTracker::waker() const {
   return [signals = signals_] {
     signals->news.store(true);
     if (!signals->attended.load()) signals->bell.ring();
   };
 }
 
-void Flight::start(std::shared_ptr<Heap> heap) {
+void CompletionTracker::start(std::shared_ptr<Heap> heap) {
   heap_ = std::move(heap);
   told_ = backend_->notify_with(waker());
   backend_->create_event(false, &probe_);
   thread_ = start_native_thread("ga-completer", [this] { watch(); });
 }
 
-void Flight::stop() {
+void CompletionTracker::stop() {
   stopping_.store(true);
   signals_->bell.ring();
   if (thread_.joinable()) thread_.join();
 }
 
-Status Flight::take_event(bool timed, Event* out) {
+Status CompletionTracker::take_event(bool timed, Event* out) {
   {
     std::lock_guard lock(mutex_);
     if (auto& spare = spare_events_[timed]; !spare.empty()) {
@@ -53,12 +56,12 @@ Status Flight::take_event(bool timed, Event* out) {
   return backend_->create_event(timed, out);
 }
 
-void Flight::recycle(Event event, bool timed) {
+void CompletionTracker::recycle(Event event, bool timed) {
   std::lock_guard lock(mutex_);
   if (event) spare_events_[timed].push_back(event);
 }
 
-void Flight::destroy_events() {
+void CompletionTracker::destroy_events() {
   std::lock_guard reaping(reaping_);
   for (Ref<Command>& command : std::exchange(wrecked_, {})) {
     recycle(command->extras->start, true);
@@ -73,7 +76,8 @@ void Flight::destroy_events() {
   }
 }
 
-void Flight::add(int stream, Event event, std::uint64_t step, std::vector<Ref<Command>>& commands) {
+void CompletionTracker::add(int stream, Event event, std::uint64_t step,
+                            std::vector<Ref<Command>>& commands) {
   {
     std::lock_guard lock(mutex_);
     Lane& lane = lanes_[stream];
@@ -92,7 +96,7 @@ void Flight::add(int stream, Event event, std::uint64_t step, std::vector<Ref<Co
   }
 }
 
-void Flight::add_fence(Ref<Command> fence) {
+void CompletionTracker::add_fence(Ref<Command> fence) {
   {
     std::lock_guard reaping(reaping_);
     {
@@ -105,7 +109,7 @@ void Flight::add_fence(Ref<Command> fence) {
   if (lost()) lose(loss());
 }
 
-std::pair<Event, std::uint64_t> Flight::marker_after(Stamp stamp) {
+std::pair<Event, std::uint64_t> CompletionTracker::marker_after(Stamp stamp) {
   std::lock_guard lock(mutex_);
   auto& markers = lanes_[stamp.stream].markers;
   auto found = std::ranges::lower_bound(markers, stamp.step, {}, &Marker::step);
@@ -113,7 +117,7 @@ std::pair<Event, std::uint64_t> Flight::marker_after(Stamp stamp) {
   return {found->event, found->step};
 }
 
-std::uint64_t Flight::last_step_of(std::uint64_t sender, int stream) {
+std::uint64_t CompletionTracker::last_step_of(std::uint64_t sender, int stream) {
   std::lock_guard reaping(reaping_);  // Or one could be out of the list, and not yet settled.
   std::lock_guard lock(mutex_);
   auto& commands = lanes_[stream].commands;
@@ -122,7 +126,7 @@ std::uint64_t Flight::last_step_of(std::uint64_t sender, int stream) {
   return last == commands.rend() ? 0 : (*last)->step;
 }
 
-bool Flight::is_clear_of(std::uint64_t sender) {
+bool CompletionTracker::is_clear_of(std::uint64_t sender) {
   std::lock_guard lock(mutex_);
   std::size_t listed = fences_.size();
   for (const Lane& lane : lanes_) {
@@ -132,7 +136,7 @@ bool Flight::is_clear_of(std::uint64_t sender) {
   return listed == commands_.load();  // The rest are being settled, and may be anyone's.
 }
 
-void Flight::attend(bool attending) {
+void CompletionTracker::attend(bool attending) {
   if (signals_->attended.load() != attending) signals_->attended.store(attending);
   if (attending || !(signals_->news.load() || (!told_ && !idle()))) return;
   signals_->news.store(true);
@@ -141,7 +145,7 @@ void Flight::attend(bool attending) {
 
 // Moves finished commands to `ended_`. Goes round until nothing more has finished, so that work
 // is never found finished before what it waited for on another stream.
-Status Flight::collect(std::uint64_t* reached, std::size_t* markers) {
+Status CompletionTracker::collect(std::uint64_t* reached, std::size_t* markers) {
   for (bool found = true; std::exchange(found, false);) {
     for (int s = 0; s < kMaxStreams; ++s) {
       for (Lane& lane = lanes_[s]; lane.busy.load();) {
@@ -151,10 +155,10 @@ Status Flight::collect(std::uint64_t* reached, std::size_t* markers) {
         Status status = backend_->query(head.event ? head.event : probe_);
         if (status == kNotReady) break;
         if (is_sticky(status)) return status;
-        FailurePtr unknown;
+        ErrorPtr unknown;
         if (status != kOk) {
           std::string text = " cannot tell whether this work ended: " + backend_->describe(status);
-          unknown = make_failure("LaunchError", {device_ + text + ".", "E1020"});
+          unknown = make_error("LaunchError", {device_ + text + ".", "E1020"});
         }
         lock.lock();
         lane.markers.pop_front();
@@ -174,7 +178,7 @@ Status Flight::collect(std::uint64_t* reached, std::size_t* markers) {
   return kOk;
 }
 
-bool Flight::reap() {
+bool CompletionTracker::reap() {
   std::unique_lock reaping(reaping_, std::try_to_lock);
   if (!reaping) {
     if (told_) waker()();  // Whoever has the lock may already have looked.
@@ -201,12 +205,12 @@ bool Flight::reap() {
   return markers > 0;
 }
 
-void Flight::notice(Status status) {
+void CompletionTracker::notice(Status status) {
   std::lock_guard lock(issuing);
   if (!lost()) fault(status);
 }
 
-void Flight::finish(Command& command) {
+void CompletionTracker::finish(Command& command) {
   if (auto* extras = command.extras.get()) {
     for (auto& [from, download] : extras->landings) {
       std::memcpy(download->host, from.get(), download->count);
@@ -216,7 +220,7 @@ void Flight::finish(Command& command) {
   command.reject(std::move(command.outcome));
 }
 
-void Flight::finish_fences() {
+void CompletionTracker::finish_fences() {
   auto is_passed = [this](const Ref<Command>& fence) {
     for (int s = 0; s < kMaxStreams; ++s) {
       if (!finished({s, fence->extras->fence[s]})) return false;
@@ -236,7 +240,7 @@ void Flight::finish_fences() {
   }
 }
 
-void Flight::measure(Command& command) {
+void CompletionTracker::measure(Command& command) {
   Command::Extras& extras = *command.extras;
   double since_epoch = 0;
   bool known = extras.end && backend_->elapsed(extras.start, extras.end, &extras.seconds) == kOk;
@@ -264,25 +268,25 @@ void Flight::measure(Command& command) {
   recycle(std::exchange(extras.end, nullptr), true);
 }
 
-void Flight::trace(std::size_t limit) {
+void CompletionTracker::trace(std::size_t limit) {
   std::lock_guard lock(mutex_);
   trace_.clear();
   trace_limit_ = limit;
   trace_dropped_ = 0;
 }
 
-std::pair<std::vector<Traced>, std::size_t> Flight::take_trace() {
+std::pair<std::vector<Traced>, std::size_t> CompletionTracker::take_trace() {
   std::lock_guard lock(mutex_);
   trace_limit_ = 0;
   return {std::exchange(trace_, {}), trace_dropped_};
 }
 
-FailurePtr Flight::loss() {
+ErrorPtr CompletionTracker::loss() {
   std::lock_guard lock(mutex_);
   return loss_;
 }
 
-std::vector<Ref<Command>> Flight::take_all() {
+std::vector<Ref<Command>> CompletionTracker::take_all() {
   std::lock_guard lock(mutex_);
   std::vector<Ref<Command>> all(fences_.begin(), fences_.end());
   fences_.clear();
@@ -298,14 +302,14 @@ std::vector<Ref<Command>> Flight::take_all() {
   return all;
 }
 
-void Flight::fault(Status status) {
+void CompletionTracker::fault(Status status) {
   std::lock_guard reaping(reaping_);
   std::vector<Ref<Command>> all = take_all();
   std::string cause = backend_->describe(status), names;
   std::vector<std::string> arguments{"", cause};
   for (Ref<Command>& command : all) {
     for (std::size_t i = 0; i < command->size() && arguments.size() < 2 + kMostSuspects; ++i) {
-      const Code* code = (*command)[i].code.get();
+      const LoadedKernel* code = (*command)[i].code.get();
       if (!code || std::count(arguments.begin() + 2, arguments.end(), code->name)) continue;
       arguments.push_back(code->name);
       names += (names.empty() ? " In flight, oldest first: " : ", ") + arguments.back();
@@ -313,22 +317,22 @@ void Flight::fault(Status status) {
   }
   arguments[0] = device_ + " faulted: " + cause + "." + names + (names.empty() ? "" : ".") +
                  " Only a new process can use it again; supervise() arranges that.";
-  wreck(make_failure("DeviceFaultError", std::move(arguments)), std::move(all));
+  wreck(make_error("DeviceFaultError", std::move(arguments)), std::move(all));
 }
 
-void Flight::lose(FailurePtr failure) {
+void CompletionTracker::lose(ErrorPtr failure) {
   std::lock_guard reaping(reaping_);
   wreck(std::move(failure), take_all());
 }
 
-void Flight::wreck(FailurePtr failure, std::vector<Ref<Command>> commands) {
+void CompletionTracker::wreck(ErrorPtr failure, std::vector<Ref<Command>> commands) {
   heap_->freeze();
   {
     std::lock_guard lock(mutex_);
     failure = loss_ ? loss_ : loss_ = failure;
   }
   lost_.store(true);
-  alarm_->settle(failure);  // First, so that whoever wakes finds the device faulted.
+  fault_call_->settle(failure);  // First, so that whoever wakes finds the device faulted.
   // Work added since `commands` was taken saw no loss.
   for (Ref<Command>& late : take_all()) commands.push_back(std::move(late));
   for (Ref<Command>& command : commands) {
@@ -340,7 +344,7 @@ void Flight::wreck(FailurePtr failure, std::vector<Ref<Command>> commands) {
   progress_.ring();
 }
 
-void Flight::watch() {
+void CompletionTracker::watch() {
   prctl(PR_SET_TIMERSLACK, 1000);
   Entered entered(*backend_);
   Signals& signals = *signals_;

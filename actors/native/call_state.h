@@ -11,30 +11,30 @@
 namespace ga {
 
 // An error made without the GIL. One failure may end many tickets.
-struct Failure {
+struct NativeError {
   std::string type;                    // The name of a class in _errors.py.
   std::vector<std::string> arguments;  // For that class.
   std::atomic<bool> observed{false};
 };
-using FailurePtr = std::shared_ptr<Failure>;
+using ErrorPtr = std::shared_ptr<NativeError>;
 
-inline FailurePtr make_failure(std::string type, std::vector<std::string> arguments) {
-  auto failure = std::make_shared<Failure>();
+inline ErrorPtr make_error(std::string type, std::vector<std::string> arguments) {
+  auto failure = std::make_shared<NativeError>();
   failure->type = std::move(type);
   failure->arguments = std::move(arguments);
   return failure;
 }
 
-class Ticket;
+class CallState;
 
 // Fired once, on the settling thread, which may not hold the GIL; then deleted.
-struct Watcher {
-  virtual ~Watcher() = default;
-  virtual void fire(Ticket&) = 0;
-  Watcher* next = nullptr;
+struct DoneHook {
+  virtual ~DoneHook() = default;
+  virtual void fire(CallState&) = 0;
+  DoneHook* next = nullptr;
 };
 
-class Ticket {
+class CallState {
  public:
   enum Flag : std::uint32_t {
     kStarted = 1,           // Too late to cancel.
@@ -46,9 +46,9 @@ class Ticket {
     kOnGpu = 64             // What it waits for needs none of the host's cores.
   };
 
-  explicit Ticket(std::uint32_t flags = 0) : state_(flags) {}
-  Ticket(const Ticket&) = delete;
-  virtual ~Ticket();
+  explicit CallState(std::uint32_t flags = 0) : state_(flags) {}
+  CallState(const CallState&) = delete;
+  virtual ~CallState();
 
   void retain() { refs_.fetch_add(1, std::memory_order_relaxed); }
   void release() {
@@ -64,19 +64,19 @@ class Ticket {
   bool claim() { return try_set(kClaimed, kClaimed); }
   // By the claimer. A runner that is about to take its next message may put off waking sleepers
   // until then: woken while it still holds the GIL, they would only go back to sleep on that.
-  void publish(FailurePtr failure, bool wake_later = false);
+  void publish(ErrorPtr failure, bool wake_later = false);
   static void wake_put_off();
-  void settle(FailurePtr failure = nullptr) {
+  void settle(ErrorPtr failure = nullptr) {
     if (claim()) publish(std::move(failure));
   }
-  const FailurePtr& failure() const { return failure_; }  // Once done.
+  const ErrorPtr& failure() const { return failure_; }  // Once done.
 
-  // Runs `fire(ticket)` when it is settled, or now if it has been.
+  // Runs `fire(call_state)` when it is settled, or now if it has been.
   template <class F>
   void watch(F fire) {
-    struct Closure : Watcher {
+    struct Closure : DoneHook {
       explicit Closure(F f) : f(std::move(f)) {}
-      void fire(Ticket& ticket) override { f(ticket); }
+      void fire(CallState& call_state) override { f(call_state); }
       F f;
     };
     add(new Closure(std::move(fire)));
@@ -84,25 +84,25 @@ class Ticket {
 
   // With the GIL, which it gives up. 1 if done, 0 on a time-out, -1 if a signal handler raised.
   // Rings `first` once the GIL is free, for the same reason.
-  int wait(Nanos longest, Bell* first = nullptr);
+  int wait(Nanos longest, Wakeup* first = nullptr);
 
   // Owns a Python object until the ticket is settled, or the object is taken back.
   void keep(PyObject* owned) { kept_.store(owned); }
   PyObject* take_kept() { return kept_.load() ? kept_.exchange(nullptr) : nullptr; }
 
-  const Origin origin{};
+  const ForkMark origin{};
 
  private:
-  void add(Watcher*);
+  void add(DoneHook*);
   void sleep(Nanos longest);
   void drop_kept();
 
   std::atomic<std::uint32_t> state_;
   std::atomic<std::uint32_t> refs_{1};
   std::atomic<std::uint32_t> waiters_{0};
-  std::atomic<Watcher*> watchers_{nullptr};
+  std::atomic<DoneHook*> watchers_{nullptr};
   std::atomic<PyObject*> kept_{nullptr};
-  FailurePtr failure_;
+  ErrorPtr failure_;
 };
 
 }  // namespace ga
