@@ -1,21 +1,21 @@
 """Services that live in a child process, which is replaced when it faults, dies or hangs.
 
     caller: pickle ──► socket ──► child's main thread ──► an ordinary channel handle
-    Call ◄── keeper thread ◄── socket ◄── runner: pickle
+    Call ◄── monitor thread ◄── socket ◄── runner: pickle
 
-A ledger in shared memory says which calls have started, so it outlives any death of the child.
+A status table in shared memory says which calls have started, so it outlives any death of the child.
 
 The library's own code may use `start_supervisor`, whose `Supervisor` offers more than a handle:
 
     worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
     worker.ready         A Call: the first child has built the service, or why it could not.
     worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
-    worker.spawn(fn, args, kwargs, run_limit=5, memo=[], lane=0)
+    worker.spawn(fn, args, kwargs, run_limit=5, memo=[], thread=0)
                          Like `handle.spawn`, with a limit of its own, for a function that has been
                          checked. It never waits for room, but may wait a moment for the answer of
                          an idle child. Calls that share a memo may share one copy of `fn`.
-                         With `threads`, `lane` says which one runs it.
-    worker.iterate(task, timeout, run_limit=5, lane=0)
+                         With `threads`, `thread` says which one runs it.
+    worker.iterate(task, timeout, run_limit=5, thread=0)
                          Like `handle.iterate`, with a limit of its own for each step.
     worker.serving()     A Call that ends when a child is serving, or none is needed any more.
     worker.begin_exit()  Refuse outside threads, and replace a lost child only for a call.

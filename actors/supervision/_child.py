@@ -31,14 +31,14 @@ from .._runtime._entry import CLOSING, ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from . import _codec
 from ._child_signals import follow_parent
-from ._child_steps import Gone, Kept, Steps, Stop, returned_generator
+from ._child_steps import Gone, KeptGenerator, Steps, Stop, returned_generator
 from ._codec import Codec, unpack
 from ._remote import pack_error, unsendable
 from ._shortage import shortage_behind
 from ._status import LOADING, RUNNING, WAITING, StatusTable
 from ._wire import EMPTY, Descriptor, Op, Packet, Payload, receive
 
-# How long the runner waits for the next express call after answering one.
+# How long the runner waits for the next direct call after answering one.
 _LINGER_MS = 1
 
 
@@ -52,13 +52,13 @@ def main(connection_fd: int, direct_fd: int, status_fd: int) -> None:
         socket.socket(fileno=connection_fd) as connection,
         socket.socket(fileno=direct_fd) as direct,
     ):
-        server = Server(connection, direct, StatusTable(Descriptor(status_fd)))
-        if server.build():
-            server.serve()
+        loop = ChildLoop(connection, direct, StatusTable(Descriptor(status_fd)))
+        if loop.build():
+            loop.serve()
 
 
-class Server:
-    """One thread reads the socket at a time: the main one, or the runner after an express call."""
+class ChildLoop:
+    """One thread reads the socket at a time: the main one, or the runner after a direct call."""
 
     def __init__(
         self, connection: socket.socket, direct: socket.socket, status_table: StatusTable
@@ -66,13 +66,13 @@ class Server:
         self.status_table = status_table
         self.codec = Codec()
         self.unanswered: dict[int, Answer] = {}
-        self.generators: dict[int, Kept] = {}
+        self.generators: dict[int, KeptGenerator] = {}
         self.direct = direct
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self._connection = connection
         self._pid = os.getpid()
-        self._lanes: list[ServiceEntry] = []
-        self._latest: dict[int, int] = {}  # The last request seen on each line.
+        self._threads: list[ServiceEntry] = []
+        self._latest: dict[int, int] = {}  # The last request seen on each row.
 
     def build(self) -> bool:
         setup, build = self._receive(), self._receive()
@@ -86,8 +86,8 @@ class Server:
             )
             self.entry = _entry_of(self.handle)
             for index in range(threads):
-                lane = DeviceHandle(_Lane, DeviceId("thread", index))
-                self._lanes.append(_entry_of(lane))
+                thread = DeviceHandle(_CallThread, DeviceId("thread", index))
+                self._threads.append(_entry_of(thread))
         except BaseException as error:
             lacking = shortage_behind(error)
             op = Op.ERROR if lacking is None else Op.SHORTAGE
@@ -126,7 +126,7 @@ class Server:
         return receive(self._connection) or _exit_now()
 
     def linger(self) -> None:
-        """On the runner: take the next express call, or hand the socket back."""
+        """On the runner: take the next direct call, or hand the socket back."""
         packet = None
         try:
             idle = not self.entry.runner.pending()
@@ -144,7 +144,7 @@ class Server:
         """Queue a request, and say whether the turn to read has gone with it."""
         if packet.op == Op.FORGET:
             for number in unpack(packet.parts()):
-                _codec.borrowed.pop(number, None)
+                _codec.parent_classes.pop(number, None)
             return False
         # The parent sends again when it cancels, and whenever it is unsure that a packet went.
         if self._latest.get(packet.extra, 0) >= packet.serial:
@@ -153,26 +153,26 @@ class Server:
             return False
         self._latest[packet.extra] = packet.serial
         answer = Answer.to(packet, self)
-        if self.status_table.cancelled[answer.line]:
+        if self.status_table.cancelled[answer.row]:
             answer.drop()
             return False
         try:
             task: Task | None
-            self.status_table.state[answer.line] = LOADING
+            self.status_table.state[answer.row] = LOADING
             try:
                 if is_step := packet.op in (Op.STEPS, Op.STOP):
-                    task, lane = self._step_of(packet, answer), None
+                    task, thread = self._step_of(packet, answer), None
                 else:
-                    task, lane = _task_of(packet, answer)
+                    task, thread = _task_of(packet, answer)
             finally:
-                self.status_table.state[answer.line] = WAITING
+                self.status_table.state[answer.row] = WAITING
             if task is None:
                 answer.give(Gone if packet.op == Op.STEPS else None, None)
                 return False
             task.call = answer
             answer.name, answer.task = task.name, task
             if not is_step:
-                answer.entry = self._place(task, lane)
+                answer.entry = self._place(task, thread)
             answer.entry.send(task, None)
         except BaseException as error:
             answer.give(None, error)
@@ -184,11 +184,11 @@ class Server:
         _codec.arrived.clear()
         key, detail = unpack(packet.parts())
         if not key:
-            key, (fn, cast, args, kwargs, lane) = packet.serial, detail
+            key, (fn, cast, args, kwargs, thread) = packet.serial, detail
             recipe = Task(fn, args, kwargs)
             recipe.cast = cast
-            generator = ServiceGenerator(self._place(recipe, lane), recipe)
-            self.generators[key] = Kept(generator, _take_arrived())
+            generator = ServiceGenerator(self._place(recipe, thread), recipe)
+            self.generators[key] = KeptGenerator(generator, _take_arrived())
         if (kept := self.generators.get(key)) is None:
             return None
         answer.entry, answer.classes = kept.generator._entry, kept.classes
@@ -197,18 +197,18 @@ class Server:
         self.generators.pop(key, None)
         return Stop(kept.generator, detail)
 
-    def _place(self, task: Task, lane: int | None) -> ServiceEntry:
-        if not self._lanes:
+    def _place(self, task: Task, thread: int | None) -> ServiceEntry:
+        if not self._threads:
             return self.entry
         if task.role is not CALL:
-            for each in self._lanes:
+            for each in self._threads:
                 each.flush(None)
             return self.entry
         task.cast = functools.partial(_instance_of, self.entry, task.cast)
-        if lane is not None or len(self._lanes) == 1:
-            return self._lanes[lane or 0]
+        if thread is not None or len(self._threads) == 1:
+            return self._threads[thread or 0]
         busy = [answer.entry for answer in self.unanswered.copy().values()]
-        return min(self._lanes, key=busy.count)
+        return min(self._threads, key=busy.count)
 
     def send(
         self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None
@@ -243,59 +243,59 @@ class Server:
 
 
 class Answer(Call[Any]):
-    """A call that keeps its line of the ledger, and sends its outcome to the parent."""
+    """A call that keeps its row of the status table, and sends its answer to the parent."""
 
     __slots__ = (
-        *("classes", "is_direct", "is_flush", "line", "name", "run", "serial", "server", "entry"),
+        *("classes", "is_direct", "is_flush", "row", "name", "run", "serial", "loop", "entry"),
         "task",
     )
     classes: Collection[type]  # Those that the parent keeps until it has the answer.
     task: Task | None  # Until it starts.
-    server: Server
+    loop: ChildLoop
     entry: ServiceEntry
     serial: int
-    line: int
+    row: int
     is_direct: bool
     is_flush: bool
     name: str
     run: int
 
     @classmethod
-    def to(cls, packet: Packet, server: Server) -> Answer:
+    def to(cls, packet: Packet, loop: ChildLoop) -> Answer:
         answer = cls()
-        answer.server, answer.entry, answer.name, answer.run = server, server.entry, "a call", 0
-        answer.serial, answer.line = packet.serial, packet.extra
+        answer.loop, answer.entry, answer.name, answer.run = loop, loop.entry, "a call", 0
+        answer.serial, answer.row = packet.serial, packet.extra
         answer.is_direct, answer.is_flush = packet.op == Op.DIRECT, packet.op == Op.FLUSH
         answer.classes, answer.task = (), None
-        server.unanswered[packet.serial] = answer
+        loop.unanswered[packet.serial] = answer
         return answer
 
     @property
     def _cancel_requested(self) -> bool:
-        return bool(self.server.status_table.cancelled[self.line])
+        return bool(self.loop.status_table.cancelled[self.row])
 
     def _start(self) -> bool:
-        server, self.task = self.server, None
-        if server.is_faulted() or not super()._start():
+        loop, self.task = self.loop, None
+        if loop.is_faulted() or not super()._start():
             return False  # The next child will run it.
-        if self.is_flush or server.status_table.start(self.line):
+        if self.is_flush or loop.status_table.start(self.row):
             return True
         self.drop()
         if self.is_direct:
-            server.turns.put(None)
+            loop.turns.put(None)
         return False
 
     def drop(self) -> None:
-        del self.server.unanswered[self.serial]
+        del self.loop.unanswered[self.serial]
         self._send(Op.DROPPED, EMPTY)
 
     def release_if_cancelled(self) -> None:
         """Let go of its arguments, long before its turn may come."""
-        status_table, task = self.server.status_table, self.task
+        status_table, task = self.loop.status_table, self.task
         if (
             task is not None
-            and status_table.cancelled[self.line]
-            and status_table.state[self.line] < RUNNING
+            and status_table.cancelled[self.row]
+            and status_table.state[self.row] < RUNNING
         ):
             task.args, task.kwargs = (), {}
             if batching_of(task.fn) is None:  # The runner finds a batch by its function.
@@ -308,7 +308,7 @@ class Answer(Call[Any]):
         self.run = self.entry.calls
         self.give(value, None if error is None else error.take())
         if self.is_direct:
-            self.server.linger()
+            self.loop.linger()
         return super()._settle(None, None)
 
     def _follow(self, leader: CallBase, /) -> None:
@@ -316,45 +316,45 @@ class Answer(Call[Any]):
         super()._follow(leader)
         self._notify(lambda: self.give(self._value, self._verdict()))
         if self.is_direct:
-            self.server.turns.put(None)
+            self.loop.turns.put(None)
 
     def give_item(self, item: object) -> None:
         try:
-            payload = self.server.codec.pack(item, self.classes)
+            payload = self.loop.codec.pack(item, self.classes)
         except BaseException as problem:
             raise unsendable(f"an item of {self.name}", problem) from problem
-        self.server.send(Op.ITEM, self.serial, 0, payload)
+        self.loop.send(Op.ITEM, self.serial, 0, payload)
 
     def give(self, value: object, error: BaseException | None) -> None:
-        server = self.server
-        if error is not None and server.is_faulted():
-            server.die_of_fault(error)
-        if self.serial not in server.unanswered:
+        loop = self.loop
+        if error is not None and loop.is_faulted():
+            loop.die_of_fault(error)
+        if self.serial not in loop.unanswered:
             return
         op, payload = Op.RESULT, EMPTY
         try:
             if error is None and (generator := returned_generator(value)) is not None:
-                op, server.generators[self.serial] = Op.KEPT, Kept(generator, self.classes)
+                op, loop.generators[self.serial] = Op.KEPT, KeptGenerator(generator, self.classes)
             elif error is None and value is not None:
-                payload = server.codec.pack(value, self.classes)
+                payload = loop.codec.pack(value, self.classes)
         except BaseException as problem:
             error = unsendable(f"the result of {self.name}", problem)
         if error is not None:
-            op, payload = Op.ERROR, pack_error(server.codec, error, self.classes)
-        if server.unanswered.pop(self.serial, None) is not None:
-            server.status_table.finish(self.line)
+            op, payload = Op.ERROR, pack_error(loop.codec, error, self.classes)
+        if loop.unanswered.pop(self.serial, None) is not None:
+            loop.status_table.finish(self.row)
             self._send(op, payload)
 
     def _send(self, op: int, payload: Payload) -> None:
-        server = self.server
-        if server.entry.state.phase >= CLOSING:
-            server.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
+        loop = self.loop
+        if loop.entry.state.phase >= CLOSING:
+            loop.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
         elif self.is_direct and op == Op.RESULT and payload.is_inline:
-            server.send(op, self.serial, self.run, payload, server.direct)
+            loop.send(op, self.serial, self.run, payload, loop.direct)
             return
         if self.is_direct:
-            server.send(Op.ELSEWHERE, self.serial, 0, EMPTY, server.direct)
-        server.send(op, self.serial, self.run, payload)
+            loop.send(Op.ELSEWHERE, self.serial, 0, EMPTY, loop.direct)
+        loop.send(op, self.serial, self.run, payload)
 
 
 def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
@@ -365,9 +365,9 @@ def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
     if packet.op == Op.BATCHED:
         pickled, args = unpack(packet.parts())
         answer.classes = _take_arrived()
-        (fn, cast), kwargs, lane = _load_once(pickled), {}, None
+        (fn, cast), kwargs, thread = _load_once(pickled), {}, None
     else:
-        fn, cast, args, kwargs, lane = unpack(packet.parts())
+        fn, cast, args, kwargs, thread = unpack(packet.parts())
         if type(fn) is bytes:
             fn = pickle.loads(fn)
         if _codec.arrived:
@@ -375,7 +375,7 @@ def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
     role = EXCLUSIVE if packet.op == Op.EXCLUSIVE else CALL
     task = Task(_codec.method(fn) if type(fn) is str else fn, args, kwargs, role, False)
     task.cast = cast
-    return task, lane
+    return task, thread
 
 
 def _take_arrived() -> list[type]:
@@ -388,7 +388,7 @@ def _take_arrived() -> list[type]:
 _load_once: Callable[[bytes], Any] = functools.lru_cache(64)(pickle.loads)
 
 
-class _Lane:
+class _CallThread:
     """An empty service on a device of its own, for the sake of that device's runner."""
 
     def __init__(self, device_id: DeviceId) -> None:
@@ -400,7 +400,9 @@ def _entry_of(handle: DeviceHandle[Any]) -> ServiceEntry:
     return handle._target
 
 
-def _instance_of(entry: ServiceEntry, cast: Callable[[Any], Any] | None, lane: _Lane) -> Any:
+def _instance_of(
+    entry: ServiceEntry, cast: Callable[[Any], Any] | None, thread: _CallThread
+) -> Any:
     return entry.instance if cast is None else cast(entry.instance)
 
 

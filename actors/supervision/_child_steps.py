@@ -27,7 +27,7 @@ class Gone:
 
 
 @attrs.frozen
-class Kept:
+class KeptGenerator:
     generator: ServiceGenerator
     classes: Collection[type]  # Those that the parent keeps while it iterates.
 
@@ -68,7 +68,7 @@ class Steps(Task):
                 del item
         finally:
             if self._generator._finished:
-                answer.server.generators.pop(self._key, None)
+                answer.loop.generators.pop(self._key, None)
 
     def checked(self, value: object) -> object:
         return value

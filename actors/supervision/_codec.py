@@ -1,4 +1,4 @@
-"""Pickling for the link: cloudpickle, with one identity for each class and no device memory."""
+"""Pickling for the connection: cloudpickle, with one identity for each class and no device memory."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 # cloudpickle sends a class that cannot be imported whole, and refills the receiver's copy every
 # time. That would reset its attributes, and give its methods new globals. So each is filled once.
 _filled: weakref.WeakSet[type] = weakref.WeakSet()
-borrowed: dict[int, type] = {}
+parent_classes: dict[int, type] = {}
 """In a child, the parent's classes. Each keeps its state here for as long as the parent has it."""
 arrived: list[type] = []
 """Those among them that the latest request brought."""
@@ -35,7 +35,7 @@ served: list[DeviceHandle[Any]] = []
 """In a child, the handle of its service."""
 
 
-class Loan(weakref.ref[type]):
+class SentClass(weakref.ref[type]):
     """A class that went to the child by value, and the number that it has there."""
 
     __slots__ = ("number",)
@@ -51,13 +51,13 @@ class Codec:
         target: What stands behind the handles that mean the child's own.
     """
 
-    def __init__(self, expired: list[Loan] | None = None) -> None:
+    def __init__(self, expired: list[SentClass] | None = None) -> None:
         """A parent gives the list on which its loans are to be put when their classes die."""
         self.known: Collection[type] = ()
         self.methods: dict[object, str] = {}
         self.target: Callable[[], object] = lambda: None
         self._expired = expired
-        self._loans: weakref.WeakKeyDictionary[type, Loan] = weakref.WeakKeyDictionary()
+        self._sent_classes: weakref.WeakKeyDictionary[type, SentClass] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
     def pack(self, value: object, known: Collection[type] = ()) -> Payload:
@@ -81,14 +81,14 @@ class Codec:
             memo += b"" if buffers or len(first) > INLINE_BYTES else bytes(first), classes
         return memo[0] or fn
 
-    def lend(self, cls: type) -> int | None:
+    def number_for(self, cls: type) -> int | None:
         if self._expired is None:
             return None
-        if (loan := self._loans.get(cls)) is None:
-            loan = Loan(cls, self._expired.append)
-            loan.number = next(self._numbers)
-            loan = self._loans.setdefault(cls, loan)
-        return loan.number
+        if (sent := self._sent_classes.get(cls)) is None:
+            sent = SentClass(cls, self._expired.append)
+            sent.number = next(self._numbers)
+            sent = self._sent_classes.setdefault(cls, sent)
+        return sent.number
 
     def _split(
         self, value: object, known: Collection[type], most_in_band: int | None
@@ -109,14 +109,14 @@ class Codec:
             _Pickler(file, self, known, classes, in_band if most_in_band else None).dump(value)
         except Exception:
             # A class of the parent's may have gained an attribute here that cannot be pickled.
-            if not (theirs := classes.intersection(borrowed.copy().values())):
+            if not (theirs := classes.intersection(parent_classes.copy().values())):
                 raise
             return self._split(value, {*known, *theirs}, most_in_band)
         parts[0] = file.getvalue()
         return parts, classes
 
     def pack_service(self, service: type, payload: object) -> Payload:
-        """Pack what every child gets first, so that later parcels need not repeat it."""
+        """Pack what every child gets first, so that later payloads need not repeat it."""
         parts, by_value = self._split(payload, (), INLINE_BYTES)
         payload = Payload(parts, by_value)
         self.known = by_value
@@ -195,7 +195,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         _filled.add(cls)
         self._classes.add(cls)
         make, args, state, _, _, fill = reduced
-        return make, args, (fill, state, self._codec.lend(cls)), None, None, _fill_once
+        return make, args, (fill, state, self._codec.number_for(cls)), None, None, _fill_once
 
 
 def _reduce_code(code: types.CodeType) -> Any:
@@ -218,12 +218,12 @@ def _is_on_gpu(array: Any) -> bool:
 def _fill_once(
     cls: type, filling: tuple[Callable[[type, object], object], object, int | None]
 ) -> None:
-    fill, state, loan = filling
+    fill, state, sent = filling
     if cls not in _filled:
         fill(cls, state)
         _filled.add(cls)
-    if loan is not None:
-        borrowed[loan] = cls
+    if sent is not None:
+        parent_classes[sent] = cls
         arrived.append(cls)
 
 

@@ -23,11 +23,11 @@ _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno
 
 
 class Request(Call[Any]):
-    """A call for the child. Its sender fills it in; once it is posted, only the keeper writes.
+    """A call for the child. Its sender fills it in; once it is posted, only the monitor writes.
 
     Attributes:
-        line: Its line of the ledger, until it is answered for good.
-        parcel: What to send, until then too.
+        row: Its row of the status table, until it is answered for good.
+        payload: What to send, until then too.
         admission: Ends when there is room for it, if it had to wait for any. Only then is it sent.
         gathers_for: How long it may wait for the rest of its batch.
         on_cancel: Told when it has been cancelled before it started.
@@ -37,12 +37,12 @@ class Request(Call[Any]):
     """
 
     __slots__ = (
-        *("admission", "deaths", "limit", "line", "lost", "name", "op", "payload", "sender"),
+        *("admission", "deaths", "limit", "row", "lost", "name", "op", "payload", "sender"),
         *("gathers_for", "on_cancel", "sent_at", "serial", "site", "timeout"),
     )
     op: int
     serial: int
-    line: StatusRow | None
+    row: StatusRow | None
     payload: Payload | None
     name: str
     limit: float
@@ -60,7 +60,7 @@ class Request(Call[Any]):
     def of(cls, op: int, payload: Payload, name: str, limit: float = math.inf) -> Self:
         request = cls()
         request.op, request.payload, request.name, request.limit = op, payload, name, limit
-        request.line = request.sender = request.site = request.admission = request.on_cancel = None
+        request.row = request.sender = request.site = request.admission = request.on_cancel = None
         request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
         request.sent_at, request.timeout = time.monotonic(), None
         return request
@@ -75,24 +75,24 @@ class Request(Call[Any]):
     def cancel(self) -> bool:
         if self._inherited:
             return False
-        line, tell = self.line, self.on_cancel
-        if line is not None and line.cancel() and self._cancel() and tell is not None:
+        row, tell = self.row, self.on_cancel
+        if row is not None and row.cancel() and self._cancel() and tell is not None:
             tell(self)
         return self._never_started()
 
 
 class Connection:
-    """Senders hold no lock, so neither Ctrl-C nor a signal handler can block the keeper.
+    """Senders hold no lock, so neither Ctrl-C nor a signal handler can block the monitor.
 
     The price is that a request may be sent twice, which the child notices. The descriptors close
-    with the last reference, so a sender that still has an old link writes to a dead socket.
+    with the last reference, so a sender that has an old connection writes to a dead socket.
     """
 
     def __init__(self, status_table: StatusTable) -> None:
         self.status_table = status_table
         self.backlog: collections.deque[Request] = collections.deque()
-        """Unsent, oldest first. Only the keeper removes one, and only after sending it."""
-        self.bell = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
+        """Unsent, oldest first. Only the monitor removes one, and only after sending it."""
+        self.wakeup = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self.direct = DirectReply()
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         for end in self.socket, self.far_end:
@@ -103,30 +103,30 @@ class Connection:
             self.socket.close()
             self.far_end.close()
 
-    def ring(self) -> None:
-        """Wake the keeper."""
-        os.eventfd_write(self.bell.fd, 1)
+    def wake(self) -> None:
+        """Wake the monitor."""
+        os.eventfd_write(self.wakeup.fd, 1)
 
     def post(self, request: Request) -> None:
-        """Send now if that keeps the order and needs no wait, or leave it to the keeper."""
+        """Send now if that keeps the order and needs no wait, or leave it to the monitor."""
         try:
             if not self.backlog and self.transmit(request):
                 return
         except OSError:
-            pass  # The keeper will meet it too, and fail the call.
+            pass  # The monitor will meet it too, and fail the call.
         self.defer(request)
 
     def defer(self, request: Request) -> None:
         self.backlog.append(request)
-        self.ring()
+        self.wake()
 
     def transmit(self, request: Request) -> bool:
         """Say whether it went, or no longer needs to."""
-        line, payload = request.line, request.payload
-        if payload is None or (line is None and request.serial):
+        row, payload = request.row, request.payload
+        if payload is None or (row is None and request.serial):
             return True
         try:
-            index = 0 if line is None else line.index
+            index = 0 if row is None else row.index
             payload.send(self.socket, request.op, request.serial, index, DONT_WAIT)
         except OSError as error:
             if error.errno in _TRY_LATER:

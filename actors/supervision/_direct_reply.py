@@ -1,9 +1,9 @@
 """A second socket, on which a lone blocking caller reads its own answer.
 
-Waking a thread costs more than the rest of a small call. This saves waking the keeper, and in the
+Waking a thread costs more than the rest of a small call. This saves waking the monitor, and in the
 child the runner saves waking the main thread by listening for the next such call itself.
 
-Invariant: an answer that its caller does not finish with is still there for the keeper.
+Invariant: an answer that its caller does not finish with is still there for the monitor.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from gpuactors._native import await_readable, receive_now
 from ._wire import PACKET_BYTES, Packet, parse
 
 PATIENCE = 0.01
-"""How long a caller waits here before it leaves its answer to the keeper."""
-# After this long the keeper takes over unasked: Ctrl-C can stop a caller from asking.
+"""How long a caller waits here before it leaves its answer to the monitor."""
+# After this long the monitor takes over unasked: Ctrl-C can stop a caller from asking.
 _LONGEST_ATTENDANCE = 1.0
 
 
@@ -60,14 +60,14 @@ class DirectReply:
         try:  # noqa: SIM105
             self._unread.pop()
         except IndexError:
-            pass  # The keeper has taken it.
+            pass  # The monitor has taken it.
 
     def leave(self, who: object) -> None:
         if self._attendant.get(0) is who:
             self._attended_until = 0.0
             del self._attendant[0]
 
-    # For the keeper.
+    # For the monitor.
 
     def is_attended(self, now: float) -> bool:
         return now < self._attended_until

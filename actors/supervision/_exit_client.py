@@ -26,19 +26,19 @@ class ExitClient:
         self._monitor = monitor
 
     def start(self, owned: bool) -> None:
-        """Register, unless its owner will close it, and start the keeper's thread."""
+        """Register, unless its owner will close it, and start the monitor's thread."""
         try:
             _notifier.retain(self)
             if not owned:
                 _exit.arm()
                 _exit.clients[self] = _drain.supervised[self] = None
                 _exit.check_open(self.service_id)  # The exit either sees this or is seen here.
-            _notifier.start_thread(self._keep, f"{self.service_id} keeper")
+            _notifier.start_thread(self._run_monitor, f"{self.service_id} monitor")
         except BaseException:
             self._leave()
             raise
 
-    def _keep(self) -> None:
+    def _run_monitor(self) -> None:
         try:
             self._monitor.run()
         finally:

@@ -24,7 +24,7 @@ from .._lifecycle import _exit
 from .._runtime._device import OnFull
 from .._target import HandleStats, Health
 from . import _process
-from ._codec import Codec, Loan
+from ._codec import Codec, SentClass
 from ._connection import Connection, Request
 from ._remote import caused_by, summary_of, unpack_error
 from ._requests import USERS_OPS, PendingRequests, load_answer
@@ -40,16 +40,16 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 # With no limit on restarts, a service that can no longer be built must still end its calls.
 _MOST_FAILED_BUILDS = 5
 # A forked process can hold the socket open, so its closing is not the only sign of a death.
-_PULSE = 0.2
+_POLL_SECONDS = 0.2
 # Nothing announces that a call has started, which makes room, or that the kernel has some again.
-_SHORT_PULSE = 0.01
+_SHORT_POLL_SECONDS = 0.01
 # How long a child that has closed its service, or its socket, may take to exit.
 _EXIT_PATIENCE = 10.0
 # How many answers to read, or requests to send, before looking at everything else.
 _BURST = 64
-_MOST_LOANS_A_PACKET = 2048
-# The ledger has lines for max_pending calls, up to a point, and for those that pass that limit.
-_MOST_LINES, _SPARE_LINES = 1 << 24, 1 << 20
+_MOST_CLASSES_A_PACKET = 2048
+# The status table has rows for max_pending calls, up to a point, and for those that pass that limit.
+_MOST_ROWS, _SPARE_ROWS = 1 << 24, 1 << 20
 
 
 @attrs.frozen(kw_only=True)
@@ -72,7 +72,7 @@ class ChildMonitor:
     """Other threads use the methods above `run` and set `exiting`; the rest they only read.
 
     Attributes:
-        link: To the current child or the next. None once it has all ended.
+        connection: To the current child or the next. None once it has all ended.
         cause: What ended the last child, until another is serving.
         ready: Ends when the first child has built the service.
         closed: Ends when the last child has gone.
@@ -83,8 +83,8 @@ class ChildMonitor:
         self,
         service_id: ServiceId,
         settings: Settings,
-        greeting: tuple[Payload, Payload],
-        expired_loans: list[Loan],
+        start_payloads: tuple[Payload, Payload],
+        dead_classes: list[SentClass],
         owner: Callable[[], Supervisor | None],
     ) -> None:
         """`owner` is a weak reference. The service closes when that dies."""
@@ -103,23 +103,23 @@ class ChildMonitor:
         self.why_closed = "is closed. Supervise it again to start afresh."
         self._name = str(service_id)
         self._settings = settings
-        self._greeting: tuple[Payload, ...] = greeting
-        self._expired_loans = expired_loans
+        self._start_payloads: tuple[Payload, ...] = start_payloads
+        self._dead_classes = dead_classes
         self._owner = owner
-        self._launcher = _process.Launcher()
-        self._fruitless = self._failed_builds = 0
+        self._starter = _process.ChildStarter()
+        self._quick_losses = self._failed_builds = 0
         self._calls_before = self._successes_before = 0  # Those of earlier children.
         self._short_until: float | None = None  # While builds fail of a shortage: when to give up.
-        self._farewell: Request | None = None
+        self._close_request: Request | None = None
         self._flushed = self._built = self._was_short = False
         self._loss: BaseException | None = None
         self._late: list[Request] = []
         self.connection: Connection | None = None
-        self._connect(StatusTable.create(min(settings.max_pending, _MOST_LINES) + _SPARE_LINES))
+        self._connect(StatusTable.create(min(settings.max_pending, _MOST_ROWS) + _SPARE_ROWS))
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         if (connection := self.connection) is not None:
-            connection.ring()
+            connection.wake()
 
     def refusal(self) -> BaseException:
         cause = self.cause if self.connection is None else None
@@ -143,12 +143,12 @@ class ChildMonitor:
                 raise self.refusal()
             if request.admission is not None:
                 requests.queue[request.serial] = request
-                self.ring()
+                self.wake()
             elif (connection := self.connection) is not None:
                 connection.post(request)
                 if request.sent_at + request.limit < requests.next_check:
                     requests.check_now = True
-                    connection.ring()
+                    connection.wake()
         except BaseException:
             cancelled, connection = request.cancel(), None
             if self.connection is None:
@@ -165,11 +165,11 @@ class ChildMonitor:
     def _note_cancel(self, request: Request) -> None:
         if request.serial in self.requests.open:
             self.requests.cancelled.append(request)
-            self.ring()
+            self.wake()
 
     def begin_close(self) -> Call[None]:
         self.closing = True
-        self.ring()
+        self.wake()
         return self.closed
 
     def close_unasked(self) -> None:
@@ -194,9 +194,9 @@ class ChildMonitor:
             health = "closed" if connection is None else "closing"
         started, running = min(
             (
-                (line.started, request.name)
+                (row.started, request.name)
                 for request in requests.requests()
-                if (line := request.line) and line.state == RUNNING and request.op in USERS_OPS
+                if (row := request.row) and row.state == RUNNING and request.op in USERS_OPS
             ),
             default=(now, None),
         )
@@ -229,15 +229,19 @@ class ChildMonitor:
             self._end()
 
     def _end(self) -> None:
-        self.closing, self.connection, self._greeting = True, None, ()
+        self.closing, self.connection, self._start_payloads = True, None, ()
         try:
             self.requests.release_cancelled(None)
             for request in self.requests.requests():
                 self.requests.fail(request, self.refusal())
         finally:
             self.ready._fail(self.refusal() if self.cause is None else self.cause)
-            farewell = self._farewell
-            failure = farewell._verdict() if farewell is not None and farewell._done() else None
+            close_request = self._close_request
+            failure = (
+                close_request._verdict()
+                if close_request is not None and close_request._done()
+                else None
+            )
             if failure is None or self.killed:
                 self.closed._resolve(None)
             else:
@@ -247,9 +251,9 @@ class ChildMonitor:
 
     def _connect(self, status_table: StatusTable) -> None:
         connection = Connection(status_table)
-        greeting = [
+        start_payloads = [
             Request.of(op, payload, "the constructor")
-            for op, payload in zip((Op.SETUP, Op.BUILD), self._greeting, strict=True)
+            for op, payload in zip((Op.SETUP, Op.BUILD), self._start_payloads, strict=True)
         ]
         # A backlog holds senders off the socket until the older requests are ahead of them.
         placeholder = Request.of(Op.FLUSH, EMPTY, "nothing")
@@ -257,7 +261,7 @@ class ChildMonitor:
         connection.backlog.append(placeholder)
         self.connection = connection
         accepted = [request for request in self.requests.requests() if not request.awaits_room]
-        connection.backlog.extendleft(reversed([*greeting, *accepted]))
+        connection.backlog.extendleft(reversed([*start_payloads, *accepted]))
 
     def _is_wanted(self) -> bool:
         """Whether there is a use for a child that has yet to build its service."""
@@ -278,7 +282,7 @@ class ChildMonitor:
         self._calls_before, self._successes_before = self.requests.calls, self.requests.successes
         with connection.far_end as main, connection.direct.far_end as direct:
             ends = main.fileno(), direct.fileno(), connection.status_table.file.fd
-            child = outlast(lambda: self._launcher.start(*ends), self._patience(), self._is_wanted)
+            child = outlast(lambda: self._starter.start(*ends), self._patience(), self._is_wanted)
         try:
             if self._watch(connection, child):
                 self._await_exit(child)
@@ -287,7 +291,7 @@ class ChildMonitor:
         self._read_direct(connection)
         while self._read(connection):
             pass
-        if self.killed or (self._farewell is not None and self._farewell._done()):
+        if self.killed or (self._close_request is not None and self._close_request._done()):
             return False
         if not self._built and not self._is_wanted():
             self.requests.settle_without_child()
@@ -298,7 +302,7 @@ class ChildMonitor:
             return self._prepare_next(connection.status_table, _FIRST_PAUSE)
         return self._recover(connection.status_table, loss)
 
-    def _await_exit(self, child: _process.Child) -> None:
+    def _await_exit(self, child: _process.ChildProcess) -> None:
         deadline = time.monotonic() + _EXIT_PATIENCE
         while not child.has_ended() and not self.killed and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -317,8 +321,8 @@ class ChildMonitor:
         if fault is not None:
             self.last_fault = fault, self.restarts
         self.cause, child = loss, self.restarts
-        fruitful = self.requests.successes > self._successes_before
-        self._fruitless = 1 if fruitful else self._fruitless + 1
+        had_success = self.requests.successes > self._successes_before
+        self._quick_losses = 1 if had_success else self._quick_losses + 1
         self._failed_builds = 0 if self._built else self._failed_builds + 1
         if not self.ready._done():
             self._give_up("it could not be built", loss)
@@ -327,7 +331,7 @@ class ChildMonitor:
             again = self._failed_builds < _MOST_FAILED_BUILDS
         else:
             again = self.restarts < most
-        if not again or self._farewell is not None or not self._is_wanted():
+        if not again or self._close_request is not None or not self._is_wanted():
             self._give_up(f"it failed after {self.restarts} restarts", loss)
             again, self.connection, outlook = False, None, "is closed"
         else:
@@ -338,7 +342,7 @@ class ChildMonitor:
             for hook in self.fault_hooks.copy():
                 _notifier.defer(functools.partial(hook, _copy_of(fault), child))
         self._fail_started(loss)
-        pause = min(_FIRST_PAUSE * 2 ** min(self._fruitless - 1, 32), _LONGEST_PAUSE)
+        pause = min(_FIRST_PAUSE * 2 ** min(self._quick_losses - 1, 32), _LONGEST_PAUSE)
         return again and self._prepare_next(status_table, pause)
 
     def _give_up(self, why: str, cause: BaseException) -> None:
@@ -348,19 +352,19 @@ class ChildMonitor:
 
     def _fail_started(self, loss: BaseException) -> None:
         for request in self.requests.requests():
-            if (line := request.line) is None:
+            if (row := request.row) is None:
                 continue  # Its caller has just read the answer.
-            if line.state == LOADING:
+            if row.state == LOADING:
                 # Once may be chance. A call whose unpickling kills must not take every restart.
                 request.deaths += 1
-                line.status_table.state[line.index] = WAITING
-            if line.state >= RUNNING or request.deaths > 1 or request in self._late:
+                row.status_table.state[row.index] = WAITING
+            if row.state >= RUNNING or request.deaths > 1 or request in self._late:
                 request.lost = True
-                self.requests.fail(request, self._blame(request, loss))
+                self.requests.fail(request, self._error_for(request, loss))
             elif request._done():
                 self.requests.retire(request)
 
-    def _blame(self, request: Request, loss: BaseException) -> BaseException:
+    def _error_for(self, request: Request, loss: BaseException) -> BaseException:
         if request in self._late:
             return self._too_long(request)
         if self._late:
@@ -369,7 +373,7 @@ class ChildMonitor:
 
     def _too_long(self, request: Request) -> TimeoutError:
         what, limit = f"{request.name} on {self._name}", f"its limit of {request.limit:g} s"
-        if (line := request.line) is not None and line.state < RUNNING:
+        if (row := request.row) is not None and row.state < RUNNING:
             return TimeoutError(
                 f"{what} did not start within {limit}, so its process was killed. That was "
                 "stopped or stuck, or still loading the call's arguments and their imports."
@@ -393,18 +397,18 @@ class ChildMonitor:
             elif time.monotonic() >= deadline:
                 outlast(lambda: self._connect(status_table), self._patience(), self._is_wanted)
                 return True
-            time.sleep(_SHORT_PULSE)
+            time.sleep(_SHORT_POLL_SECONDS)
         return False
 
     # While a child lives.
 
-    def _watch(self, connection: Connection, child: _process.Child) -> bool:
+    def _watch(self, connection: Connection, child: _process.ChildProcess) -> bool:
         """Return when the child has closed its service, or is lost. True if it ends by itself."""
-        requests, bell, direct = self.requests, connection.bell.fd, connection.direct
+        requests, wakeup, direct = self.requests, connection.wakeup.fd, connection.direct
         poller = select.poll()
-        poller.register(bell, select.POLLIN)
+        poller.register(wakeup, select.POLLIN)
         poller.register(connection.socket, select.POLLIN)
-        pulse, writing, covering = 0.0, False, False
+        next_poll, writing, covering = 0.0, False, False
         start_by = time.monotonic() + self._settings.start_limit
         while not self.killed and self._loss is None:
             now = time.monotonic()
@@ -413,16 +417,16 @@ class ChildMonitor:
                 self._read_direct(connection)
             if covering != (covering := unattended and bool(requests.open)):
                 poller.register(direct.socket, select.POLLIN if covering else 0)
-            if now >= pulse:
+            if now >= next_poll:
                 if child.has_ended():
                     return True
                 if self._owner() is None:
                     self.close_unasked()
-                pulse = now + _PULSE
+                next_poll = now + _POLL_SECONDS
             if requests.cancelled:
                 requests.release_cancelled(connection)
-            if self._expired_loans:
-                self._recall_loans(connection)
+            if self._dead_classes:
+                self._forget_classes(connection)
             if requests.queue:
                 requests.admit(connection)
             if self.closing and self._built and not self._wind_down(connection):
@@ -442,11 +446,11 @@ class ChildMonitor:
             ):
                 self._late, self._loss = late, self._too_long(late[0])
                 return False
-            until = min(pulse, requests.next_check if self._built else start_by)
-            wait = min(until - now, _SHORT_PULSE if requests.queue else _PULSE)
+            until = min(next_poll, requests.next_check if self._built else start_by)
+            wait = min(until - now, _SHORT_POLL_SECONDS if requests.queue else _POLL_SECONDS)
             for fd, events in poller.poll(max(wait, 0) * 1000):
-                if fd == bell:
-                    os.eventfd_read(bell)
+                if fd == wakeup:
+                    os.eventfd_read(wakeup)
                 elif fd == direct.socket.fileno():
                     if events & select.POLLHUP:
                         return True
@@ -461,17 +465,17 @@ class ChildMonitor:
             f"{self._settings.start_limit:g} s, so its process was killed"
         )
 
-    def _recall_loans(self, connection: Connection) -> None:
-        loans = self._expired_loans
-        numbers = [loans.pop().number for _ in range(min(len(loans), _MOST_LOANS_A_PACKET))]
+    def _forget_classes(self, connection: Connection) -> None:
+        dead = self._dead_classes
+        numbers = [dead.pop().number for _ in range(min(len(dead), _MOST_CLASSES_A_PACKET))]
         connection.backlog.append(
             Request.of(Op.FORGET, Codec().pack(numbers), "forgetting classes")
         )
 
     def _wind_down(self, connection: Connection) -> bool:
         """Take the next step of closing, and say whether there is more to wait for."""
-        if self._farewell is not None:
-            return not self._farewell._done()
+        if self._close_request is not None:
+            return not self._close_request._done()
         limit = self._settings.run_limit
         if not self._flushed:
             self._flushed = True  # It sends the batches that are gathering.
@@ -482,7 +486,7 @@ class ChildMonitor:
             is_blank = self.restarts and self.requests.calls == self._calls_before
             is_draining = self.exiting or _exit.is_draining()
             payload = Codec().pack(self._runs_close and not (is_blank and is_draining))
-            request = self._farewell = Request.of(Op.CLOSE, payload, "close", limit)
+            request = self._close_request = Request.of(Op.CLOSE, payload, "close", limit)
         else:
             return True
         self.requests.check_now = True
@@ -526,7 +530,7 @@ class ChildMonitor:
         if packet is None:
             return None
         if not packet.serial:
-            self._hear_of_service(packet)
+            self._take_notice(packet)
         elif (request := self.requests.open.get(packet.serial)) is not None:
             if packet.op == Op.KEPT:
                 self._adopt(request, packet)
@@ -548,7 +552,7 @@ class ChildMonitor:
         else:
             self.requests.fail(request, never_iterated(request.name))
 
-    def _hear_of_service(self, packet: Packet) -> None:
+    def _take_notice(self, packet: Packet) -> None:
         if packet.op == Op.CLOSING:
             self.closing = True
         elif packet.op == Op.RESULT:
@@ -563,7 +567,7 @@ class ChildMonitor:
             self._loss = unpack_error(packet)
 
 
-def greeting_for(
+def pack_start(
     codec: Codec, service_id: ServiceId, args: object, settings: Settings
 ) -> tuple[Payload, Payload]:
     """What every child is sent first: how to import, and then what to build."""

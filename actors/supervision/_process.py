@@ -1,6 +1,6 @@
 """Starting and stopping the child: a fresh interpreter that finds the modules its parent does.
 
-`Launcher.start` and `Child` are all that the rest of the package knows of processes.
+`ChildStarter.start` and `ChildProcess` are all that the rest of the package knows of processes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from . import _guard
 from ._child_signals import LEFT_TO_PARENT
 
 # The kernel kills the child, so it works even while the child is stuck holding the GIL. It does
-# so when the *thread* that started the child ends, which is why only the keeper starts one.
+# so when the *thread* that started the child ends, which is why only the monitor starts one.
 _BOOT = """\
 import sys
 parent, *descriptors = map(int, sys.argv[1:5])
@@ -31,7 +31,7 @@ if os.getppid() == parent:
 """
 
 
-class Launcher:
+class ChildStarter:
     """This process's surroundings at one moment, which every child of a handle then gets."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Launcher:
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
 
-    def start(self, connection: int, direct: int, status_table: int) -> Child:
+    def start(self, connection: int, direct: int, status_table: int) -> ChildProcess:
         """The child and its descendants are killed when the calling thread ends, if not before."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         numbers = map(str, (os.getpid(), connection, direct, status_table))
@@ -54,10 +54,10 @@ class Launcher:
                 cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
                 start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.
             )
-        return Child(process, self._environment)
+        return ChildProcess(process, self._environment)
 
 
-class Child:
+class ChildProcess:
     """A running child, and the small process that kills its descendants if the parent dies."""
 
     def __init__(self, process: subprocess.Popen[bytes], environment: dict[str, str]) -> None:

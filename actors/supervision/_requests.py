@@ -19,16 +19,16 @@ from ._status import FINISHED, LOADING, RUNNING, StatusTable
 from ._wire import EMPTY, Op, Packet
 
 USERS_OPS = Op.CALL, Op.DIRECT, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
-# Checking this often spares the sender of a call with a longer limit from waking the keeper.
+# Checking this often spares the sender of a call with a longer limit from waking the monitor.
 _LONGEST_UNCHECKED = 0.5
-# A tiny limit must not keep the keeper checking while its call is only queued.
+# A tiny limit must not keep the monitor checking while its call is only queued.
 _SHORTEST_UNCHECKED = 0.005
 # However small its limit, a call gets this long to reach an idle child and be loaded there.
 _LEAST_TIME_TO_START = 1.0
 
 
 class PendingRequests:
-    """Any thread may enter a request or read. The keeper ends them, apart from express ones.
+    """Any thread may enter a request or read. The monitor ends them, apart from direct ones.
 
     Attributes:
         open: Requests that a child has yet to answer, in the order they were accepted.
@@ -55,8 +55,8 @@ class PendingRequests:
         self._last_success = math.inf, 0.0  # When it started and ended.
 
     def number(self, request: Request, status_table: StatusTable) -> None:
-        # In this order, so that the serials on any one line only grow.
-        request.line = status_table.lease()
+        # In this order, so that the serials on any one row only grow.
+        request.row = status_table.new_row()
         request.serial = next(self._serials)
 
     def requests(self) -> list[Request]:
@@ -85,7 +85,7 @@ class PendingRequests:
             request.admission._settle(None, None)
 
     def release_cancelled(self, connection: Connection | None) -> None:
-        """Drop their arguments. Given the link to a child, have that drop its copies too."""
+        """Drop their arguments. Given a connection, have its child drop its copies too."""
         while self.cancelled:
             request = self.cancelled.popleft()
             if connection is None or request.awaits_room:
@@ -112,13 +112,13 @@ class PendingRequests:
         began, ended = self._last_success
         waiting: list[tuple[Request, int]] = []
         for request in self.requests():
-            if (line := request.line) is None or (state := line.state) == FINISHED:
+            if (row := request.row) is None or (state := row.state) == FINISHED:
                 continue
             if state != RUNNING:
                 waiting.append((request, state))
                 soonest = min(soonest, now + max(request.limit, _SHORTEST_UNCHECKED))
                 continue
-            running, since = running + 1, line.started
+            running, since = running + 1, row.started
             if not self._threads and since > began:
                 since = max(since, ended)  # Until then its device work was waiting its turn.
             if since + request.limit <= now:
@@ -156,7 +156,7 @@ class PendingRequests:
         self._stall, self.check_now = (None, 0.0), True
 
     def answer(self, request: Request, packet: Packet) -> None:
-        """End a request as the child says. An express caller does this for itself."""
+        """End a request as the child says. A direct caller does this for itself."""
         if packet.op == Op.ITEM:
             request.take_item(packet)
             return
@@ -177,10 +177,10 @@ class PendingRequests:
 
     def count(self, request: Request, run: int, succeeded: bool) -> None:
         """Add an answered request to the statistics."""
-        line = request.line
-        if line is None or line.state != FINISHED or request.op not in USERS_OPS:
+        row = request.row
+        if row is None or row.state != FINISHED or request.op not in USERS_OPS:
             return
-        started, ended = line.started, line.status_table.ended[line.index]
+        started, ended = row.started, row.status_table.ended[row.index]
         if succeeded:
             self._last_success = started, ended
         if request.op != Op.BATCHED or run != self._last_run:
@@ -191,7 +191,7 @@ class PendingRequests:
 
     def retire(self, request: Request) -> None:
         self.open.pop(request.serial, None)
-        request.payload = request.line = request.on_cancel = None
+        request.payload = request.row = request.on_cancel = None
         self._let_go(request)
 
     def succeed(self, request: Request, value: object) -> None:
@@ -202,10 +202,10 @@ class PendingRequests:
         site = f", submitted at {request.site[0]}:{request.site[1]}," if request.site else ""
         what = f"the call of {request.name} on {self._service_id}{site}"
         record = UnreadError(detach(error), what, self)
-        line = request.line
-        asked = line is not None and line.status_table.cancelled[line.index]
-        is_from_finally = request.op == Op.STOP and line is not None and line.state == FINISHED
-        del line
+        row = request.row
+        asked = row is not None and row.status_table.cancelled[row.index]
+        is_from_finally = request.op == Op.STOP and row is not None and row.state == FINISHED
+        del row
         self._close(request)
         if request._done() or not (request.op in USERS_OPS or is_from_finally):
             record.observe()
@@ -221,7 +221,7 @@ class PendingRequests:
         request._settle(None, StoredError(error, record))
 
     def _close(self, request: Request) -> None:
-        request._start()  # So that a cancel cannot get in ahead of the outcome.
+        request._start()  # So that a cancel cannot get in ahead of the answer.
         self.retire(request)
 
 
@@ -247,8 +247,8 @@ def _loads(packet: Packet) -> bool:
 
 
 def _is_unstarted_call(request: Request) -> bool:
-    line = request.line
-    unstarted = line is not None and line.state < RUNNING
+    row = request.row
+    unstarted = row is not None and row.state < RUNNING
     return unstarted and request.op in USERS_OPS and not request._done()
 
 

@@ -1,6 +1,6 @@
-"""Shared memory with a line for each unanswered request: has it started, and is it cancelled?
+"""Shared memory with a row for each unanswered request: has it started, and is it cancelled?
 
-Invariant: the child marks a line before it runs any of the call. So whenever and however the
+Invariant: the child marks a row before it runs any of the call. So whenever and however the
 child dies, the parent can tell the calls to fail from the calls to send again.
 
 To start, the child writes its mark and then reads the parent's; to cancel, the parent does the
@@ -21,7 +21,7 @@ from .._errors import OverloadedError
 from ._wire import Descriptor, shared_file
 
 WAITING, LOADING, RUNNING, FINISHED = range(4)
-_LINE_BYTES = 18
+_ROW_BYTES = 18
 
 
 def _fence() -> None:
@@ -37,24 +37,24 @@ class StatusTable:
     def __init__(self, file: Descriptor) -> None:
         self.file = file
         memory = memoryview(mmap.mmap(file.fd, 0))
-        lines = len(memory) // _LINE_BYTES
-        self.started = memory[: 8 * lines].cast("d")
-        self.ended = memory[8 * lines : 16 * lines].cast("d")
-        self.state = memory[16 * lines : 17 * lines]
-        self.cancelled = memory[17 * lines :]
+        rows = len(memory) // _ROW_BYTES
+        self.started = memory[: 8 * rows].cast("d")
+        self.ended = memory[8 * rows : 16 * rows].cast("d")
+        self.state = memory[16 * rows : 17 * rows]
+        self.cancelled = memory[17 * rows :]
         self._free: list[int] = []
-        self._leases: dict[int, _Lease] = {}
-        self._expired: list[_Lease] = []
+        self._row_refs: dict[int, _RowRef] = {}
+        self._expired: list[_RowRef] = []
         self._fresh = itertools.count()
 
     @classmethod
-    def create(cls, lines: int) -> StatusTable:
-        """Only the lines that get used take memory."""
+    def create(cls, rows: int) -> StatusTable:
+        """Only the rows that get used take memory."""
         file = shared_file("status_table")
-        os.ftruncate(file.fd, lines * _LINE_BYTES)
+        os.ftruncate(file.fd, rows * _ROW_BYTES)
         return cls(file)
 
-    def lease(self) -> StatusRow:
+    def new_row(self) -> StatusRow:
         self._reclaim()
         try:
             index = self._free.pop()
@@ -63,12 +63,12 @@ class StatusTable:
                 raise OverloadedError(
                     f"{len(self.state)} calls are waiting for one child process. Send less."
                 ) from None
-        line = StatusRow(self, index)
+        row = StatusRow(self, index)
         # The callback is C. A finaliser in Python would swallow any Ctrl-C that fell in it.
-        lease = _Lease(line, self._expired.append)
-        lease.index = index
-        self._leases[index] = lease
-        return line
+        ref = _RowRef(row, self._expired.append)
+        ref.index = index
+        self._row_refs[index] = ref
+        return row
 
     def _reclaim(self) -> None:
         while self._expired:
@@ -81,7 +81,7 @@ class StatusTable:
 
     def count_started(self) -> int:
         self._reclaim()
-        states = self.state[: len(self._leases)].tobytes()
+        states = self.state[: len(self._row_refs)].tobytes()
         return states.count(RUNNING) + states.count(FINISHED)
 
     def start(self, index: int) -> bool:
@@ -101,7 +101,7 @@ class StatusTable:
 
 
 class StatusRow:
-    """The parent's hold on a line. It is reused only when no thread can still write to it."""
+    """The parent's hold on a row. It is reused only when no thread can still write to it."""
 
     __slots__ = ("__weakref__", "index", "status_table")
 
@@ -124,6 +124,6 @@ class StatusRow:
         return self.state < RUNNING
 
 
-class _Lease(weakref.ref[StatusRow]):
+class _RowRef(weakref.ref[StatusRow]):
     __slots__ = ("index",)
     index: int

@@ -24,11 +24,11 @@ from .._lifecycle import _exit
 from .._runtime._batching import batching_of
 from .._target import HandleStats, Kind, Target
 from . import _direct_reply
-from ._codec import Codec, Loan
+from ._codec import Codec, SentClass
 from ._connection import Request
 from ._exit_client import ExitClient
 from ._items import IterableRequest, RemoteGenerator, StepsRequest
-from ._monitor import ChildMonitor, Settings, greeting_for
+from ._monitor import ChildMonitor, Settings, pack_start
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
 from ._wire import Op
@@ -53,16 +53,16 @@ class Supervisor(Target):
 
     def _start(self, args: tuple[Any, ...]) -> None:
         service_id, settings, me = self.service_id, self._settings, weakref.ref(self)
-        expired_loans: list[Loan] = []
-        self._codec = Codec(expired_loans)
+        dead_classes: list[SentClass] = []
+        self._codec = Codec(dead_classes)
         try:
-            greeting = greeting_for(self._codec, service_id, args, settings)
+            start_payloads = pack_start(self._codec, service_id, args, settings)
         except Exception as error:
             raise unsendable(f"{service_id}, or one of its args,", error) from error
         self._codec.target = me
-        self._monitor = ChildMonitor(service_id, settings, greeting, expired_loans, me)
-        self._book, self.ready = self._monitor.requests, self._monitor.ready
-        del greeting
+        self._monitor = ChildMonitor(service_id, settings, start_payloads, dead_classes, me)
+        self._requests, self.ready = self._monitor.requests, self._monitor.ready
+        del start_payloads
         try:
             ExitClient(service_id, self._monitor).start(settings.owned)
         except BaseException:
@@ -96,10 +96,10 @@ class Supervisor(Target):
         *,
         run_limit: float | None = None,
         memo: list[Any] | None = None,
-        lane: int | None = None,
+        thread: int | None = None,
     ) -> Call[Any]:
         make = Task if batching_of(fn) is None else self.handle._task  # Which checks the item.
-        request = self._request_for(make(fn, args, kwargs or {}, CALL, False), memo, lane)
+        request = self._request_for(make(fn, args, kwargs or {}, CALL, False), memo, thread)
         request.sender = None  # No flush will come for its failure.
         if run_limit is not None:
             request.limit = run_limit
@@ -140,7 +140,7 @@ class Supervisor(Target):
         monitor, connection = self._monitor, self._monitor.connection
         if (
             connection is None
-            or self._book.open
+            or self._requests.open
             or request.op != Op.CALL
             or self._settings.threads > 1
         ):
@@ -154,13 +154,13 @@ class Supervisor(Target):
             request.op = Op.DIRECT
             self._post(request, bounded=False)
             if (packet := direct.peek()) is not None and packet.serial == request.serial:
-                if packet.op == Op.RESULT and request.line is not None:
-                    self._book.answer(request, packet)
+                if packet.op == Op.RESULT and request.row is not None:
+                    self._requests.answer(request, packet)
                 direct.discard()
         finally:
             direct.leave(request)
-            if self._book.open or monitor.closing:
-                monitor.ring()
+            if self._requests.open or monitor.closing:
+                monitor.wake()
             del connection, direct  # A kept exception must hold no descriptor.
         return True
 
@@ -178,11 +178,11 @@ class Supervisor(Target):
         timeout: float | None,
         *,
         run_limit: float | None = None,
-        lane: int | None = None,
+        thread: int | None = None,
     ) -> Iteration[Any]:
         self._admit()
         try:
-            payload = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, lane)))
+            payload = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, thread)))
         except Exception as error:
             raise unsendable(f"{task.name}, or one of its arguments,", error) from error
         task.forget()
@@ -211,10 +211,10 @@ class Supervisor(Target):
 
     def raise_unobserved(self) -> None:
         now = time.monotonic_ns()
-        _failures.raise_first(*_failures.unobserved(this_thread(), self._book, (), now))
+        _failures.raise_first(*_failures.unobserved(this_thread(), self._requests, (), now))
 
     def _request_for(
-        self, task: Task, memo: list[Any] | None = None, lane: int | None = None
+        self, task: Task, memo: list[Any] | None = None, thread: int | None = None
     ) -> Request:
         """Copy the task, and make the copy its call."""
         self._admit()
@@ -230,7 +230,7 @@ class Supervisor(Target):
                 op = Op.EXCLUSIVE if task.role is EXCLUSIVE else Op.CALL
                 if memo is not None:
                     fn = codec.recall(fn, (*task.args, task.kwargs), memo)
-                payload = codec.pack((fn, task.cast, task.args, task.kwargs, lane))
+                payload = codec.pack((fn, task.cast, task.args, task.kwargs, thread))
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error
         kind = IterableRequest if type(task.call) is IterableCall else Request
@@ -251,7 +251,7 @@ class Supervisor(Target):
 
     def _post(self, request: Request, bounded: bool) -> None:
         """Accept a request, or raise. Past max_pending it gets an admission to wait for."""
-        if bounded and self._book.is_full(self._monitor.status_table()):
+        if bounded and self._requests.is_full(self._monitor.status_table()):
             if self._settings.on_full == "raise":
                 request.payload = None
                 raise OverloadedError(

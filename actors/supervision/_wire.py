@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 INLINE_BYTES = 32 << 10
-# A parcel holds a descriptor while it waits, and a mapping while its arrays live. Past this many
+# A payload holds a descriptor while it waits, and a mapping while its arrays live. Past this many
 # of either, the data is copied to ordinary memory, so that descriptors never run out.
 _MOST_OPEN_FILES = 64
 _SMALLEST_MAPPING = 1 << 20
@@ -37,11 +37,11 @@ Part = bytes | bytearray | memoryview
 class Op:
     """What a packet is. Plain numbers, since an enum is slow to look up."""
 
-    # To the child. The packet's `extra` is the request's line in the ledger.
+    # To the child. The packet's `extra` is the request's row in the status table.
     SETUP = 1
     BUILD = 2
     CALL = 3
-    DIRECT = 4  # A call whose sender waits on the express socket.
+    DIRECT = 4  # A call whose sender waits on the direct socket.
     BATCHED = 5
     EXCLUSIVE = 6
     FLUSH = 7
@@ -54,7 +54,7 @@ class Op:
     ERROR = 10
     DROPPED = 11
     FAULT = 12
-    ELSEWHERE = 13  # On the express socket: the answer went to the keeper.
+    ELSEWHERE = 13  # On the direct socket: the answer went to the monitor.
     CLOSING = 15  # The service has been closed from inside the child.
     SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
     ITEM = 19  # One of a request's steps has yielded, and the request goes on.

@@ -179,7 +179,7 @@ def test_every_step_runs_on_the_lane_that_was_asked_for():
 
     worker = start_supervisor(Worker, "host:0", threads=2)
     with worker.handle as handle:
-        lane = worker.spawn(lambda _: threading.get_ident(), lane=1).result()
+        thread = worker.spawn(lambda _: threading.get_ident(), thread=1).result()
         task = Task(threads)
-        assert set(worker.iterate(task, None, lane=1)) == {lane}
+        assert set(worker.iterate(task, None, thread=1)) == {thread}
         assert handle.stats().failures == 0

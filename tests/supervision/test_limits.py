@@ -72,7 +72,7 @@ def test_a_lasting_shortage_is_named(supervised, monkeypatch):
 
     worker = supervised(Worker)
     monkeypatch.setattr("gpuactors.actors.supervision._monitor.RESTART_PATIENCE", 0.05)
-    monkeypatch.setattr("gpuactors.actors.supervision._process.Launcher.start", refuse)
+    monkeypatch.setattr("gpuactors.actors.supervision._process.ChildStarter.start", refuse)
     worker.spawn(Worker.crash).exception()
     with pytest.raises(ga.ClosedError, match="shortage of processes or threads"):
         worker.submit_blocking(Worker.count)
@@ -107,7 +107,7 @@ def test_no_exception_or_result_harms_either_process(supervised):
     assert type(load_error(dump_error(Hostile()))) is Hostile
 
 
-def test_if_the_keeper_dies_its_waiters_fail_and_health_says_so(supervised, monkeypatch):
+def test_if_the_monitor_dies_its_waiters_fail_and_health_says_so(supervised, monkeypatch):
     worker = supervised(Worker)
     monkeypatch.setattr(_requests.PendingRequests, "answer", lambda *_: 1 / 0)
     error = worker.spawn(Worker.count).exception(PATIENCE)
@@ -124,7 +124,7 @@ def test_sends_that_time_out_are_named_and_not_kept(supervised, gate):
     for _ in range(20):
         with pytest.raises(TimeoutError, match=r"Worker\.count"):
             worker.options(timeout=0.001).submit(Worker.count)
-    until(lambda: len(worker._target._book.open) == 2)
+    until(lambda: len(worker._target._requests.open) == 2)
     gate.open()
     assert worker.submit_blocking(Worker.count) == 2
 

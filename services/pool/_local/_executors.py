@@ -313,7 +313,7 @@ class ProcessSite(Site):
         )
         return outlast(
             lambda: child.spawn(
-                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, lane=lane
+                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, thread=lane
             ),
             FIRST_START_PATIENCE,
             lambda: not task.call._cancel_requested,
