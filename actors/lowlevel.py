@@ -41,6 +41,7 @@ from ._runtime._entry import ServiceEntry
 from ._runtime._holding import holding
 from ._target import Kind
 from .supervision import dump_error, load_error, start_supervisor
+from .supervision._memo import PickleMemo
 from .supervision._shortage import FIRST_START_PATIENCE, outlast, shortage_behind
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ __all__ = [
     "Iteration",
     "Kind",
     "OnFull",
+    "PickleMemo",
     "ServiceEntry",
     "ThreadState",
     "UnreadError",

@@ -3,14 +3,14 @@
     caller: pickle ──► socket ──► child's main thread ──► an ordinary channel handle
     Call ◄── monitor thread ◄── socket ◄── runner: pickle
 
-A status table in shared memory says which calls have started, so it outlives any death of the child.
+A status table says which calls have started. It is in shared memory, so it outlives the child.
 
 The library's own code may use `start_supervisor`, whose `Supervisor` offers more than a handle:
 
     worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
     worker.ready         A Call: the first child has built the service, or why it could not.
     worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
-    worker.spawn(fn, args, kwargs, run_limit=5, memo=[], thread=0)
+    worker.spawn(fn, args, kwargs, run_limit=5, memo=PickleMemo(), thread=0)
                          Like `handle.spawn`, with a limit of its own, for a function that has been
                          checked. It never waits for room, but may wait a moment for the answer of
                          an idle child. Calls that share a memo may share one copy of `fn`.

@@ -1,4 +1,4 @@
-"""Pickling for the connection: cloudpickle, with one identity for each class and no device memory."""
+"""Pickling for a child: cloudpickle, with one identity for each class and no device memory."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 
 from .._handle import DeviceHandle, handle_of
+from ._memo import PickleMemo
 from ._wire import INLINE_BYTES, Part, Payload
 
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
@@ -69,17 +70,18 @@ class Codec:
     def dumps(self, value: object, known: Collection[type] = ()) -> bytes:
         return bytes(self._split(value, known, None)[0][0])
 
-    def recall(self, fn: object, args: object, memo: list[Any]) -> object:
+    def pickle_once(self, fn: object, args: object, memo: PickleMemo) -> object:
         """The function's pickle, made once for each memo; or the function, if that will not do.
 
         Other arguments may be objects that it refers to, and only one pickle keeps them the same.
         """
         if not _is_plain(args):
             return fn
-        if not memo:
+        if memo.pickled is None:
             (first, *buffers), classes = self._split(fn, (), INLINE_BYTES)
-            memo += b"" if buffers or len(first) > INLINE_BYTES else bytes(first), classes
-        return memo[0] or fn
+            memo.classes.update(classes)
+            memo.pickled = b"" if buffers or len(first) > INLINE_BYTES else bytes(first)
+        return memo.pickled or fn
 
     def number_for(self, cls: type) -> int | None:
         if self._expired is None:

@@ -48,7 +48,7 @@ _EXIT_PATIENCE = 10.0
 # How many answers to read, or requests to send, before looking at everything else.
 _BURST = 64
 _MOST_CLASSES_A_PACKET = 2048
-# The status table has rows for max_pending calls, up to a point, and for those that pass that limit.
+# The status table has max_pending rows, up to a point, and spares for calls that pass that limit.
 _MOST_ROWS, _SPARE_ROWS = 1 << 24, 1 << 20
 
 

@@ -28,6 +28,7 @@ from ._codec import Codec, SentClass
 from ._connection import Request
 from ._exit_client import ExitClient
 from ._items import IterableRequest, RemoteGenerator, StepsRequest
+from ._memo import PickleMemo
 from ._monitor import ChildMonitor, Settings, pack_start
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
@@ -88,6 +89,11 @@ class Supervisor(Target):
     def restarts(self) -> int:
         return self._monitor.restarts
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it refuses every thread's calls. Its health says "closing" earlier, at exit."""
+        return self._monitor.closing
+
     def spawn(
         self,
         fn: Callable[..., Any],
@@ -95,7 +101,7 @@ class Supervisor(Target):
         kwargs: dict[str, Any] | None = None,
         *,
         run_limit: float | None = None,
-        memo: list[Any] | None = None,
+        memo: PickleMemo | None = None,
         thread: int | None = None,
     ) -> Call[Any]:
         make = Task if batching_of(fn) is None else self.handle._task  # Which checks the item.
@@ -214,7 +220,7 @@ class Supervisor(Target):
         _failures.raise_first(*_failures.unobserved(this_thread(), self._requests, (), now))
 
     def _request_for(
-        self, task: Task, memo: list[Any] | None = None, thread: int | None = None
+        self, task: Task, memo: PickleMemo | None = None, thread: int | None = None
     ) -> Request:
         """Copy the task, and make the copy its call."""
         self._admit()
@@ -229,7 +235,7 @@ class Supervisor(Target):
             else:
                 op = Op.EXCLUSIVE if task.role is EXCLUSIVE else Op.CALL
                 if memo is not None:
-                    fn = codec.recall(fn, (*task.args, task.kwargs), memo)
+                    fn = codec.pickle_once(fn, (*task.args, task.kwargs), memo)
                 payload = codec.pack((fn, task.cast, task.args, task.kwargs, thread))
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error

@@ -13,6 +13,7 @@ from gpuactors._native import CallBase
 from ...actors import Call, CancelledError
 from ...actors.lowlevel import (
     IterableCall,
+    PickleMemo,
     ThreadState,
     derive,
     is_instance,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from ._local._stream import Stream
 
 T_co = TypeVar("T_co", covariant=True)
-Memo = list[bytes]
+Memo = PickleMemo
 """Where the jobs of one map keep their function's pickle."""
 
 

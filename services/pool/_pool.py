@@ -263,7 +263,7 @@ class Pool(Generic[S]):
         _check_gives_result(fn, "map")
         engine = self._engine
         engine.admit()
-        memo: Memo = []
+        memo = Memo()
         return Results(
             engine,
             lambda item: Job(engine, self._options, fn, (item,), {}, memo, "map"),

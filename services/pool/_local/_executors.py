@@ -333,7 +333,7 @@ class ProcessSite(Site):
     def _judge(self, error: BaseException) -> Fate:
         assert self._child is not None
         # Its health says "closing" all through the pool's close, when a job may raise this itself.
-        gone = is_instance(error, ClosedError) and self._child._monitor.closing
+        gone = is_instance(error, ClosedError) and self._child.is_closed
         if gone and not self._killed:
             self._reason = error
         return Fate.WRONGED if gone else Fate.OWN
