@@ -149,7 +149,6 @@ class Client:
         policy: int,
         streams: int,
         chains: bool,
-        caches: Sequence[int],
         mailbox: Mailbox,
         state: ServiceState,
         queues: bool,
@@ -298,10 +297,6 @@ class Loan:
     """Another library's hold on a buffer. Raises KeyError if that has been freed."""
 
     def __init__(self, view: View, streams: Sequence[int], keep: object, /) -> None: ...
-
-class Follower:
-    def __init__(self, caches: Sequence[int], /) -> None: ...
-    def vote(self, sender_cpu: int, own_cpu: int, /) -> int: ...
 
 def dlpack_offer(
     owner: object,

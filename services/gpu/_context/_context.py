@@ -21,7 +21,6 @@ from ....actors.lowlevel import (
     wait,
 )
 from ...backend._protocol import Backend, Library
-from .._caches import caches_to_follow
 from .._devices import cuda_ordinal
 from .._memory._buffer import Buffer
 from . import _frameworks
@@ -77,7 +76,6 @@ class DeviceContext:
             policy,
             streams,
             batching,
-            caches_to_follow() if self.queues else [],
             entry.runner.mailbox,
             entry.state,
             self.queues,

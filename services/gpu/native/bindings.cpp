@@ -200,14 +200,13 @@ nb::object download(Client& self, const View& view, nb::handle array) {
 }
 
 void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
-                 int policy, int streams, bool chains, std::vector<int> caches, Mailbox& mailbox,
-                 nb::object state, bool queues, nb::object runner, nb::object call_type,
-                 nb::object buffer_type, nb::object send_slowly, int ordinal) {
+                 int policy, int streams, bool chains, Mailbox& mailbox, nb::object state,
+                 bool queues, nb::object runner, nb::object call_type, nb::object buffer_type,
+                 nb::object send_slowly, int ordinal) {
   auto* backend =
       static_cast<std::shared_ptr<Backend>*>(PyCapsule_GetPointer(table.ptr(), kBackendCapsule));
   if (!backend) throw nb::python_error();
-  Engine::Options options{std::move(device), memory, Engine::Policy(policy),
-                          streams,           chains, std::move(caches)};
+  Engine::Options options{std::move(device), memory, Engine::Policy(policy), streams, chains};
   auto engine = make_fork_safe<Engine>(*backend, Ref(&mailbox.fault_call()), std::move(options));
   Status status = [&] {
     WithoutGil released;
@@ -368,9 +367,6 @@ void bind_services(nb::module_& m) {
   bindings::bind_step(m);
   bind_launcher(m);
   bind_exchange(m);
-  nb::class_<Follower>(m, "Follower")
-      .def(nb::init<std::vector<int>>())
-      .def("vote", &Follower::vote);
 }
 
 }  // namespace ga

@@ -84,9 +84,6 @@ PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
   if (on_gpu && !engine->heap->origin.inherited() && !check_not_capturing(command)) return nullptr;
   if (on_gpu) command.set(CallState::kOnGpu);
   if (engine->tracing()) command.sent_at = now();
-  if (thread_local unsigned sent = 0; ++sent % 16 == 0 && engine->follows()) {
-    command.cpu = sched_getcpu();
-  }
   PyObject* call = make_call(type, std::move(owned), runner.ptr());
   if (!call) return nullptr;
   if (queues && !mailbox->is_runner() && mailbox->post(command, *state, {}) == Mailbox::kAccepted) {

@@ -138,8 +138,7 @@ class Command final : public Message {
   void reject(ErrorPtr failure) override;
 
   const std::uint64_t sender = thread_serial();
-  Nanos sent_at = 0;      // Only while tracing.
-  std::int16_t cpu = -1;  // The sender's, now and then.
+  Nanos sent_at = 0;  // Only while tracing.
   std::int8_t stream = -1;
   std::uint64_t step = 0;   // Its last, in its stream's order.
   std::uint64_t order = 0;  // Among all of the engine's commands.

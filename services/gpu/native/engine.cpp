@@ -24,7 +24,6 @@ Engine::Engine(std::shared_ptr<Backend> device, Ref<CallState> fault_call, Optio
       backend(std::move(device)),
       completions_(backend, std::move(fault_call), options.device),
       heap(make_fork_safe<Heap>(backend, completions_.waker())),
-      follower_(options.caches),
       streams_(*backend, completions_, heap) {}
 
 Status Engine::start() {
@@ -85,9 +84,6 @@ void Engine::rest() {
 
 void Engine::execute(std::span<Ref<Message>> batch, bool backlog) {
   bool lazily = backlog || batch.size() >= kBacklog;
-  for (const Ref<Message>& message : batch) {
-    if (command_of(message).cpu >= 0) follower_.follow(command_of(message).cpu);
-  }
   while (!batch.empty()) {
     attend();
     std::size_t before = completions_.commands();

@@ -6,7 +6,6 @@
 
 #include <optional>
 
-#include "follower.h"
 #include "streams.h"
 
 namespace ga {
@@ -19,8 +18,7 @@ class Engine final : public CommandSink {
     std::size_t memory;
     Policy policy;
     int streams;
-    bool chains;              // Whether a backlog of launches goes out as one graph.
-    std::vector<int> caches;  // For the Follower.
+    bool chains;  // Whether a backlog of launches goes out as one graph.
   };
   struct Unobserved {
     std::uint64_t sender;
@@ -55,7 +53,6 @@ class Engine final : public CommandSink {
   std::size_t forgotten_failures() const { return forgotten_.load(); }
   void trace(std::size_t limit);
   bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
-  bool follows() const { return follower_.active(); }
 
   CompletionTracker& completions() { return completions_; }
   std::uint64_t launches() const { return launches_.load(); }
@@ -95,7 +92,6 @@ class Engine final : public CommandSink {
   void attend();
 
   // The runner's own.
-  Follower follower_;
   std::optional<Entered> attending_;
 
   std::atomic<Stream> service_stream_{nullptr};
