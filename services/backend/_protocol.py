@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Protocol
 
 import attrs
@@ -11,6 +12,13 @@ if TYPE_CHECKING:
     from ..compiler._source import Source
 
 Dim3 = tuple[int, int, int]
+CPU, CUDA = 1, 2  # DLPack's numbers for them.
+
+
+def visible_devices() -> str:
+    """A clause for any error about a missing GPU: `CUDA_VISIBLE_DEVICES is '0,1'`."""
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"CUDA_VISIBLE_DEVICES is {'unset' if value is None else repr(value)}"
 
 
 @attrs.frozen(kw_only=True)
@@ -68,19 +76,25 @@ class Library(Protocol):
 class Backend(Protocol):
     """One opened device. Any thread may call it, and its current CUDA context is left as it was."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    memory: int
+    """Total bytes."""
+    limits: Limits
+    table: object
+    """The capsule of the native table."""
+    dlpack_device: tuple[int, int]
+    """Where other libraries say that its memory is."""
+    shares_streams: bool
+    """Whether other libraries' work on it is on CUDA streams. If not, that is done on return."""
 
-    @property
-    def memory(self) -> int:
-        """Total bytes."""
+    def device_of(self, address: int) -> tuple[int, int]:
+        """The DLPack device of an address from a `__cuda_array_interface__`."""
 
-    @property
-    def limits(self) -> Limits: ...
+    def share_with(self, reader: Backend) -> bool:
+        """Let another device copy straight from this one's memory. False if it cannot."""
 
-    @property
-    def table(self) -> object:
-        """The capsule of the native table."""
+    def may_write_globals(self, code: bytes) -> bool:
+        """Whether kernels compiled elsewhere may write their module's memory. True if unsure."""
 
     def compile(self, source: Source) -> Image:
         """Compile, or fetch from the disk cache. Raises CompileError."""

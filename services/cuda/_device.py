@@ -11,14 +11,22 @@ from typing import Any
 from gpuactors import _cuda
 
 from ...actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
-from ..backend._protocol import Limits
+from ..backend._protocol import CPU, CUDA, Backend, Limits, visible_devices
 from ..compiler._signature import Image
 from ..compiler._source import Source
-from ..gpu._devices import visible_devices
 from ._compiler import compile_source
-from ._driver import OUT_OF_MEMORY, DriverError, beside_captures, current, initialise, ok
+from ._driver import (
+    OUT_OF_MEMORY,
+    DriverError,
+    beside_captures,
+    current,
+    initialise,
+    ok,
+    ordinal_of,
+)
 from ._library import CudaLibrary
 from ._listing import ask_driver
+from ._ptx import may_write_globals
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
@@ -57,6 +65,7 @@ class CudaDevice:
 
     def __init__(self, ordinal: int, partition: int = 0) -> None:
         self.ordinal = ordinal
+        self.dlpack_device, self.shares_streams = (CUDA, ordinal), True
         try:
             self._context = primary_context(ordinal)
             with current(self._context) as cu:
@@ -76,7 +85,7 @@ class CudaDevice:
             raise DeviceNotFoundError(
                 f"cuda:{ordinal} cannot be opened: {error}. Check its state with nvidia-smi."
             ) from error
-        self.table = self._native.capsule()
+        self.table: object = self._native.capsule()
 
     def _attribute(self, cu: Any, name: str, ordinal: int | None = None) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -123,8 +132,16 @@ class CudaDevice:
         ok(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_RESERVE)))
         return pool
 
-    def share_with(self, reader: CudaDevice) -> bool:
-        """Let another device copy straight from this one's memory, if the hardware can."""
+    def device_of(self, address: int) -> tuple[int, int]:
+        ordinal = ordinal_of(address)
+        return (CPU, 0) if ordinal is None else (CUDA, ordinal)
+
+    def may_write_globals(self, code: bytes) -> bool:
+        return may_write_globals(code)
+
+    def share_with(self, reader: Backend) -> bool:
+        if not isinstance(reader, CudaDevice):
+            return False
         if reader.ordinal == self.ordinal:
             return True
         with current(self._context) as cu:

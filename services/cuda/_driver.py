@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...actors import DeviceNotFoundError, Error
-from ..gpu._devices import visible_devices
+from ..backend._protocol import visible_devices
 
 _USE_THE_HOST = 'To run on the CPU instead, open "host:0", or "auto" to take whichever is there.'
 OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100

@@ -11,7 +11,7 @@ import uuid
 from typing import Any
 
 from ...actors import DeviceNotFoundError
-from ..gpu._devices import visible_devices
+from ..backend._protocol import visible_devices
 from ._driver import bindings, has_driver, initialise, ok
 
 _PATIENCE = 120  # Seconds. A driver's first start on a large machine can take most of a minute.

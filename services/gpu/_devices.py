@@ -6,14 +6,12 @@ import numbers
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex
+from typing import Any, Protocol, SupportsIndex
 
 import attrs
 
 from ...actors import DeviceId, DeviceNotFoundError
-
-if TYPE_CHECKING:
-    from ..backend._protocol import Backend
+from ..backend._protocol import Backend, visible_devices
 
 PARTITION = "green"
 partitions: dict[DeviceId, tuple[int, int]] = {}
@@ -42,12 +40,6 @@ class TorchDevice(Protocol):
 
 
 DeviceName = DeviceId | DeviceInfo | TorchDevice | str | SupportsIndex | None
-
-
-def visible_devices() -> str:
-    """A clause for any error about a missing GPU: `CUDA_VISIBLE_DEVICES is '0,1'`."""
-    value = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return f"CUDA_VISIBLE_DEVICES is {'unset' if value is None else repr(value)}"
 
 
 def devices() -> list[DeviceInfo]:
@@ -115,7 +107,7 @@ def device_info(device: DeviceId) -> DeviceInfo:
         host = open_backend(device)
         return DeviceInfo(device, host.name, None, host.memory)
     ordinal, gpus = cuda_ordinal(device), devices()
-    if ordinal is None or ordinal >= len(gpus):
+    if ordinal >= len(gpus):
         raise DeviceNotFoundError(
             f"there is no {device}: the driver shows {len(gpus)} GPUs, and {visible_devices()}. "
             'Use one that gpuactors.devices() lists, or "host:0" to run on the CPU.'
@@ -123,10 +115,9 @@ def device_info(device: DeviceId) -> DeviceInfo:
     return attrs.evolve(gpus[ordinal], id=device)
 
 
-def cuda_ordinal(device: DeviceId) -> int | None:
-    if device in partitions:
-        return partitions[device][0]
-    return device.index if device.backend == "cuda" else None
+def cuda_ordinal(device: DeviceId) -> int:
+    """The GPU that a CUDA device, or a share of one, is on."""
+    return partitions[device][0] if device in partitions else device.index
 
 
 def open_backend(device: DeviceId) -> Backend:

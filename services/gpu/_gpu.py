@@ -21,10 +21,11 @@ from ...actors import (
     ServiceExistsError,
 )
 from ...actors.lowlevel import Kind, OnFull
+from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._context._context import DeviceContext
 from ._devices import DeviceName, find_device
-from ._launch._module import Module, read_image
+from ._launch._module import Module, read_code
 from ._launch._operation import Operation, record
 from ._memory._buffer import Buffer, allocate, as_shape, upload
 from ._memory._conversion import host_array
@@ -110,7 +111,9 @@ class Gpu:
 
     def load(self, path: str | os.PathLike[str]) -> Module:
         """Load a PTX, cubin or fatbin file. Only its parameters' sizes are known: see `kernel`."""
-        return Module(self._context, read_image(path), described=False)
+        code = read_code(path)
+        image = Image(code, (), writes_globals=self._context.backend.may_write_globals(code))
+        return Module(self._context, image, described=False)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """A buffer of unset memory. If there is no room, work that needs it fails."""

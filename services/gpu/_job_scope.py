@@ -25,7 +25,7 @@ def job_scope(context: DeviceContext, alone: bool = False) -> Iterator[None]:
         alone: Nothing else runs in this process, so wait for every stream. Beside other threads
             that would spoil their captures, so only the default and current streams are waited for.
     """
-    if context.ordinal is None or not context.client.enter():
+    if not context.shares_streams or not context.client.enter():
         yield
         return
     try:
@@ -43,14 +43,13 @@ def job_scope(context: DeviceContext, alone: bool = False) -> Iterator[None]:
 
 
 def _finish(context: DeviceContext, alone: bool) -> DeviceFaultError | None:
-    assert context.ordinal is not None
     if _frameworks.any_in_use():
-        _frameworks.follow_jax(context.ordinal)
+        _frameworks.follow_jax(context.backend)
         streams = {_frameworks.LEGACY_STREAM: None, **_frameworks.current_streams(context.ordinal)}
         context.client.await_foreign([_WHOLE_DEVICE] if alone else list(streams))
     elif alone and not context.needs_fence(own=False):
         context.client.await_foreign([_WHOLE_DEVICE])  # It may have used the driver itself.
-    return context.entry.device.fault
+    return context.fault
 
 
 def release_unused_memory(context: DeviceContext) -> None:
@@ -60,7 +59,7 @@ def release_unused_memory(context: DeviceContext) -> None:
         context.fence(own=True).exception()  # Memory that was lent comes back by a message.
     if context.client.enter():
         try:
-            if context.ordinal is not None:
+            if context.shares_streams:
                 with contextlib.suppress(RuntimeError):
                     _frameworks.empty_caches()
             context.client.empty_cache()

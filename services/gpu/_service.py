@@ -67,7 +67,7 @@ class GpuService(DeviceService):
             raise RuntimeError("using() works only inside one of the service's own calls")
         step = make_step(context, TOUCH, uses)
         with holding(context.entry):  # Nobody else's command may come between the two.
-            context.hand_over([step], [], until_done=context.ordinal is None)
+            context.hand_over([step], [], until_done=not context.shares_streams)
             try:
                 yield
             except BaseException as error:
@@ -116,7 +116,7 @@ class GpuService(DeviceService):
         if self.stage is not Stage.DOWNSTREAM:
             raise TypeError(f"{type(self).__name__} drives a GPU, so its stage must be DOWNSTREAM")
         gpu = open_to_lend(device_id)
-        handle = None if gpu._context.ordinal is None else gpu._context.client.service_stream()
+        handle = gpu._context.client.service_stream() if gpu._context.shares_streams else None
         # Not by assignment, which a frozen subclass would refuse.
         vars(self).update(gpu=gpu, stream=Stream(handle))
 
@@ -125,7 +125,7 @@ class GpuService(DeviceService):
         start, serving = time.monotonic_ns(), _native.serve(context.client.token)
         try:
             with contextlib.ExitStack() as stack:
-                if context.ordinal is not None and context.client.enter():
+                if context.shares_streams and context.client.enter():
                     stack.callback(context.client.leave)
                     _frameworks.make_current(stack, context.ordinal, self.stream)
                 value = work()
@@ -135,7 +135,7 @@ class GpuService(DeviceService):
             # Another library reports a fault in words of its own, and may be the first to see it.
             with contextlib.suppress(Error):
                 self._mark(work)
-            if (fault := context.entry.device.fault) and not isinstance(error, DeviceFaultError):
+            if (fault := context.fault) and not isinstance(error, DeviceFaultError):
                 raise fault from error
             raise
         finally:
@@ -144,8 +144,8 @@ class GpuService(DeviceService):
     def _mark(self, keep: object) -> Call[None] | None:
         """A call that ends with what is on the stream now, and holds the arguments until then."""
         context = self.gpu._context
-        if context.entry.closed.done() or context.entry.device.fault_call.done():
+        if context.is_closed:
             # No work can be left to wait for; but if a fault lost it, the call shares that end.
-            return context.entry.device.fault_call if context.entry.device.fault else None
+            return context.entry.device.fault_call if context.fault else None
         call: Call[None] = context.client.send([make_step(context, TOUCH, ())], keep)
         return call

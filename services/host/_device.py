@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpuactors import _host
 
 from ...actors import CompileError
-from ..backend._protocol import Dim3, Function, Limits
+from ..backend._protocol import CPU, CUDA, Backend, Dim3, Function, Limits
 from ._compiler import compile_source
 from ._memory_limit import memory_limit
 
@@ -36,7 +36,17 @@ class HostDevice:
             multiprocessors=cores,
         )
         self._native = _host.Device(cores, self.memory)
-        self.table = self._native.table()
+        self.table: object = self._native.table()
+        self.dlpack_device, self.shares_streams = (CPU, 0), False
+
+    def device_of(self, address: int) -> tuple[int, int]:
+        return CUDA, 0  # Asking which GPU would start CUDA, and none is this device.
+
+    def share_with(self, reader: Backend) -> bool:
+        return isinstance(reader, HostDevice)
+
+    def may_write_globals(self, code: bytes) -> bool:
+        return True
 
     def compile(self, source: Source) -> Image:
         return compile_source(source)

@@ -35,11 +35,7 @@ def run_fenced(
     """
     context = entry.device.background_work
     try:
-        if (
-            isinstance(context, DeviceContext)
-            and context.ordinal is not None
-            and _is_plain(type(held))
-        ):
+        if isinstance(context, DeviceContext) and not context.is_host and _is_plain(type(held)):
             with job_scope(context, alone):
                 value = fn(held, *args, **kwargs)
         else:

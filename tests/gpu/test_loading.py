@@ -5,7 +5,7 @@ import gpuactors as ga
 from common_kernels import ONE, SOURCE
 from gpuactors.services.compiler._source import Source
 from gpuactors.services.cuda._compiler import compile_source
-from gpuactors.services.gpu._launch._module import read_image
+from gpuactors.services.gpu._launch._module import read_code
 from support import refused
 
 PTX = """
@@ -88,8 +88,8 @@ def test_the_host_says_that_it_cannot_load_ptx(host, ptx):
 def test_only_a_whole_cubin_is_handed_to_the_driver(tmp_path):
     code, path = compile_source(Source.of(SOURCE), 90).code, tmp_path / "k.cubin"
     path.write_bytes(code)
-    assert read_image(path).code == code
+    assert read_code(path) == code
     for length in 10, len(code) // 2, len(code) - 1:
         path.write_bytes(code[:length])
         with pytest.raises(ga.CompileError, match="cut short"):
-            read_image(path)
+            read_code(path)

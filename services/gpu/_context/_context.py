@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuactors import _native
 
-from ....actors import Call, DeviceId
+from ....actors import Call, DeviceFaultError, DeviceId
 from ....actors.lowlevel import (
     ServiceEntry,
     UnreadError,
@@ -20,8 +20,7 @@ from ....actors.lowlevel import (
     this_thread,
     wait,
 )
-from ...backend._protocol import Backend, Library
-from .._devices import cuda_ordinal
+from ...backend._protocol import CPU, Backend, Library
 from .._memory._buffer import Buffer
 from . import _frameworks
 from ._overdraft import current_overdraft
@@ -65,7 +64,9 @@ class DeviceContext:
         self.entry = entry
         self.backend = backend
         self.device_id: DeviceId = entry.service_id.device_id
-        self.ordinal = cuda_ordinal(self.device_id)  # None on the host.
+        self.ordinal = backend.dlpack_device[1]
+        self.is_host = backend.dlpack_device[0] == CPU
+        self.shares_streams = backend.shares_streams
         self.queues = entry.kind == "channel"
         self.libraries: set[Library] = set()
         self.unused: collections.deque[Library] = collections.deque()
@@ -83,8 +84,21 @@ class DeviceContext:
             Call,
             Buffer,
             self._send_slowly,
-            self.ordinal or 0,
+            self.ordinal,
         )
+
+    @property
+    def fault(self) -> DeviceFaultError | None:
+        return self.entry.device.fault
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes no more work, because of a close or a fault."""
+        return self.entry.closed.done() or self.entry.device.fault_call.done()
+
+    @property
+    def is_idle(self) -> bool:
+        return -1 not in self.entry.device.idle_marks()
 
     def check_open(self) -> None:
         self.entry.admit(this_thread())
@@ -97,8 +111,8 @@ class DeviceContext:
         """
         shared = [buffer for buffer in work.buffers if buffer._origin or buffer._exported]
         if any(buffer._exported for buffer in shared):
-            _frameworks.follow_jax(self.ordinal)
-        streams = _frameworks.streams_for(self.ordinal, shared) if shared else {}
+            _frameworks.follow_jax(self.backend)
+        streams = _frameworks.streams_for(self.backend, shared) if shared else {}
         keep = (work.keep, streams) if work.keep or streams else None
         if shared and patient:
             # With no stream to hold the owner back by, only the end of the work will do.
@@ -106,7 +120,7 @@ class DeviceContext:
             return self.hand_over(
                 work.steps,
                 list(streams),
-                until_done=self.ordinal is None or unknown,
+                until_done=not self.shares_streams or unknown,
                 keep=keep,
                 replayed=work.replayed,
                 timed=work.timed,
@@ -136,9 +150,6 @@ class DeviceContext:
         )
         fence.device, fence.sender, fence.found = self.entry.device, this_thread(), {}
         return fence
-
-    def is_busy(self) -> bool:
-        return -1 in self.entry.device.idle_marks()
 
     def needs_fence(self, own: bool) -> bool:
         """False only if a fence would succeed at once. Asking takes no trip to the runner."""

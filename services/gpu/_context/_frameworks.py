@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ...backend._protocol import Backend
     from .._memory._buffer import Buffer
 
 LEGACY_STREAM = 1
@@ -57,7 +58,7 @@ def uses_jax() -> bool:
     return bridge is not None and bool(bridge.backends_are_initialized())
 
 
-def follow_jax(ordinal: int | None) -> None:
+def follow_jax(backend: Backend) -> None:
     """Make the legacy stream wait for JAX's unfinished work on the device; on the host, wait here.
 
     JAX does not show its streams. But any work that can matter leads to an array that is alive.
@@ -65,11 +66,11 @@ def follow_jax(ordinal: int | None) -> None:
     if not uses_jax():
         return
     jax = sys.modules["jax"]
-    for array in jax.live_arrays("cpu" if ordinal is None else None):
+    for array in jax.live_arrays(None if backend.shares_streams else "cpu"):
         with contextlib.suppress(RuntimeError):  # It was donated or failed, which JAX reports.
             if array.is_ready():
                 continue
-            if ordinal is not None and len(array.devices()) == 1:
+            if backend.shares_streams and len(array.devices()) == 1:
                 with contextlib.suppress(RuntimeError, TypeError, BufferError):  # An odd dtype.
                     array.__dlpack__(stream=LEGACY_STREAM)
                     continue
@@ -105,10 +106,11 @@ def empty_caches() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-def streams_for(ordinal: int | None, buffers: Iterable[Buffer]) -> Streams:
+def streams_for(backend: Backend, buffers: Iterable[Buffer]) -> Streams:
     """The streams that work on these shared buffers must follow, and then hold back."""
     streams: Streams = {}
-    if ordinal is not None:
+    if backend.shares_streams:
+        ordinal = backend.dlpack_device[1]
         for origin in {buffer._origin for buffer in buffers}:
             if origin is None:
                 streams |= current_streams(ordinal)

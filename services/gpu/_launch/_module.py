@@ -135,15 +135,13 @@ class Module:
         )
 
 
-def read_image(path: str | os.PathLike[str]) -> Image:
-    from ...cuda._ptx import may_write_globals
-
+def read_code(path: str | os.PathLike[str]) -> bytes:
     try:
         code = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     _check_whole(path, code)
-    return Image(code, (), writes_globals=may_write_globals(code))
+    return code
 
 
 def _check_whole(path: object, code: bytes) -> None:

@@ -166,7 +166,8 @@ def record(context: DeviceContext, operation: Operation[U]) -> Operation[U]:
     command = operation._one_command("recorded")
     if command.context is not context:
         raise ErrorCode.OTHER_DEVICE(
-            f"{operation!r} is on {command.context.device_id}, not {context.device_id}. Record it there."
+            f"{operation!r} is on {command.context.device_id}, not {context.device_id}. "
+            "Record it there."
         )
     return _make((_stages.recorded(command),), f"graph of {operation._name}", context)
 

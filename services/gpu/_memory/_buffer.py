@@ -205,7 +205,7 @@ class Buffer(View):
         return _export.to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _export.dlpack_device(self)
+        return self._context.backend.dlpack_device
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -255,7 +255,7 @@ class Buffer(View):
         if borrow or not work.borrows:
             return self._context.send(work)
         overdraft = current_overdraft()
-        if overdraft and self._context.is_busy() and overdraft.has_room_for_a_copy():
+        if overdraft and not self._context.is_idle and overdraft.has_room_for_a_copy():
             # Waiting for the work ahead of it would stop an event loop.
             del work.steps[-1], work.keep[-1]
             _copies.add_upload(work, self, source.copy())

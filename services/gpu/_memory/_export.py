@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpuactors._native import Loan, dlpack_offer
@@ -15,32 +16,27 @@ from .._context._work import MODULE, TOUCH, UPDATE, freed, make_step
 from ._dtypes import name_of
 
 if TYPE_CHECKING:
+    from ...backend._protocol import Backend
     from ._buffer import Buffer
 
-# DLPack's numbers for devices, and for NumPy's kinds of dtype.
-CPU, CUDA, PINNED = 1, 2, 3
+# DLPack's numbers for NumPy's kinds of dtype.
 KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
 
 
 class _LoanBesideJax:
     """JAX may let go of an array while its work on it is still queued."""
 
-    def __init__(self, loan: Loan, ordinal: int | None) -> None:
-        self._end = functools.partial(_end_after_jax, loan, ordinal)
+    def __init__(self, loan: Loan, backend: Backend) -> None:
+        self._end = functools.partial(_end_after_jax, loan, backend)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Not from here: JAX drops arrays while it holds locks of its own.
-        if notifier.is_serving():
+        if not is_finalizing() and notifier.is_serving():
             notifier.defer(self._end)
 
 
-def _end_after_jax(loan: Loan, ordinal: int | None) -> None:
-    _frameworks.follow_jax(ordinal)
-
-
-def dlpack_device(buffer: Buffer) -> tuple[int, int]:
-    ordinal = buffer._context.ordinal
-    return (CPU, 0) if ordinal is None else (CUDA, ordinal)
+def _end_after_jax(loan: Loan, backend: Backend) -> None:
+    _frameworks.follow_jax(backend)
 
 
 def to_dlpack(
@@ -50,7 +46,7 @@ def to_dlpack(
     dl_device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    device, dtype = dlpack_device(buffer), buffer.dtype
+    device, dtype = buffer._context.backend.dlpack_device, buffer.dtype
     if copy or (dl_device is not None and tuple(dl_device) != device):
         raise BufferError("a Buffer is shared where it is, never copied. Use download or copy_to.")
     if (code := KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
@@ -62,7 +58,7 @@ def to_dlpack(
 
 
 def to_interface(buffer: Buffer) -> dict[str, Any]:
-    if buffer._context.ordinal is None:
+    if not buffer._context.shares_streams:
         raise AttributeError("a host buffer has no __cuda_array_interface__. Use DLPack.")
     # This protocol has no release: its consumer keeps the Buffer, so the Buffer keeps the loan.
     buffer._loan = _lend(buffer, [LEGACY_STREAM])
@@ -83,9 +79,9 @@ def _lend(buffer: Buffer, asked: list[int]) -> object:
         raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
     context = buffer._context
     # The consumer's own handle may be gone by the time it lets go; these are known to last.
-    lasting = {} if context.ordinal is None else _frameworks.current_streams(context.ordinal)
-    streams = [] if context.ordinal is None else list({*asked, *lasting})
-    beside_jax = context.ordinal is not None and "jax" in sys.modules
+    lasting = _frameworks.current_streams(context.ordinal) if context.shares_streams else {}
+    streams = list({*asked, *lasting}) if context.shares_streams else []
+    beside_jax = context.shares_streams and "jax" in sys.modules
     if beside_jax:
         lasting.setdefault(LEGACY_STREAM, None)
     try:
@@ -94,6 +90,6 @@ def _lend(buffer: Buffer, asked: list[int]) -> object:
         raise freed() from None
     step = make_step(context, TOUCH, [(buffer, -1, UPDATE)])
     context.hand_over(
-        [step], streams, keep=lasting, until_done=not asked or context.ordinal is None
+        [step], streams, keep=lasting, until_done=not (asked and context.shares_streams)
     )
-    return _LoanBesideJax(loan, context.ordinal) if beside_jax else loan
+    return _LoanBesideJax(loan, context.backend) if beside_jax else loan

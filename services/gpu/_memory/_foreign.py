@@ -12,17 +12,18 @@ import numpy as np
 
 from gpuactors._native import dlpack_accept
 
+from ...backend._protocol import CPU, CUDA
 from .._context._frameworks import LEGACY_STREAM, portable, torch_device
 from .._context._refusals import ErrorCode, shown
 from .._context._work import FOREIGN
 from ._buffer import Buffer
 from ._dtypes import DType, as_dtype
-from ._export import CPU, CUDA, KINDS, PINNED
+from ._export import KINDS
 
 if TYPE_CHECKING:
     from .._context._context import DeviceContext
 
-_CUDA_MANAGED = 13
+_SAME_MEMORY = {3: CPU, 13: CUDA}  # Pinned and managed memory.
 _NO_STREAM = -1
 _WITH_CURRENT_STREAMS = ("torch", "cupy")
 
@@ -72,18 +73,17 @@ def _library_of(array: object) -> str:
 def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Buffer:
     try:
         kind, index = map(int, array.__dlpack_device__())
-        kind = CPU if kind == PINNED else kind
-        _check_place(context, library, index if kind in (CUDA, _CUDA_MANAGED) else None, kind)
+        _check_place(context, library, _SAME_MEMORY.get(kind, kind), index)
         if library == "torch":
             if array.is_neg():
                 raise BufferError("its sign is not applied yet; call resolve_neg()")
             array = array.detach()
         # A library whose current stream we read needs to order nothing itself.
         stream = _NO_STREAM if library in _WITH_CURRENT_STREAMS else LEGACY_STREAM
-        options = {} if context.ordinal is None else {"stream": stream}
-        if library == "jax" and context.ordinal is None:
+        options = {"stream": stream} if context.shares_streams else {}
+        if library == "jax" and not context.shares_streams:
             array.block_until_ready()
-        switches = library == "torch" and context.ordinal is not None
+        switches = library == "torch" and context.shares_streams
         with torch_device(index) if switches else contextlib.nullcontext():
             try:
                 capsule = array.__dlpack__(max_version=(1, 0), copy=False, **options)
@@ -106,14 +106,8 @@ def _by_interface(
     shape, dtype = interface["shape"], np.dtype(interface["typestr"])
     if dtype.kind == "V" and "descr" in interface:
         dtype = np.dtype(interface["descr"])
-    if context.ordinal is None:
-        raise ErrorCode.OTHER_DEVICE(
-            f"is a {library} array on a GPU, not on {context.device_id}. Move it."
-        )
-    if address:
-        from ...cuda._driver import ordinal_of
-
-        _check_place(context, library, ordinal_of(address), CPU)
+    if address or not context.shares_streams:
+        _check_place(context, library, *context.backend.device_of(address))
     dense = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
     steps = zip(shape, interface.get("strides") or dense, dense, strict=True)
     contiguous = 0 in shape or all(size == 1 or step == own for size, step, own in steps)
@@ -122,15 +116,10 @@ def _by_interface(
     return _wrap(context, origin, address, math.prod(shape), dtype, array)
 
 
-def _check_place(context: DeviceContext, library: str, ordinal: int | None, kind: int) -> None:
-    if ordinal != context.ordinal or (ordinal is None and kind != CPU):
-        place = (
-            f"cuda:{ordinal}"
-            if ordinal is not None
-            else "the CPU"
-            if kind == CPU
-            else "another device"
-        )
+def _check_place(context: DeviceContext, library: str, kind: int, index: int) -> None:
+    if (kind, 0 if kind == CPU else index) != context.backend.dlpack_device:
+        gpu = "a GPU" if context.is_host else f"cuda:{index}"
+        place = {CPU: "the CPU", CUDA: gpu}.get(kind, "another device")
         raise ErrorCode.OTHER_DEVICE(
             f"is a {library} array on {place}, but the kernel is on {context.device_id}. "
             "Move it there first."

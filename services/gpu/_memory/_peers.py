@@ -52,7 +52,4 @@ def _are_peers(source: Buffer, target: Buffer) -> bool:
     giver, taker = source._context, target._context
     if os.environ.get("GPUACTORS_PEER_COPIES", "").strip().lower() in ("0", "no", "off", "false"):
         return False
-    if giver.ordinal is None or taker.ordinal is None:
-        return giver.ordinal == taker.ordinal
-    shared: bool = giver.backend.share_with(taker.backend)  # type: ignore[attr-defined]
-    return shared
+    return giver.backend.share_with(taker.backend)

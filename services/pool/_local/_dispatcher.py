@@ -29,7 +29,7 @@ from ....actors.lowlevel import (
     this_thread,
     type_name,
 )
-from ...gpu._devices import visible_devices
+from ...backend._protocol import visible_devices
 from ...gpu._job_scope import is_out_of_memory
 from .._generators import Kept
 from .._job import Job, Options

@@ -28,8 +28,9 @@ from ....actors.lowlevel import (
     tasks,
     this_thread,
 )
+from ...backend._protocol import visible_devices
 from ...gpu import Gpu
-from ...gpu._devices import device_info, devices, find_device, visible_devices
+from ...gpu._devices import device_info, devices, find_device
 from ...gpu._gpu import open_to_lend
 from ...gpu._job_scope import release_unused_memory
 from .._job import Memo
@@ -224,7 +225,7 @@ class ThreadSite(Site):
         return None, None, Fate.OWN
 
     def probe(self) -> Call[Any] | None:
-        if self._gpu is None or self._gpu._context.ordinal is None or self.broken() is not None:
+        if self._gpu is None or self._gpu._context.is_host or self.broken() is not None:
             return None
         try:
             return self._gpu.zeros(1, "uint8").download()
