@@ -79,7 +79,7 @@ def find_or_build(
     me = this_thread()
     while True:
         device = _device(service_id.device_id, options)
-        if device.ended or (device.draining and me.task is None and not me.is_library_thread):
+        if device.ended or (device.draining and me.is_outside):
             drain([device], None)  # Help the old device to its end, then start afresh.
             continue
         _check_options(device, options)

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from gpuactors._native import CallBase, NativeError
+
 from ._core import _notifier as notifier
 from ._core import _task as tasks
 from ._core._call import forked
@@ -50,11 +52,13 @@ if TYPE_CHECKING:
 __all__ = [
     "AHEAD",
     "FIRST_START_PATIENCE",
+    "CallBase",
     "End",
     "Feed",
     "IterableCall",
     "Iteration",
     "Kind",
+    "NativeError",
     "OnFull",
     "PickleMemo",
     "ServiceEntry",

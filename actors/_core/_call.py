@@ -10,7 +10,7 @@ from gpuactors._native import CallBase
 
 from .._errors import CancelledError, ClosedError
 from . import _loops, _notifier, _waits
-from ._failures import StoredError, UnreadError, detach, error_of
+from ._failures import StoredError, error_of, record_failure
 from ._functions import check_function
 from ._inspection import as_call_failure, is_for_this_thread, type_name
 
@@ -171,9 +171,7 @@ class Call(CallBase, Generic[T_co]):
         self, error: BaseException, what: str | None = None, detached: Iterable[BaseException] = ()
     ) -> bool:
         """End it with an error. Given `what` it was, a failure that nobody reads is logged."""
-        error = as_call_failure(error)
-        record = None if what is None else UnreadError(error, what)
-        failed = StoredError(detach(error, detached), record)
+        failed = record_failure(error, what, detached=detached)
         if not (settled := self._settle(None, failed)):
             failed.record = None
         return settled

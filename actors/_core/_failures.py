@@ -15,13 +15,8 @@ from gpuactors._native import NativeError
 
 from .. import _errors
 from . import _notifier
-from ._inspection import add_note as add_note
-from ._inspection import as_call_failure as as_call_failure
+from ._inspection import as_call_failure, frames_of
 from ._inspection import detach as detach
-from ._inspection import frames_of
-from ._inspection import name_of as name_of
-from ._inspection import text_of as text_of
-from ._inspection import traceback_of as traceback_of
 from ._waits import ThreadState
 
 # A thread that never flushes must not gather failures for ever. They are logged either way.
@@ -112,6 +107,34 @@ class StoredError:
     def __del__(self) -> None:
         if self.record is not None:
             self.record.report()
+
+
+def record_failure(
+    error: BaseException,
+    what: str | None,
+    *,
+    sender: ThreadState | None = None,
+    device: object = None,
+    site: tuple[str, int] | None = None,
+    detached: Iterable[BaseException] = (),
+) -> StoredError:
+    """What to settle a failed call with. Without `what`, only the call's readers hear of it.
+
+    With `what`, the call's description, it is logged if nobody reads it; at once if it has a
+    `site`, the line of its `submit`. The `sender`'s next flush of `device` raises it too.
+    `detached` are exceptions that have been through `detach` already.
+    """
+    error = detach(as_call_failure(error), detached)
+    if what is None:
+        return StoredError(error)
+    if site is not None:
+        what += f", submitted at {site[0]}:{site[1]},"
+    record = UnreadError(error, what, device)
+    if sender is not None:
+        record.file(sender)
+    if site is not None:
+        record.report()
+    return StoredError(error, record)
 
 
 def _held_records() -> list[UnreadError]:

@@ -81,7 +81,7 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
     to sleep and wake. So a device command is looked at again before the loop may sleep.
     """
     me, sleep = this_thread(), _wait_in_trio if _in_trio() else _wait_in_asyncio
-    if me.task is None and not me.is_library_thread:
+    if me.is_outside:
         await sleep(call, timeout)  # Nobody can be waiting for this thread.
         return call._done()
     left = math.inf if timeout is None else timeout

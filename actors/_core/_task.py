@@ -8,17 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FunctionType, GeneratorType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from .._errors import CancelledError
 from ._call import Call
-from ._failures import StoredError, UnreadError, detach
+from ._failures import record_failure
 from ._functions import check_result
-from ._inspection import as_call_failure, is_for_this_thread, is_instance, name_of, type_name
+from ._inspection import is_for_this_thread, is_instance, name_of, type_name
+from ._waits import RunningTask as RunningTask
 from ._waits import ThreadState, this_thread
-
-if TYPE_CHECKING:
-    from .._runtime._entry import ServiceEntry
 
 observer: Callable[[Task], AbstractContextManager[object]] | None = None
 """While set, each user's call runs inside the context that this makes for it."""
@@ -33,6 +31,21 @@ class Role(enum.Enum):
 CALL, EXCLUSIVE, INTERNAL = Role
 
 
+class TaskPlace:
+    """Where tasks run: a service's entry, or a pool's threads. Its `str` names it in errors."""
+
+    device: Any = None  # The registry's device, if its tasks occupy one.
+    failures = 0
+
+    def invoke(self, task: Task) -> tuple[Any, Call[Any] | None]:
+        """Call the task's function. Returns its value, and any device work that must end too."""
+        raise NotImplementedError
+
+    def adopt(self, task: Task, generator: Iterator[Any]) -> Iterator[Any]:
+        """The call's result when its function has returned a generator."""
+        return generator
+
+
 class Task:
     """Made by the sender; from then on, only the thread that runs it writes to it."""
 
@@ -40,8 +53,9 @@ class Task:
         *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
         *("sender", "sent_at", "site", "entry", "started_at", "waits_in_send", "name", "timeout"),
     )
-    entry: ServiceEntry
+    entry: TaskPlace
     reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
+    is_closing: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -65,11 +79,11 @@ class Task:
         self.context = contextvars.copy_context()
         self.sender = this_thread()
         self.sent_at = self.started_at = time.monotonic_ns()
-        self.outer: Task | None = None  # The call it runs inside.
+        self.outer: RunningTask | None = None  # The call it runs inside.
 
-    def enclosing(self) -> Iterator[Task]:
+    def enclosing(self) -> Iterator[RunningTask]:
         """This task and those it runs inside, innermost first."""
-        task: Task | None = self
+        task: RunningTask | None = self
         while task is not None:
             yield task
             task = task.outer
@@ -100,12 +114,13 @@ class Task:
             raise never_iterated(self.name)
         return self.entry.adopt(self, value)
 
-    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
+    def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
+        """Run `entry.invoke` as this thread's current task, in the sender's context."""
         self.outer = me.task
         self.started_at = time.monotonic_ns()
         try:
             me.task = self
-            if observer is None or self.role is INTERNAL:
+            if observer is None or self.role is INTERNAL or not observed:
                 return self.context.run(self.entry.invoke, self)
             with observer(self):
                 return self.context.run(self.entry.invoke, self)
@@ -122,23 +137,29 @@ class Task:
             self.call._follow(device_work)
 
     def fail(self, error: BaseException) -> None:
-        error = as_call_failure(error)
-        site = f", submitted at {self.site[0]}:{self.site[1]}," if self.site else ""
-        record = UnreadError(detach(error), f"the call of {self.name} on {self.entry}{site}")
-        record.device = self.entry.device
-        self.entry.failures += self.role is CALL
+        entry = self.entry
+        entry.failures += self.role is CALL
         self.forget()
-        if is_instance(error, CancelledError) and self.call._cancel_requested:
-            record.observe()  # Its sender asked for this.
-        elif self.role is not INTERNAL and self.reaches_flush:
-            record.file(self.sender)
-        if self.site:
-            record.report()
-        self.call._settle(None, StoredError(error, record))
+        was_asked_for = is_instance(error, CancelledError) and self.call._cancel_requested
+        what = None if was_asked_for else f"the call of {self.name} on {entry}"
+        sender = self.sender if self.role is not INTERNAL and self.reaches_flush else None
+        stored = record_failure(error, what, sender=sender, device=entry.device, site=self.site)
+        self.call._settle(None, stored)
 
     def forget(self) -> None:
         # Before the waiter wakes, so that it finds the arguments' memory released.
         self.fn, self.args, self.kwargs = _forgotten, (), {}
+
+
+class ClosingTask(Task):
+    """Closes a service or a generator, so it must run even after its device has faulted."""
+
+    __slots__ = ()
+    is_closing = True
+
+    def __init__(self, close: Callable[[], None], entry: TaskPlace) -> None:
+        super().__init__(close, role=INTERNAL)
+        self.entry = entry
 
 
 def never_iterated(name: str) -> TypeError:

@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import contextvars
 import math
 import numbers
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 from gpuactors._native import CallBase, thread_serial
 
 from .._errors import DeadlockError
 from ._checks import LONGEST_SECONDS
 
-if TYPE_CHECKING:
-    from ._failures import UnreadError
-    from ._task import Task
-
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
 _FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
 # A search through many calls is slow, so a waiter rests this many times as long as it searched.
 _REST_PER_SEARCH = 20
+
+
+class RunningTask(Protocol):
+    """What a thread's record shows of a `Task`, which is defined above this module."""
+
+    call: Any
+    context: contextvars.Context
+    entry: Any
+    outer: RunningTask | None
+    role: Any
+    sender: ThreadState
+
+    def enclosing(self) -> Iterator[RunningTask]: ...
 
 
 class ThreadState:
@@ -32,13 +42,16 @@ class ThreadState:
     def __init__(self) -> None:
         self.serial = thread_serial()
         self.name = threading.current_thread().name
-        self.task: Task | None = None  # The innermost call it is running.
+        self.task: RunningTask | None = None  # The innermost call it is running.
         self.waiting: CallBase | None = None
         self.runner: object = None
-        self.is_library_thread = (
-            False  # Whether it is the library's own, so that a drain lets it send.
-        )
-        self.failures: list[UnreadError] = []  # Of calls that it sent.
+        self.is_library_thread = False
+        self.failures: list[Any] = []  # An `UnreadError` for each failed call that it sent.
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it is a user's thread, in no call. A drain refuses it, and no call awaits it."""
+        return self.task is None and not self.is_library_thread
 
     def __str__(self) -> str:
         task = self.task
@@ -122,7 +135,7 @@ def wait(call: CallBase, timeout: float | None) -> bool:
     me = this_thread()
     if timeout is not None:
         timeout = check_timeout(max(timeout, 0))
-    if me.task is None and not me.is_library_thread:
+    if me.is_outside:
         return call._wait(timeout)  # Nobody can be waiting for this thread.
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     outer, recheck = me.waiting, _FIRST_RECHECK

@@ -21,7 +21,7 @@ from .._core import _failures, _notifier
 from .._core._logs import say
 from .._core._waits import this_thread
 from .._errors import ClosedError, Error
-from ._drain import devices, drain
+from ._drain import devices, drain, supervised
 
 DEFAULT_TIMEOUT = 30.0
 _LONGEST_TIMEOUT = 1e9  # Stands for infinity, which waits and arithmetic do not take.
@@ -92,10 +92,34 @@ def is_draining() -> bool:
 def check_open(what: object) -> None:
     """Raise if it is too late to start anything. Accepted work may, while the drain can see it."""
     _notifier.refuse_green_threads()
-    if _refusing:
-        me = this_thread()
-        if _drained or (me.task is None and not me.is_library_thread):
-            raise ClosedError(f"{what} {_WHY}")
+    if _refusing and (_drained or this_thread().is_outside):
+        raise ClosedError(f"{what} {_WHY}")
+
+
+def register(client: Any, what: object, *, is_supervised: bool = False) -> None:
+    """Have the exit drain a `Client`, and keep the notifier running for it, until `unregister`.
+
+    If it is too late, this raises ClosedError about `what` and registers nothing. With
+    `is_supervised`, the client is a `Supervised` too, and `shutdown` closes it with its device.
+    """
+    check_open(what)
+    arm()
+    try:
+        clients[client] = None
+        if is_supervised:
+            supervised[client] = None
+        check_open(what)  # Again: the exit either sees the client or is seen here.
+        _notifier.retain(client)
+    except BaseException:
+        unregister(client)
+        raise
+
+
+def unregister(client: Any, timeout: float = 0) -> None:
+    """Undo `register`, or any part of it. The last user waits that long for the notifier."""
+    clients.pop(client, None)
+    supervised.pop(client, None)
+    _notifier.release(client, timeout)
 
 
 def stop_intake() -> None:

@@ -15,8 +15,8 @@ from gpuactors._native import NativeError
 from .._core import _failures, _notifier, _waits
 from .._core._call import Call
 from .._core._failures import StoredError, UnreadError
-from .._core._task import INTERNAL, Task
-from .._core._waits import ThreadState
+from .._core._task import ClosingTask, Task
+from .._core._waits import RunningTask, ThreadState
 from .._errors import DeviceFaultError
 from .._ids import DeviceId, ServiceId
 from .._service import Stage
@@ -118,9 +118,7 @@ class Device:
         """On a runner that was abandoned and has come unstuck: close what is left there."""
         for entry in self.closing_order():
             if entry.runner is runner and entry.state.phase != CLOSED:
-                task = Task(entry.finish, role=INTERNAL, blocking=False)
-                task.entry = entry
-                runner.run(task, me)
+                runner.run(ClosingTask(entry.finish, entry), me)
 
     # Failures.
 
@@ -181,7 +179,7 @@ class Device:
         marks = [runner.idle_mark() for runner in self.runners.copy().values()]
         return [*marks, self.lock.fair_lock.idle_mark()]
 
-    def running(self) -> Iterator[tuple[ThreadState, Task]]:
+    def running(self) -> Iterator[tuple[ThreadState, RunningTask]]:
         """Each call that is running on this device, with its thread."""
         for known in _waits.thread_states.valuerefs():
             if (thread_state := known()) is not None and (

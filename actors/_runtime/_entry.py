@@ -16,7 +16,7 @@ from .._core import _loops, _notifier
 from .._core._call import Call, forked
 from .._core._functions import check_result
 from .._core._iteration import Iteration
-from .._core._task import CALL, INTERNAL, Task
+from .._core._task import CALL, INTERNAL, ClosingTask, Task, TaskPlace
 from .._core._waits import ThreadState, this_thread
 from .._errors import ClosedError, DeadlockError, DeviceFaultError
 from .._ids import ServiceId
@@ -32,9 +32,10 @@ if TYPE_CHECKING:
 OPEN, DRAINING, CLOSING, CLOSED = range(4)
 
 
-class ServiceEntry(Target, abc.ABC):
+class ServiceEntry(TaskPlace, Target, abc.ABC):
     """Only the service's owner touches the instance and the counters; anyone may read them."""
 
+    device: Device
     runner: Runner
 
     def __init__(self, device: Device, service_id: ServiceId) -> None:
@@ -135,9 +136,8 @@ class ServiceEntry(Target, abc.ABC):
             raise self.refusal()
         return verdict
 
-    def post_essential(self, task: Task) -> bool:
-        """Queue a chore that must run even after a fault. False if the runner has ended."""
-        task.entry = self
+    def post_essential(self, task: ClosingTask) -> bool:
+        """Queue a close, even after a fault. False if the runner has ended."""
         return self.runner.post(task.call, task, self.state, CLOSED, False) == ACCEPTED
 
     def source(self, task: Task) -> ServiceGenerator:
@@ -270,7 +270,7 @@ class ServiceEntry(Target, abc.ABC):
         return self.closed
 
     def _queue_close(self) -> None:
-        self.post_essential(Task(self._close_in_turn, role=INTERNAL, blocking=False))
+        self.post_essential(ClosingTask(self._close_in_turn, self))
         self._close_queued = True
 
     def resume_close(self) -> None:

@@ -14,7 +14,7 @@ from .._core._call import Call
 from .._core._functions import check_result
 from .._core._inspection import is_instance, type_name
 from .._core._iteration import AHEAD, End, ended_call
-from .._core._task import INTERNAL, Task
+from .._core._task import ClosingTask, Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, ClosedError, Error
 
@@ -128,13 +128,11 @@ class ServiceGenerator:
             return self.stopped if self._cut_short and not self.stopped._done() else ended_call()
         if not first and not here:
             return self.stopped
-        task = Task(self.finish, role=INTERNAL)
-        task.entry = entry
+        task = ClosingTask(self.finish, entry)
         if here and self._may_finish_here(task):
             with contextlib.suppress(Error, TimeoutError):
                 entry.send(task, timeout)
                 return self.stopped
-        task.blocking = False
         # Refused only once the service has closed, and has closed the generator before that.
         return self.stopped if entry.post_essential(task) else ended_call()
 

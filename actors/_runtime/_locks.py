@@ -144,9 +144,8 @@ class LockEntry(ServiceEntry):
 def _run_on_helper(task: Task, me: ThreadState) -> None:
     entry = task.entry
     assert isinstance(entry, LockEntry)
-    closing = task.role is INTERNAL and not task.blocking  # The other chore here is a flush.
     try:
-        entry.hold(functools.partial(task.run, me), None, closing=closing)
+        entry.hold(functools.partial(task.run, me), None, closing=task.is_closing)
     except Error as error:
         task.forget()
         task.call._fail(error)  # A fault or a missed deadline, and those are reported anyway.

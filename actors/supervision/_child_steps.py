@@ -53,7 +53,7 @@ class Steps(Task):
         self.name, self.context = generator._name, generator._context
         self._key, self._generator, self._answer = key, generator, answer
 
-    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
+    def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
         answer, left = self._answer, _MOST_STEPS
         until = time.monotonic() + _MOST_SECONDS
         try:
@@ -85,7 +85,7 @@ class Stop(Task):
         generator._stopping = True
         generator._borrowed &= dropped
 
-    def perform(self, me: ThreadState) -> tuple[Any, Call[Any] | None]:
-        super().perform(me)
+    def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
+        super().perform(me, observed)
         stopped = self._generator.stopped
         return (stopped.result(), None) if stopped._done() else (None, stopped)

@@ -133,7 +133,7 @@ class Site(abc.ABC):
     def restarts(self) -> int:
         return 0
 
-    def serves(self, task: tasks.Task) -> bool:
+    def serves(self, task: tasks.RunningTask) -> bool:
         """Whether that is a call on its service, in this process."""
         return False
 
@@ -232,7 +232,7 @@ class ThreadSite(Site):
         except Error:
             return None
 
-    def serves(self, task: tasks.Task) -> bool:
+    def serves(self, task: tasks.RunningTask) -> bool:
         return self._handle is not None and task.entry is self._handle._target
 
     def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
