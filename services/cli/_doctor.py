@@ -84,7 +84,7 @@ def _check_driver() -> tuple[Finding, Version | None, list[DeviceInfo]]:
         return Finding("note", "driver", text), None, []
     try:
         if not (gpus := devices()):
-            _driver.initialise()  # For its reason. The census has shown that this does not hang.
+            _driver.initialise()  # Raises the reason. Listing has shown that it does not hang.
         number = _driver.ok(_driver.bindings().cuDriverGetVersion())
         version = _split(number)
     except DeviceNotFoundError as error:

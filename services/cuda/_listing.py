@@ -17,7 +17,7 @@ from ._driver import bindings, has_driver, initialise, ok
 _PATIENCE = 120  # Seconds. A driver's first start on a large machine can take most of a minute.
 
 
-def census() -> list[dict[str, Any]]:
+def list_gpus() -> list[dict[str, Any]]:
     """The name, UUID and memory of each GPU, by ordinal. Empty without a driver that works."""
     if not has_driver():
         return []

@@ -47,11 +47,11 @@ def devices() -> list[DeviceInfo]:
 
     It does not initialise CUDA in this process, so children forked afterwards can still use it.
     """
-    from ..cuda._listing import census
+    from ..cuda._listing import list_gpus
 
     return [
         DeviceInfo(DeviceId("cuda", ordinal), gpu["name"], f"GPU-{gpu['uuid']}", gpu["memory"])
-        for ordinal, gpu in enumerate(census())
+        for ordinal, gpu in enumerate(list_gpus())
     ]
 
 

@@ -17,7 +17,7 @@ from ..compiler._source import STRING_NAME, Source, encode
 from . import _stack
 from ._clang import launch_bounds, suggested_names
 from ._entries import TABLE_NAME, module_table
-from ._object_symbols import ALIAS_PREFIX, MARK, Survey, namespaces, survey
+from ._object_symbols import ALIAS_PREFIX, MARK, ObjectSymbols, namespaces, read_symbols
 from ._options import translate
 from ._toolchain import Toolchain
 from ._unsupported import missing_features
@@ -30,8 +30,14 @@ _COMMON = (
     # Kernels pun types and overflow integers, and a GPU lets them. printf is ga_host.h's.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-builtin-printf"),
 )
-_SURVEY = ("-O0", "-ffunction-sections", "-fdata-sections", "-DGA_SURVEY", f"-DGA_MARK={MARK}")
-_SURVEY_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
+_FIRST = (
+    "-O0",
+    "-ffunction-sections",
+    "-fdata-sections",
+    "-DGA_FIRST_BUILD",
+    f"-DGA_MARK={MARK}",
+)
+_FIRST_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
 _FINAL = ("-c", "-O2", "-fvisibility=hidden", *_stack.REPORT_FLAGS)
 _FINAL_LINK = ("-shared", "-s", "-Wl,-z,defs,-Bsymbolic,--as-needed", *_stack.LINK_FLAGS)
 _GCC = ("-fmax-errors=20", "-fno-extern-tls-init", "-fno-gnu-unique")
@@ -71,8 +77,8 @@ class Build:
 
     def run(self) -> Image:
         wanted = {f"{ALIAS_PREFIX}{n}": text for n, text in enumerate(self._source.instantiate)}
-        found = self._survey(wanted)
-        described = self._invoke([*_SURVEY_LINK, "survey.o"], "survey.so")
+        found = self._find_symbols(wanted)
+        described = self._invoke([*_FIRST_LINK, "first.o"], "read_symbols.so")
         kernels = read_kernels(described, [kernel.symbol for kernel in found.kernels])
         variables = read_variables(described, found.variables)
 
@@ -101,17 +107,17 @@ class Build:
         # A step of its own: given -fsplit-stack, the compiler would link its own runtime for it.
         return self._invoke([*_FINAL_LINK, "module.o"], "module.so")
 
-    def _survey(self, wanted: Mapping[str, str]) -> Survey:
+    def _find_symbols(self, wanted: Mapping[str, str]) -> ObjectSymbols:
         instances = "".join(
             f'#line {line} "<instantiate>"\nextern "C" {{ auto* {alias} = {expression}; }}\n'
             for line, (alias, expression) in enumerate(wanted.items(), 1)
         )
-        object_file = self._compile(instances, ["-c", "-g", *_SURVEY], "survey.o")
+        object_file = self._compile(instances, ["-c", "-g", *_FIRST], "first.o")
         bounds = {}
         if self._toolchain.is_clang:
-            llvm_ir = self._compile(instances, ["-S", "-emit-llvm", *_SURVEY], "survey.ll")
+            llvm_ir = self._compile(instances, ["-S", "-emit-llvm", *_FIRST], "first.ll")
             bounds = launch_bounds(llvm_ir.decode(errors="replace"))
-        found = survey(object_file, bounds)
+        found = read_symbols(object_file, bounds)
 
         for kernel in found.kernels:
             if kernel.static_shared_bytes > MAX_STATIC_SHARED_BYTES:

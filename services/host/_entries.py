@@ -9,13 +9,13 @@ from gpuactors import _host
 
 from ..compiler._names import opening_bracket, readable
 from ..compiler._signature import Signature
-from ._object_symbols import Kernel, Survey
+from ._object_symbols import KernelSymbol, ObjectSymbols
 
 TABLE_NAME = "<table of kernels>"
 
 
 def module_table(
-    found: Survey,
+    found: ObjectSymbols,
     variables: Iterable[str],
     qualified: Mapping[str, str],
     declared: Iterable[Signature] = (),
@@ -41,7 +41,9 @@ def module_table(
     )
 
 
-def _kernel_row(kernel: Kernel, qualified: Mapping[str, str], spelled: Mapping[str, str]) -> str:
+def _kernel_row(
+    kernel: KernelSymbol, qualified: Mapping[str, str], spelled: Mapping[str, str]
+) -> str:
     symbol = kernel.symbol
     if symbol.startswith("_Z"):
         name, parameters = _split(re.sub(r"\brestrict\b", "", readable(symbol)))

@@ -23,7 +23,7 @@ _GUARD = "_ZGV"
 
 
 @attrs.frozen
-class Kernel:
+class KernelSymbol:
     """`bound` is its `__launch_bounds__`, or 0."""
 
     symbol: str
@@ -32,7 +32,7 @@ class Kernel:
 
 
 @attrs.frozen
-class Survey:
+class ObjectSymbols:
     """All by symbol.
 
     Attributes:
@@ -41,14 +41,14 @@ class Survey:
         aliases: What each variable named with `ALIAS_PREFIX` points to.
     """
 
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelSymbol, ...]
     variables: tuple[str, ...]
     writes_globals: bool
     dynamic_shared: tuple[str, ...]
     aliases: dict[str, str]
 
 
-def survey(object_file: bytes, bounds: Mapping[str, int]) -> Survey:
+def read_symbols(object_file: bytes, bounds: Mapping[str, int]) -> ObjectSymbols:
     """`bounds` has the launch bounds, by symbol, that the object file does not show."""
     file = ELFFile(io.BytesIO(object_file))
     sections = list(file.iter_sections())
@@ -85,9 +85,9 @@ def survey(object_file: bytes, bounds: Mapping[str, int]) -> Survey:
         elif kind == "STT_OBJECT" and _is_writable(section):
             variables[symbol.name] = marked
 
-    return Survey(
+    return ObjectSymbols(
         tuple(
-            Kernel(
+            KernelSymbol(
                 kernel.name,
                 bounds.get(kernel.name, kernel["st_value"] // no_op_bytes),
                 sum(shared.get(place, 0) for place in _reachable(kernel["st_shndx"], uses)),

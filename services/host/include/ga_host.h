@@ -1,8 +1,8 @@
 // What NVRTC gives every kernel without an #include, for the system compiler.
 //
 // No C library header is included: they are slow to compile, and declare names such as `index` and
-// `select` that a kernel may use. The source is compiled twice. The first build, with GA_SURVEY,
-// is only read, to learn what the source defines.
+// `select` that a kernel may use. The source is compiled twice. The first build, with
+// GA_FIRST_BUILD, is only read, to learn what the source defines.
 #pragma once
 
 #define GA_HOST 1
@@ -11,7 +11,7 @@
 // The oldest architecture of CUDA 13, so that code takes its paths with the least PTX.
 #define __CUDA_ARCH__ 750
 
-#ifdef GA_SURVEY
+#ifdef GA_FIRST_BUILD
 // An alignment is the one mark that reaches the object file from static functions and templates.
 #define __global__ __attribute__((used, aligned(GA_MARK)))
 #define __constant__ __attribute__((aligned(GA_MARK)))
@@ -23,7 +23,7 @@
 #define __restrict
 #endif
 
-#ifndef GA_SURVEY
+#ifndef GA_FIRST_BUILD
 #define __launch_bounds__(...)
 #elif defined(__clang__)
 #define __launch_bounds__(...) __attribute__((annotate("ga", ::ga::host::first(__VA_ARGS__))))

@@ -41,7 +41,7 @@ GA_ON_FIBRE inline unsigned BlockRunner::current() const {
   return resumed_ == 0 ? started - 1 : ready_.items[resumed_ - 1];
 }
 
-GA_ON_FIBRE inline Context* BlockRunner::successor() {
+GA_ON_FIBRE inline FibreContext* BlockRunner::successor() {
   if (resumed_ == ready_.size) return &home_;
   return &threads_[ready_.items[resumed_++]].context;
 }
@@ -229,7 +229,7 @@ void BlockRunner::report(Grid& launch, Status status, const std::string& what, b
     const unsigned n = current();
     cause += ", thread " + coordinates(n % size[0], n / size[0] % size[1], n / size[0] / size[1]);
   }
-  launch.signals.raise(status, std::move(cause));
+  launch.device_status.raise(status, std::move(cause));
 }
 
 }  // namespace ga::host

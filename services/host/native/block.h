@@ -26,7 +26,7 @@ class BlockRunner : private Block {
 
  private:
   struct Thread {
-    Context context;
+    FibreContext context;
     Exchange* exchange;  // Meaningful while its bit is set in `exchanging_`.
   };
   struct Queue {
@@ -42,7 +42,7 @@ class BlockRunner : private Block {
   static void on_yield(Block*);
   static void on_fail(Block*, const Failure*);
   unsigned current() const;
-  Context* successor();
+  FibreContext* successor();
 
   // On the OS thread's own stack.
   void reset(const Grid&, std::uint64_t block_number);
@@ -53,7 +53,7 @@ class BlockRunner : private Block {
   void report(Grid&, Status, const std::string& what, bool name_thread);
 
   Stacks stacks_;
-  Context home_, fresh_, spent_;
+  FibreContext home_, fresh_, spent_;
   Thread threads_[kMaxThreads];
   void (*entry_)(Block*);
 

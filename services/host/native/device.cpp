@@ -9,18 +9,18 @@ namespace {
 
 class HostEvent {
  public:
-  std::shared_ptr<Mark> latest() {
+  std::shared_ptr<EventRecording> latest() {
     std::lock_guard lock(mutex_);
     return mark_;
   }
-  void set(std::shared_ptr<Mark> mark) {
+  void set(std::shared_ptr<EventRecording> mark) {
     std::lock_guard lock(mutex_);
     mark_.swap(mark);
   }
 
  private:
   std::mutex mutex_;
-  std::shared_ptr<Mark> mark_;  // Null until it is first recorded.
+  std::shared_ptr<EventRecording> mark_;  // Null until it is first recorded.
 };
 
 HostEvent& as_event(Event event) { return *static_cast<HostEvent*>(event); }
@@ -47,7 +47,7 @@ std::shared_ptr<Device> Device::create(unsigned cores, std::size_t memory) {
 // is freed after one stays until their threads have ended.
 template <class Owner>
 void Device::dispose(Owner owner) {
-  if (signals_.fault() == kOk) return;
+  if (device_status_.fault() == kOk) return;
   std::lock_guard lock(mutex_);
   if (stream_threads_ != 0) condemned_.emplace_back(std::move(owner));
 }
@@ -56,10 +56,10 @@ Status Device::create_stream(bool, Stream* out) {
   if (const Status status = health()) return status;
   std::lock_guard lock(mutex_);
   try {
-    if (!crew_) crew_ = std::make_unique<Crew>(cores_);
-    streams_.push_back(std::make_unique<HostStream>(signals_, *crew_));
+    if (!workers_) workers_ = std::make_unique<BlockWorkers>(cores_);
+    streams_.push_back(std::make_unique<HostStream>(device_status_, *workers_));
   } catch (const std::exception& error) {
-    if (stream_threads_ == 0) crew_.reset();
+    if (stream_threads_ == 0) workers_.reset();
     return dynamic_cast<const std::system_error*>(&error) ? kNoThread : kOutOfMemory;
   }
   ++stream_threads_;
@@ -76,7 +76,7 @@ void Device::destroy_stream(Stream stream) {
   owner.reset();
   lock.lock();
   if (--stream_threads_ == 0) {
-    crew_.reset();
+    workers_.reset();
     condemned_.clear();
   }
 }
@@ -100,7 +100,7 @@ void Device::destroy_event(Event event) {
 
 Status Device::record(Event event, Stream stream) {
   if (const Status status = health()) return status;
-  auto mark = std::make_shared<Mark>();
+  auto mark = std::make_shared<EventRecording>();
   as_event(event).set(mark);
   as_stream(stream).record(std::move(mark));
   return kOk;
@@ -122,7 +122,7 @@ Status Device::elapsed(Event start, Event end, double* seconds) {
 }
 
 bool Device::notify_with(std::function<void()> wake) {
-  return !origin_.inherited() && signals_.listen(std::move(wake));
+  return !origin_.inherited() && device_status_.listen(std::move(wake));
 }
 
 Status Device::allocate(std::size_t bytes, Address* out) {
@@ -224,7 +224,8 @@ Status Device::launch_chain(Stream stream, std::span<const Launch> launches) {
 }
 
 std::string Device::describe(Status status) {
-  const std::string cause = status != kInherited && status == health() ? signals_.cause() : "";
+  const std::string cause =
+      status != kInherited && status == health() ? device_status_.cause() : "";
   const auto text = [&](const char* name, const char* meaning) {
     return name + (": " + (cause.empty() ? meaning : cause));
   };
@@ -278,7 +279,7 @@ void Device::cap_memory(std::size_t bytes) {
 }
 
 void Device::inject_fault(std::string message) {
-  if (!origin_.inherited()) signals_.raise(kLaunchFailed, std::move(message));
+  if (!origin_.inherited()) device_status_.raise(kLaunchFailed, std::move(message));
 }
 
 }  // namespace ga::host

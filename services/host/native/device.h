@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "heap.h"
+#include "allocations.h"
 #include "process.h"
 #include "stream.h"
 
@@ -54,8 +54,8 @@ class Device final : public Backend {
   void unload(const Library*);
   unsigned resident_blocks() const;
 
-  void pause() { signals_.pause(); }
-  bool resume() { return origin_.inherited() || signals_.resume(); }
+  void pause() { device_status_.pause(); }
+  bool resume() { return origin_.inherited() || device_status_.resume(); }
   void cap_memory(std::size_t bytes);
   void inject_fault(std::string message);
   void fail_next_launch() { refuse_launch_ = true; }
@@ -66,7 +66,7 @@ class Device final : public Backend {
 
   Device(unsigned cores, std::size_t memory) : cores_(cores), memory_(memory), pinned_(memory) {}
 
-  Status health() const { return origin_.inherited() ? kInherited : signals_.fault(); }
+  Status health() const { return origin_.inherited() ? kInherited : device_status_.fault(); }
   Status check(const Launch&) const;
   Status launch_one(Stream, const Launch&, std::optional<Loop>);
   template <class Owner>
@@ -74,15 +74,15 @@ class Device final : public Backend {
 
   const ForkMark origin_;
   const unsigned cores_;
-  Signals signals_;
-  Heap memory_, pinned_;
+  DeviceStatus device_status_;
+  Allocations memory_, pinned_;
   std::atomic<bool> refuse_launch_{false};
 
   // Guards the rest, which is destroyed last to first: the streams stop before what they use goes.
   std::mutex mutex_;
   std::vector<std::unique_ptr<Library>> libraries_;
   std::vector<std::shared_ptr<void>> condemned_;
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<BlockWorkers> workers_;
   unsigned stream_threads_ = 0;
   std::vector<std::unique_ptr<HostStream>> streams_;
 };

@@ -50,7 +50,8 @@ ga_enter_fibre:
   .popsection
 )");
 
-GA_ON_FIBRE void prepare(Context& context, std::byte* stack, void (*body)(void*), void* argument) {
+GA_ON_FIBRE void prepare(FibreContext& context, std::byte* stack, void (*body)(void*),
+                         void* argument) {
   struct Frame {
     void* stack_limit;
     void *r15, *r14, *r13, *r12;
@@ -71,11 +72,11 @@ GA_ON_FIBRE void prepare(Context& context, std::byte* stack, void (*body)(void*)
 
 // makecontext passes only ints.
 GA_ON_FIBRE static void enter_fibre(unsigned high, unsigned low) {
-  auto* context = reinterpret_cast<Context*>(std::uint64_t{high} << 32 | low);
+  auto* context = reinterpret_cast<FibreContext*>(std::uint64_t{high} << 32 | low);
   context->body(context->argument);
 }
 
-void prepare(Context& context, std::byte* stack, void (*body)(void*), void* argument) {
+void prepare(FibreContext& context, std::byte* stack, void (*body)(void*), void* argument) {
   getcontext(&context.state);
   context.state.uc_stack.ss_sp = stack;
   context.state.uc_stack.ss_size = kStackBytes;
@@ -87,7 +88,7 @@ void prepare(Context& context, std::byte* stack, void (*body)(void*), void* argu
               static_cast<unsigned>(bits >> 32), static_cast<unsigned>(bits));
 }
 
-extern "C" GA_ON_FIBRE void ga_switch_context(Context* from, Context* to) {
+extern "C" GA_ON_FIBRE void ga_switch_context(FibreContext* from, FibreContext* to) {
   swapcontext(&from->state, &to->state);
 }
 

@@ -27,7 +27,7 @@ inline constexpr std::size_t kUncheckedBytes = 96 * 1024;
 // over the TLB and the cache.
 inline constexpr std::size_t kStackBytes = kUncheckedBytes + 137 * 4096 + 192;
 
-struct Context {
+struct FibreContext {
 #ifdef GA_X86_FIBRES
   void* stack_pointer;
 #else
@@ -38,9 +38,9 @@ struct Context {
 };
 
 // Makes `context` call `body`, which must not return, when it is first switched to.
-void prepare(Context& context, std::byte* stack, void (*body)(void*), void* argument);
+void prepare(FibreContext& context, std::byte* stack, void (*body)(void*), void* argument);
 
-extern "C" void ga_switch_context(Context* from, Context* to);
+extern "C" void ga_switch_context(FibreContext* from, FibreContext* to);
 
 // Used by one thread at a time.
 class Stacks {

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "device_status.h"
 #include "library.h"
-#include "signals.h"
 
 namespace ga::host {
 
@@ -54,15 +54,15 @@ struct Grid {
   const Geometry& geometry;
   const std::byte* params;
   const std::uint32_t* offsets;
-  Signals& signals;
+  DeviceStatus& device_status;
   const std::atomic<bool>& stream_closing;
 
   GridBarrier* barrier = nullptr;
   const std::uint64_t blocks = volume(geometry.grid);
   std::atomic<std::uint64_t> claimed{0};
-  unsigned helpers = 0;  // Guarded by the crew's mutex.
+  unsigned helpers = 0;  // Guarded by the mutex of BlockWorkers.
 
-  bool abandoned() const { return signals.fault() != kOk || stream_closing; }
+  bool abandoned() const { return device_status.fault() != kOk || stream_closing; }
 };
 
 }  // namespace ga::host

@@ -22,14 +22,14 @@ std::size_t append(std::vector<T>& store, std::span<const T> items) {
 
 }  // namespace
 
-HostStream::HostStream(Signals& signals, Crew& crew)
-    : signals_(signals),
-      crew_(crew),
+HostStream::HostStream(DeviceStatus& device_status, BlockWorkers& workers)
+    : device_status_(device_status),
+      workers_(workers),
       thread_(start_thread("ga-host-stream", [this] { serve(); })) {}
 
 HostStream::~HostStream() {
   post([&](Batch&) { closing_ = true; });
-  signals_.rouse();
+  device_status_.wake_waiters();
   thread_.join();
 }
 
@@ -43,11 +43,11 @@ void HostStream::post(Add add) {
   if (wake) posted_.notify_one();
 }
 
-void HostStream::record(std::shared_ptr<Mark> mark) {
+void HostStream::record(std::shared_ptr<EventRecording> mark) {
   post([&](Batch& batch) { batch.commands.emplace_back(Record{std::move(mark)}); });
 }
 
-void HostStream::wait(std::shared_ptr<Mark> mark) {
+void HostStream::wait(std::shared_ptr<EventRecording> mark) {
   post([&](Batch& batch) { batch.commands.emplace_back(Wait{std::move(mark)}); });
 }
 
@@ -78,7 +78,7 @@ void HostStream::launch(std::span<const Launch> launches, std::optional<Loop> lo
 void HostStream::serve() {
   while (take_batch()) {
     for (const Command& command : running_.commands) {
-      signals_.await([&] { return !signals_.paused() || abandoned(); });
+      device_status_.await([&] { return !device_status_.paused() || abandoned(); });
       // A closing stream still passes its marks, or the streams that wait for them would hang.
       if (!abandoned() || std::holds_alternative<Record>(command)) {
         std::visit([&](const auto& work) { execute(work); }, command);
@@ -116,14 +116,14 @@ bool HostStream::take_batch() {
 }
 
 void HostStream::execute(const Record& record) {
-  if (signals_.fault() != kOk) return;
+  if (device_status_.fault() != kOk) return;
   record.mark->time = nanoseconds();
   record.mark->reached = true;
-  signals_.announce();
+  device_status_.wake_waiters_and_engine();
 }
 
 void HostStream::execute(const Wait& wait) {
-  signals_.await([&] { return wait.mark->reached || abandoned(); });
+  device_status_.await([&] { return wait.mark->reached || abandoned(); });
 }
 
 void HostStream::execute(const Copy& copy) {
@@ -167,12 +167,12 @@ void HostStream::run_grid(const Run& run) {
             run.geometry,
             running_.bytes.data() + run.params,
             running_.offsets.data() + run.offsets,
-            signals_,
+            device_status_,
             closing_};
   if (run.geometry.cooperative) {
     run_cooperatively(grid, runner_, spare_runners_);
   } else {
-    crew_.run(grid, runner_);
+    workers_.run(grid, runner_);
   }
 }
 

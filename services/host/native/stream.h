@@ -11,12 +11,12 @@
 #include <variant>
 #include <vector>
 
-#include "crew.h"
+#include "block_workers.h"
 
 namespace ga::host {
 
 // One recording of an event. Shared by the event, the stream it is on and those that wait for it.
-struct Mark {
+struct EventRecording {
   long long time = 0;  // Written before `reached`.
   std::atomic<bool> reached{false};
 };
@@ -24,12 +24,12 @@ struct Mark {
 // Owned by the device. Any thread may add work.
 class HostStream {
  public:
-  HostStream(Signals&, Crew&);
+  HostStream(DeviceStatus&, BlockWorkers&);
   // Drops work that has not started, and stops a kernel at its next barrier or block.
   ~HostStream();
 
-  void record(std::shared_ptr<Mark>);
-  void wait(std::shared_ptr<Mark>);
+  void record(std::shared_ptr<EventRecording>);
+  void wait(std::shared_ptr<EventRecording>);
   void copy(Address to, Address from, std::size_t bytes);
   void fill(Address to, std::span<const std::byte> pattern, std::size_t count);
   void call(void (*function)(void*), void* argument);
@@ -37,10 +37,10 @@ class HostStream {
 
  private:
   struct Record {
-    std::shared_ptr<Mark> mark;
+    std::shared_ptr<EventRecording> mark;
   };
   struct Wait {
-    std::shared_ptr<Mark> mark;
+    std::shared_ptr<EventRecording> mark;
   };
   struct Copy {
     Address to, from;
@@ -73,7 +73,7 @@ class HostStream {
   void post(Add add);
   void serve();
   bool take_batch();
-  bool abandoned() const { return closing_ || signals_.fault() != kOk; }
+  bool abandoned() const { return closing_ || device_status_.fault() != kOk; }
 
   void execute(const Record&);
   void execute(const Wait&);
@@ -83,8 +83,8 @@ class HostStream {
   void execute(const Run&);
   void run_grid(const Run&);
 
-  Signals& signals_;
-  Crew& crew_;
+  DeviceStatus& device_status_;
+  BlockWorkers& workers_;
   std::mutex mutex_;
   std::condition_variable posted_;
   Batch queued_;           // Guarded by the mutex.

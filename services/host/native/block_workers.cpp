@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "block_workers.h"
 
 #include <algorithm>
 #include <exception>
@@ -11,18 +11,18 @@ namespace ga::host {
 // A grid shorter than this is over before a sleeping thread could be of use.
 constexpr float kWorthSharingNanoseconds = 50'000;
 
-Crew::Crew(unsigned cores) : cores_(cores) {
+BlockWorkers::BlockWorkers(unsigned cores) : cores_(cores) {
   threads_.reserve(cores);
   try {
     while (threads_.size() + 1 < cores) {
-      threads_.push_back(start_thread("ga-host-crew", [this] { help(); }));
+      threads_.push_back(start_thread("ga-host-worker", [this] { help(); }));
     }
   } catch (const std::system_error&) {
     // Grids still run with fewer helpers, or none.
   }
 }
 
-Crew::~Crew() {
+BlockWorkers::~BlockWorkers() {
   {
     std::lock_guard lock(mutex_);
     closing_ = true;
@@ -31,7 +31,7 @@ Crew::~Crew() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Crew::run(Grid& grid, BlockRunner& runner) {
+void BlockWorkers::run(Grid& grid, BlockRunner& runner) {
   if (grid.blocks == 1) return runner.run(grid, 0);
   auto& estimate = grid.kernel.block_nanoseconds;
   if (estimate.load(std::memory_order_relaxed) * grid.blocks >= kWorthSharingNanoseconds) {
@@ -51,7 +51,7 @@ void Crew::run(Grid& grid, BlockRunner& runner) {
   }
 }
 
-void Crew::share(Grid& grid, BlockRunner& runner) {
+void BlockWorkers::share(Grid& grid, BlockRunner& runner) {
   std::unique_lock lock(mutex_);
   grids_.push_back(&grid);
   lock.unlock();
@@ -70,7 +70,7 @@ void Crew::share(Grid& grid, BlockRunner& runner) {
 }
 
 // Blocks are claimed in order, so one that waits for an earlier one always makes progress.
-std::uint64_t Crew::run_blocks(Grid& grid, BlockRunner& runner) {
+std::uint64_t BlockWorkers::run_blocks(Grid& grid, BlockRunner& runner) {
   const auto batch = std::clamp<std::uint64_t>(grid.blocks / (16 * cores_), 1, 64);
   for (std::uint64_t done = 0;;) {
     const std::uint64_t first = grid.claimed.fetch_add(batch, std::memory_order_relaxed);
@@ -81,7 +81,7 @@ std::uint64_t Crew::run_blocks(Grid& grid, BlockRunner& runner) {
   }
 }
 
-void Crew::help() {
+void BlockWorkers::help() {
   const auto runner = std::make_unique<BlockRunner>();
   std::unique_lock lock(mutex_);
   for (;;) {
@@ -114,8 +114,9 @@ void run_cooperatively(Grid& grid, BlockRunner& runner,
     }
     runner.run(grid, 0);
   } catch (const std::exception& error) {
-    grid.signals.raise(kLaunchFailed, "could not start a thread for each block of " +
-                                          demangle(grid.kernel.entry.symbol) + ": " + error.what());
+    grid.device_status.raise(kLaunchFailed, "could not start a thread for each block of " +
+                                                demangle(grid.kernel.entry.symbol) + ": " +
+                                                error.what());
   }
   barrier.leave(grid.blocks - threads.size());
   for (std::thread& thread : threads) thread.join();

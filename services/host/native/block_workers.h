@@ -12,10 +12,10 @@
 namespace ga::host {
 
 // The threads that help a device's streams with large grids. They sleep otherwise.
-class Crew {
+class BlockWorkers {
  public:
-  explicit Crew(unsigned cores);
-  ~Crew();  // No grid may be running.
+  explicit BlockWorkers(unsigned cores);
+  ~BlockWorkers();  // No grid may be running.
 
   // Runs the grid on the calling thread, with help if that pays. Returns when every block has.
   void run(Grid&, BlockRunner&);

@@ -12,7 +12,7 @@
 namespace ga::host {
 
 // Owned by the device. Any thread may call it.
-class Signals {
+class DeviceStatus {
  public:
   Status fault() const { return fault_.load(); }
   bool paused() const { return pauses_.load() > 0; }
@@ -25,7 +25,7 @@ class Signals {
       cause_ = std::move(cause);
       fault_ = status;
     }
-    announce();
+    wake_waiters_and_engine();
   }
 
   std::string cause() {
@@ -40,11 +40,11 @@ class Signals {
     int pauses = pauses_;
     while (pauses > 0 && !pauses_.compare_exchange_weak(pauses, pauses - 1)) {
     }
-    rouse();
+    wake_waiters();
     return pauses > 0;
   }
 
-  // `ready` may read only atomics, and whoever changes one calls rouse() afterwards.
+  // `ready` may read only atomics, and whoever changes one calls wake_waiters() afterwards.
   template <class Ready>
   void await(Ready ready) {
     if (ready()) return;
@@ -54,15 +54,14 @@ class Signals {
     --waiters_;
   }
 
-  void rouse() {
+  void wake_waiters() {
     if (waiters_ == 0) return;
     std::lock_guard lock(mutex_);
     changed_.notify_all();
   }
 
-  // Also tells the engine.
-  void announce() {
-    rouse();
+  void wake_waiters_and_engine() {
+    wake_waiters();
     if (listening_) wake_();
   }
 

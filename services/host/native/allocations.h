@@ -13,14 +13,14 @@
 namespace ga::host {
 
 // Any thread may call it. What is still allocated is freed with it.
-class Heap {
+class Allocations {
  public:
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };
   using Memory = std::unique_ptr<void, Free>;
 
-  explicit Heap(std::size_t capacity) : capacity_(capacity), limit_(capacity) {}
+  explicit Allocations(std::size_t capacity) : capacity_(capacity), limit_(capacity) {}
 
   // Null if it does not fit.
   void* allocate(std::size_t bytes) {
@@ -35,7 +35,7 @@ class Heap {
     return std::memset(memory, kJunk, bytes);
   }
 
-  // Takes an allocation off the books. The caller decides when it is freed.
+  // Takes an allocation out of the set. The caller decides when it is freed.
   Memory release(Address address) {
     std::lock_guard lock(mutex_);
     auto node = live_.extract(address);
