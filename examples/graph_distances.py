@@ -8,12 +8,10 @@ With no file, it makes a grid whose answer is known, and checks it.
 import argparse
 import json
 import os
-import re
 import sys
-from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
+from edge_list import read_edges
 
 import gpuactors as ga
 
@@ -55,9 +53,6 @@ extern "C" __global__ void search(int nodes, int first, const int* starts, const
 SEARCHES_PER_JOB = 512
 THREADS_PER_SEARCH = 128
 CELLS_PER_JOB = 2**24  # Fewer searches on a large graph, to bound a job's memory.
-
-COMMENT = r"#(?!N/A|[A-Z/0]+[!?])|%|//"  # A spreadsheet's #N/A or #REF! is a bad cell.
-NUMBER = r"-?(\d{1,18}(\.0)?|\d\.\d{18}e\+[01]\d)"  # Also as pandas and NumPy save whole floats.
 
 prepared = {}  # Each device's kernel, and its copy of the graph.
 
@@ -104,35 +99,6 @@ def adjacency(edges):
     ends = ends.reshape(-1, 2)
     arcs = np.unique(np.concatenate([ends, ends[:, ::-1]]), axis=0)
     return np.searchsorted(arcs[:, 0], np.arange(len(ids) + 1)), arcs[:, 1]
-
-
-def read_edges(path):
-    """Two node numbers a line, after at most one header row. Any further columns are ignored."""
-    data = Path(path).read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    edges, header, width = [], None, None
-    for number, line in enumerate(re.split("\r\n?|\n", data.decode(encoding, "replace")), 1):
-        row = re.split(COMMENT, line)[0].replace('"', "").strip().rstrip(",; \t")
-        if not row:
-            continue
-        cells = re.split(r"\s*[,;]\s*|\s+", row)
-        if header is None and not edges and not any(re.match(r"-?\d", cell) for cell in cells):
-            header = line
-            continue
-        width = width or len(cells)
-        # pandas saves its row numbers first, under an empty heading.
-        ends = cells[1:3] if re.match('("")?[,;\t]', header or "") and width > 2 else cells[:2]
-        ids = [Decimal(end) for end in ends if re.fullmatch(NUMBER, end)]
-        if len(ids) < 2 or any(node != int(node) for node in ids):
-            raise ValueError(f"{path}, line {number}: expected two node numbers, not {line[:60]!r}")
-        if len(cells) != width:
-            raise ValueError(f"{path}, line {number}: {len(cells)} columns, after rows of {width}")
-        edges.append([int(node) for node in ids])
-    if not edges:
-        raise ValueError(f"{path} has no edges")
-    if width > 2:
-        print(f"{path} has {width} columns; using two, and no weights", file=sys.stderr)
-    return edges
 
 
 def grid_edges(side):

@@ -22,7 +22,7 @@ def read_edges(tmp_path):
     def read(data):
         path = tmp_path / "my edges.txt"
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-        return runpy.run_path(ROOT / "examples" / "graph_distances.py")["read_edges"](path)
+        return runpy.run_path(ROOT / "examples" / "edge_list.py")["read_edges"](path)
 
     return read
 
@@ -102,6 +102,7 @@ def test_edge_lists_are_read_as_people_save_them(read_edges, data):
         ("1;4.000\n", "line 1"),
         ("1,2\n#N/A,3\n", "line 2"),
         ("# nothing\n", "no edges"),
+        ("1 2\n".encode("utf-16-le"), "byte-order mark"),
     ],
 )
 def test_a_bad_line_is_named(read_edges, data, message):

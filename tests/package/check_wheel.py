@@ -94,6 +94,7 @@ def make_application(folder):
         for module in modules:
             (folder / package / f"{module}.py").write_text('raise SystemExit("shadowed")\n')
     shutil.copy(ROOT / "examples" / EXAMPLE, folder)
+    shutil.copy(ROOT / "examples" / "edge_list.py", folder)
     shutil.copy(HERE / "downstream_types.py", folder)
     shutil.copy(HERE / "downstream_fixture.py", folder / "test_application.py")
     return folder
