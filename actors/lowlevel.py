@@ -36,6 +36,7 @@ from ._core._waits import (
     wait,
 )
 from ._handle import handle_of
+from ._ids import device_finders
 from ._lifecycle import _exit as exit_hooks
 from ._runtime._batching import batching_of
 from ._runtime._device import OnFull
@@ -76,6 +77,7 @@ __all__ = [
     "deadline_after",
     "derive",
     "detach",
+    "device_finders",
     "dump_error",
     "exit_hooks",
     "forked",

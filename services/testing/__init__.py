@@ -1,0 +1,1 @@
+"""What `gpuactors.testing` and the pytest plugin export."""
