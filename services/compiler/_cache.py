@@ -73,9 +73,10 @@ def cached(key: Sequence[str], build: Callable[[], tuple[Image, Iterable[Path]]]
 
 @functools.cache
 def fingerprint(package: Path) -> str:
-    """A part of a key that stands for a package's code and headers, whatever they are named."""
-    files = sorted([*package.glob("*.py"), *package.glob("include/**/*")])
-    return hashlib.sha256(repr([_content(path) for path in files]).encode()).hexdigest()
+    """A part of a key that changes when any of a package's modules or headers changes or moves."""
+    files = sorted([*package.rglob("*.py"), *package.glob("include/**/*")])
+    contents = [(str(path.relative_to(package)), _content(path)) for path in files]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()
 
 
 def _content(path: Path) -> str | None:

@@ -1,8 +1,10 @@
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +28,30 @@ def test_only_the_same_key_hits():
     build = Builder()
     assert cached(["a", "b"], build) == cached(["a", "b"], build)
     cached(["ab"], build)
+    assert build.runs == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda package: (package / "_dwarf.py").write_text("edited"),
+        lambda package: (package / "include/ga_tile.h").write_text("edited"),
+        lambda package: (package / "_names.py").rename(package / "_names2.py"),
+        lambda package: (package / "_names.py").rename(package.parent / "_names.py"),
+        lambda package: (package / "part/_inner.py").write_text("edited"),
+    ],
+    ids=["edited", "header", "renamed", "moved out", "in a subpackage"],
+)
+def test_a_change_to_the_compiler_changes_the_key(tmp_path, monkeypatch, change):
+    package = shutil.copytree(Path(_cache.__file__).parent, tmp_path / "compiler")
+    (package / "part").mkdir()
+    (package / "part/_inner.py").touch()
+    monkeypatch.setattr(_cache, "__file__", str(package / "_cache.py"))
+    monkeypatch.setattr(_cache, "fingerprint", _cache.fingerprint.__wrapped__)
+    build = Builder()
+    assert cached(["k"], build) == cached(["k"], build)
+    change(package)
+    cached(["k"], build)
     assert build.runs == 2
 
 
