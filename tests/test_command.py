@@ -166,7 +166,7 @@ def test_a_card_that_crashes_or_hangs_spoils_no_other(tmp_path, monkeypatch, req
     status, found = examine(gpus=2)
     assert (status, found["cuda:0"][0], found["cuda:1"][0]) == (1, "FAIL", "ok")
     assert "its process died" in found["cuda:0"][1]
-    monkeypatch.setattr(_doctor, "_PATIENCE", 0)
+    monkeypatch.setattr(_doctor, "_TIMEOUT", 0)
     assert "had not ended" in trouble_with("cuda:9")
 
 

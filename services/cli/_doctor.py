@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import importlib.metadata
 import os
 import platform
-import signal
-import subprocess
-import sys
 import tempfile
 import textwrap
 from collections.abc import Iterator
 from typing import Literal
 
 import attrs
+import numpy as np
 
 from ...actors import CompileError, DeviceId, DeviceNotFoundError, Error
+from ..backend._subprocess import run_in_child
 from ..compiler._cache import cache_dir
 from ..cuda import _driver, _toolkit
 from ..cuda._device import _OLDEST_DRIVER
 from ..gpu._devices import DeviceInfo, device_info, devices
+from ..gpu._gpu import open
 from ..host._toolchain import find_toolchain
 
 Verdict = Literal["ok", "note", "warn", "FAIL"]
 Version = tuple[int, int]
 
-_PATIENCE = 180  # Seconds for one device, with the driver's first start and a compile.
+_TIMEOUT = 180  # Seconds for one device, with the driver's first start and a compile.
 _NO_GPU = {34, 100}  # The statuses of a toolkit's stub in place of a driver, and of no device.
 _HEADERS = ("cuda_fp16.h", "cooperative_groups.h", "cuda/std/version")
 _KERNEL = """
@@ -92,7 +91,7 @@ def _check_driver() -> tuple[Finding, Version | None, list[DeviceInfo]]:
         advice = "" if absent else "\nCheck nvidia-smi. After a driver update, reboot."
         return Finding("note" if absent else "FAIL", "driver", f"{error}{advice}"), None, []
     except (Error, ImportError, RuntimeError) as error:
-        text = f"cuda-bindings cannot reach it: {error}\n{_toolkit.install_hint()}"
+        text = f"cuda-bindings cannot reach it: {error}\n{_toolkit.INSTALL_HINT}"
         return Finding("FAIL", "driver", text), None, []
     text = f"runs CUDA {_dotted(version)}, and shows {len(gpus)} GPU{'s' * (len(gpus) != 1)}"
     if number < _OLDEST_DRIVER:
@@ -104,7 +103,7 @@ def _check_toolkit(driver: Version | None, needed: bool) -> Iterator[Finding]:
     try:
         version = _toolkit.nvrtc_version()
     except CompileError:
-        text = f"not found; only GPUs need it.\n{_toolkit.install_hint()}"
+        text = f"not found; only GPUs need it.\n{_toolkit.INSTALL_HINT}"
         yield Finding("FAIL" if needed else "note", "NVRTC", text)
         return
     text = f"{_dotted(version)}, with cuda-bindings {_version_of('cuda-bindings')}"
@@ -172,42 +171,17 @@ def _check_device(device: DeviceInfo) -> Finding:
 
 def _trouble_with(device: str) -> str | None:
     """Try it in a process of its own, which may crash or hang without harm to the others."""
-    program = (
-        "import sys; device, *sys.path[:] = sys.argv[1:]\n"
-        f"from {__name__} import try_kernel; sys.exit(try_kernel(device))"
-    )
     try:
         # An empty cache, since a kernel from last week says nothing of today's compiler.
-        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as output:
-            child = subprocess.Popen(
-                [sys.executable, "-c", program, device, *map(str, sys.path)],
-                env=os.environ | {"GPUACTORS_CACHE_DIR": cache},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-            try:
-                status = child.wait(_PATIENCE)
-            except subprocess.TimeoutExpired:
-                child.kill()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(5)  # One that is stuck inside the driver outlives even this.
-                return f"the kernel had not ended after {_PATIENCE} s."
-            output.seek(0)
-            said = output.read().decode(errors="replace").strip().splitlines()
+        with tempfile.TemporaryDirectory() as cache:
+            run_in_child(try_kernel, device, timeout=_TIMEOUT, GPUACTORS_CACHE_DIR=cache)
     except OSError as error:
-        return f"could not start a process to try it in: {error}"
-    if status < 0:
-        said.insert(0, f"its process died: {signal.strsignal(-status)}.")
-    return None if status == 0 else "\n".join(said[:20]) or f"its process ended with {status}."
+        return str(error)
+    return None
 
 
 def try_kernel(device: str) -> str | None:
     """None if the device gives the right answer, else what went wrong."""
-    import numpy as np
-
-    from ..gpu._gpu import open
-
     x = np.arange(8 * 64, dtype="int32").reshape(8, 64)
     try:
         with open(device) as gpu:

@@ -17,11 +17,8 @@ from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._describe import DebugBuild, debug_build, describe
 from ._nvrtc import SHIMS, Output, run_nvrtc
-from ._ptx import may_write_globals
 from ._target import ARCH_OPTION, choose_target
-from ._toolkit import header_dirs, identity, nvrtc_version
-
-__all__ = ["compile_source", "header_dirs", "may_write_globals", "nvrtc_version"]
+from ._toolkit import header_dirs, identity
 
 # NVRTC always optimises, and refuses to be told to. `__int128` is always on, as it is in nvcc.
 _IMPLIED = re.compile(r"-O[0-3]?|--?device-int128")

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import json
 import os
-import subprocess
-import sys
 import uuid
 from typing import Any
 
 from ...actors import DeviceNotFoundError
 from ..backend._protocol import visible_devices
+from ..backend._subprocess import run_in_child
 from ._driver import bindings, has_driver, initialise, ok
 
-_PATIENCE = 120  # Seconds. A driver's first start on a large machine can take most of a minute.
+_TIMEOUT = 120  # Seconds. A driver's first start on a large machine can take most of a minute.
 
 
 def list_gpus() -> list[dict[str, Any]]:
@@ -23,7 +22,7 @@ def list_gpus() -> list[dict[str, Any]]:
         return []
     if int(bindings().cuDeviceGetCount()[0]) == 0:  # Someone has initialised it already.
         return ask_driver()
-    # The driver alone interprets these. They are only a key, to ask again when they change.
+    # The CUDA_ variables are only the cache's key, so that a change in one asks the driver again.
     return _ask_child(tuple(sorted(kv for kv in os.environ.items() if kv[0].startswith("CUDA_"))))
 
 
@@ -47,26 +46,18 @@ def ask_driver() -> list[dict[str, Any]]:
     return found
 
 
+def _print_gpus() -> None:
+    print(json.dumps(ask_driver()))
+
+
 @functools.cache
 def _ask_child(_settings: object) -> list[dict[str, Any]]:
-    program = (
-        "import json, sys; sys.path[:] = sys.argv[1:]\n"
-        f"from {__name__} import ask_driver; print(json.dumps(ask_driver()))"
-    )
     try:
-        answer = subprocess.run(
-            [sys.executable, "-c", program, *map(str, sys.path)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_PATIENCE,
-            check=True,
-        )
-        found: list[dict[str, Any]] = json.loads(answer.stdout.splitlines()[-1])
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
-        said = getattr(error, "stderr", None) or error
+        output = run_in_child(_print_gpus, timeout=_TIMEOUT)
+        found: list[dict[str, Any]] = json.loads(output.splitlines()[-1])
+    except (ChildProcessError, ValueError, IndexError) as error:
         raise DeviceNotFoundError(
             f"the process that asks the driver for its GPUs failed, and {visible_devices()}. "
-            f"Check nvidia-smi.\n{said}"
+            f"Check nvidia-smi.\n{error}"
         ) from error
     return found

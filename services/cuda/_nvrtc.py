@@ -12,7 +12,7 @@ import attrs
 
 from ...actors import CompileError
 from ..compiler._source import Source, encode, include_line, macro_line
-from ._toolkit import install_hint, load_nvrtc
+from ._toolkit import INSTALL_HINT, load_nvrtc
 
 SHIMS = Path(__file__).resolve().parent / "include"
 PRELUDE = SHIMS.parent.parent / "compiler" / "include" / "ga_tile.h"
@@ -87,10 +87,10 @@ def _failure(source: Source, status: str, log: str) -> CompileError:
     if status == "NVRTC_ERROR_INVALID_OPTION":
         message = f"NVRTC refused the options {list(source.options)}. Correct or remove one."
     elif status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
-        message = f"NVRTC cannot load its builtins library. {install_hint()}"
+        message = f"NVRTC cannot load its builtins library. {INSTALL_HINT}"
     elif missing := _MISSING.search(log):
         if _CUDA_HEADER.match(missing[1]):
-            message += f" The CUDA header {missing[1]} was not found. {install_hint()}"
+            message += f" The CUDA header {missing[1]} was not found. {INSTALL_HINT}"
         else:
             message += (
                 f" {missing[1]} was not found. Add its folder to include_dirs, or remove the "

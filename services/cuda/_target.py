@@ -8,7 +8,7 @@ import attrs
 
 from ...actors import CompileError
 from ..compiler._source import Source
-from ._toolkit import install_hint, load_nvrtc, nvrtc_version
+from ._toolkit import INSTALL_HINT, load_nvrtc, nvrtc_version
 
 ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]+(sm|compute)_(\d+)([af]?)")
 
@@ -49,6 +49,6 @@ def _check_supported(arch: int) -> None:
         remedy = (
             "Install `gpuactors[cu12]`, whose NVRTC knows older GPUs."
             if arch < min(supported)
-            else f"It needs a newer NVRTC. {install_hint()}"
+            else f"It needs a newer NVRTC. {INSTALL_HINT}"
         )
         raise CompileError(f"NVRTC {major}.{minor} cannot compile for sm_{arch}. {remedy}")

@@ -11,6 +11,11 @@ from typing import Any
 
 from ...actors import CompileError
 
+INSTALL_HINT = (
+    "Install it with `pip install 'gpuactors[cu13]'`, or `gpuactors[cu12]` for a driver older "
+    "than 580."
+)
+
 
 @functools.cache
 def load_nvrtc() -> Any:
@@ -21,7 +26,7 @@ def load_nvrtc() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, OSError, RuntimeError) as error:
         raise CompileError(
-            f"NVRTC, the CUDA compiler library, could not be loaded. {install_hint()}", str(error)
+            f"NVRTC, the CUDA compiler library, could not be loaded. {INSTALL_HINT}", str(error)
         ) from error
     return nvrtc
 
@@ -30,18 +35,6 @@ def nvrtc_version() -> tuple[int, int]:
     """Raises CompileError if there is no NVRTC."""
     _, major, minor = load_nvrtc().nvrtcVersion()
     return major, minor
-
-
-def header_dirs() -> list[Path]:
-    """The folders of CUDA's own headers, in search order. Raises CompileError without NVRTC."""
-    return list(_header_dirs())
-
-
-def install_hint() -> str:
-    return (
-        "Install it with `pip install 'gpuactors[cu13]'`, or `gpuactors[cu12]` for a driver older "
-        "than 580."
-    )
 
 
 def identity() -> list[str]:
@@ -63,7 +56,8 @@ def _library() -> Path | None:
 
 
 @functools.cache
-def _header_dirs() -> tuple[Path, ...]:
+def header_dirs() -> tuple[Path, ...]:
+    """The folders of CUDA's own headers, in search order. Raises CompileError without NVRTC."""
     major, minor = nvrtc_version()
     folders = [*dict.fromkeys(path.resolve() for path in _candidates() if os.path.isdir(path))]
 

@@ -56,19 +56,19 @@ class Build:
     def __init__(
         self, source: Source, toolchain: Toolchain, folder: Path, include_dirs: Sequence[Path]
     ) -> None:
-        options = translate(source)
+        standard, preamble = translate(source)
         self._source = source
         self._toolchain = toolchain
         self._folder = folder
         self._flags = [
-            f"-std={options.standard}",
+            f"-std={standard}",
             *_COMMON,
             *(_CLANG if toolchain.is_clang else _GCC),
             *(f"-I{path}" for path in include_dirs),
         ]
         # The spare line ends a stray backslash at the end of the source.
         self._text = (
-            f'#include <ga_host.h>\n#line 1 "<options>"\n{options.preamble}'
+            f'#include <ga_host.h>\n#line 1 "<options>"\n{preamble}'
             f'#line 1 "{source.name}"\n{source.text}\n'
         )
         (folder / "unit").mkdir()

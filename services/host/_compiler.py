@@ -10,9 +10,7 @@ from ..compiler._cache import cached, fingerprint
 from ..compiler._headers import header_candidates, readable_include_dirs
 from ..compiler._signature import Image
 from ..compiler._source import Source
-from ._toolchain import Toolchain, find_compiler, find_toolchain
-
-__all__ = ["compile_source", "find_compiler"]
+from ._toolchain import Toolchain, find_toolchain
 
 _HERE = Path(__file__).parent
 _INCLUDE_DIRS = (_HERE / "include", _HERE.parent / "compiler" / "include")

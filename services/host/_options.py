@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-import attrs
-
 from ...actors import CompileError
 from ..compiler._source import Source, include_line, macro_line
 
@@ -30,16 +28,12 @@ _IGNORED = re.compile(
 )
 
 
-@attrs.frozen
-class Options:
-    """`preamble` goes after the library's own headers, which a macro such as `T` would break."""
+def translate(source: Source) -> tuple[str, str]:
+    """The C++ standard, and the directives that go between the library's headers and the source.
 
-    standard: str
-    preamble: str
-
-
-def translate(source: Source) -> Options:
-    """Raises CompileError for an option that NVRTC does not have."""
+    Put first, a macro such as `T` would break those headers. Raises CompileError for an option
+    that NVRTC does not have.
+    """
     year, macros, includes = 17, [], []
     for option in source.options:
         if line := macro_line(option):
@@ -55,5 +49,5 @@ def translate(source: Source) -> Options:
             )
     if _BACKPORTED.search(source.text):
         year = max(year, 20)
-    # Again, now that NDEBUG may be defined.
-    return Options(f"c++{year}", "".join([*macros, "#include <assert.h>\n", *includes]))
+    # assert.h is included again, now that NDEBUG may be defined.
+    return f"c++{year}", "".join([*macros, "#include <assert.h>\n", *includes])

@@ -40,12 +40,8 @@ class Toolchain:
         return result.stdout.strip() or f"{self.command[0]} ended with status {result.returncode}"
 
 
-def find_compiler() -> Path:
-    """The compiler that host devices use: CXX, else c++, g++ or clang++. Raises CompileError."""
-    return Path(find_toolchain().command[0])
-
-
 def find_toolchain() -> Toolchain:
+    """The compiler that host devices use: CXX, else c++, g++ or clang++. Raises CompileError."""
     chosen = os.environ.get("CXX", "").strip()
     if not chosen:
         program, words = next(filter(None, map(shutil.which, _NAMES)), None), []

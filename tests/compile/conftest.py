@@ -8,7 +8,7 @@ from gpuactors.actors import CompileError
 from gpuactors.services.compiler._dwarf import read_kernels, read_variables
 from gpuactors.services.compiler._signature import Image
 from gpuactors.services.compiler._source import Source
-from gpuactors.services.cuda import _compiler
+from gpuactors.services.cuda import _compiler, _toolkit
 from gpuactors.services.cuda._nvrtc import PRELUDE
 
 # Only declarations matter to the reader, so plain C++ with these names is enough.
@@ -38,7 +38,7 @@ def cache_dir(tmp_path, monkeypatch):
 def nvrtc():
     """Compiles for sm_90, given what `Source.of` takes."""
     try:
-        _compiler.nvrtc_version()
+        _toolkit.nvrtc_version()
     except CompileError:
         pytest.skip("NVRTC is not installed")
     return lambda source, **options: _compiler.compile_source(Source.of(source, **options), 90)

@@ -6,8 +6,10 @@ from gpuactors.actors import CompileError
 from gpuactors.services.compiler._declared import declared_signature
 from gpuactors.services.compiler._source import Source
 from gpuactors.services.cuda import _compiler, _toolkit
-from gpuactors.services.cuda._compiler import compile_source, header_dirs, may_write_globals
+from gpuactors.services.cuda._compiler import compile_source
 from gpuactors.services.cuda._nvrtc import SHIMS, run_nvrtc
+from gpuactors.services.cuda._ptx import may_write_globals
+from gpuactors.services.cuda._toolkit import header_dirs
 
 C_HEADERS = """cuda_runtime.h device_launch_parameters.h stdint.h cstdint stdio.h cstdio
     math.h cmath assert.h cassert float.h cfloat limits.h climits stddef.h cstddef stdlib.h cstdlib

@@ -4,7 +4,7 @@ import pytest
 
 from gpuactors.actors import CompileError
 from gpuactors.services.cuda import _listing
-from gpuactors.services.cuda._compiler import header_dirs
+from gpuactors.services.cuda._toolkit import header_dirs
 
 KERNEL = "__global__ void k(int* out) { *out = __CUDA_ARCH__; }"
 
