@@ -1,7 +1,7 @@
 """One instance per device, service type and name.
 
-There is no lock. A dictionary's `setdefault` picks the one device and the one slot; everyone who
-finds the slot unbuilt then asks its owner to build it, and the owner does so once. So a slow
+There is no lock. A dictionary's `setdefault` picks the one device and the one entry; everyone who
+finds the entry unbuilt then asks its owner to build it, and the owner does so once. So a slow
 constructor delays only its own runner, and an interrupted caller leaves nothing half done.
 """
 
@@ -22,8 +22,11 @@ from ._ids import DeviceId, ServiceId
 from ._lifecycle import _exit
 from ._lifecycle._drain import devices, drain
 from ._runtime import _redefined
+from ._runtime._channel import ChannelEntry
 from ._runtime._device import DEFAULT_MAX_PENDING, Device, OnFull
-from ._runtime._entry import CLOSED, CLOSING, ServiceEntry
+from ._runtime._entry import ServiceEntry
+from ._runtime._locks import LockEntry
+from ._runtime._runner import CLOSED, CLOSING
 from ._target import Kind
 
 
@@ -45,11 +48,11 @@ class Options:
                 raise ValueError(f"{name} is one of {typing.get_args(choices)}, not {value!r}")
 
 
-def _device(device_id: DeviceId, options: Options) -> Device:
+def _device(device_id: DeviceId, options: Options) -> Device[ServiceEntry]:
     _exit.check_open(device_id)
     if (device := devices.get(device_id)) is None:
         _exit.arm()
-        made = Device(
+        made = Device[ServiceEntry](
             device_id,
             options.kind or "channel",
             options.max_pending or DEFAULT_MAX_PENDING,
@@ -60,7 +63,13 @@ def _device(device_id: DeviceId, options: Options) -> Device:
     return device
 
 
-def _check_options(device: Device, options: Options) -> None:
+def _new_entry(device: Device[ServiceEntry], service_id: ServiceId) -> ServiceEntry:
+    entry = (ChannelEntry if device.kind == "channel" else LockEntry)(device, service_id)
+    entry.handles = _redefined.handle_set_for(service_id.service_type)
+    return entry
+
+
+def _check_options(device: Device[ServiceEntry], options: Options) -> None:
     for name, asked in attrs.asdict(options).items():
         if asked is not None and asked != (fixed := getattr(device, name)):
             raise ValueError(
@@ -75,7 +84,7 @@ def find_or_build(
     make: Callable[[], object],
     args: tuple[Any, ...] | None,
 ) -> tuple[ServiceEntry, bool]:
-    """The service's slot, and whether this caller built it."""
+    """The service's entry, and whether this caller built it."""
     me = this_thread()
     while True:
         device = _device(service_id.device_id, options)
@@ -83,7 +92,7 @@ def find_or_build(
             drain([device], None)  # Help the old device to its end, then start afresh.
             continue
         _check_options(device, options)
-        entry = device.entry(service_id)
+        entry = device.add(service_id, functools.partial(_new_entry, device, service_id))
         if entry.state.phase >= CLOSING and entry.last_admitted_phase(me) < CLOSING:
             wait(entry.begin_close(), None)  # If that fails, it is for whoever closed it to see.
             continue

@@ -42,6 +42,12 @@ class HandleStats:
     run_time: float
 
 
+def describe_work(stats: HandleStats) -> str:
+    """What a service was doing when a drain gave up on it."""
+    doing = f"running {stats.running} for {stats.running_for:.1f} s" if stats.running else None
+    return f"{doing or 'not closed'}, with {stats.pending} messages waiting"
+
+
 class Target(Protocol):
     service_id: ServiceId
     kind: Kind

@@ -41,7 +41,7 @@ from ._lifecycle import _exit as exit_hooks
 from ._runtime._batching import batching_of
 from ._runtime._device import OnFull
 from ._runtime._entry import ServiceEntry
-from ._runtime._holding import holding
+from ._runtime._locks import holding
 from ._target import Kind
 from .supervision import dump_error, load_error, start_supervisor
 from .supervision._memo import PickleMemo

@@ -35,7 +35,7 @@ class Call(CallBase, Generic[T_co]):
 
     __slots__ = ("__weakref__", "_made_error", "_name", "_place")
     _made_error: StoredError
-    _name: str  # Its function's, and where that runs. Either may be unset.
+    _name: str  # Its function's name; `_place` is where that runs. Either may be unset.
     _place: object
 
     def done(self) -> bool:

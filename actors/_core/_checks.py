@@ -32,12 +32,17 @@ def seconds(name: str, value: Any, *, zero: bool = False) -> float:
     """The value as a float above 0 (or 0 too), and at most LONGEST_SECONDS."""
     is_number = isinstance(value, numbers.Real) and not _is_bool(value)
     if is_number and (value > 0 or (zero and value == 0)):
-        try:
-            return min(float(value), LONGEST_SECONDS)
-        except OverflowError:
-            return LONGEST_SECONDS
+        return capped(value)
     kind = ValueError if is_number else OptionTypeError
     raise kind(f"{name} is a number of seconds {'from 0 up' if zero else 'above 0'}, not {value!r}")
+
+
+def capped(seconds: Any) -> float:
+    """A number of seconds as a float that any wait takes."""
+    try:
+        return min(float(seconds), LONGEST_SECONDS)
+    except OverflowError:
+        return LONGEST_SECONDS
 
 
 def _is_bool(value: object) -> bool:

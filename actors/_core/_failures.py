@@ -22,7 +22,7 @@ from ._waits import ThreadState
 # A thread that never flushes must not gather failures for ever. They are logged either way.
 _KEPT_PER_DEVICE = 32
 
-# Those that a Call still holds. A finaliser that runs at teardown comes too late to log.
+# The failures that a Call still holds. Its finaliser would log too late, at teardown.
 _held: set[weakref.ref[UnreadError]] = set()
 
 
@@ -172,7 +172,7 @@ def unobserved(
 
 
 def claim_first(records: list[UnreadError]) -> None:
-    """The first is about to be raised. Log the others, and let no later flush raise any."""
+    """The first record is about to be raised. Log the others, and let no later flush raise any."""
     for record in records[1:]:
         record.report()
     for record in records:

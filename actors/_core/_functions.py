@@ -62,3 +62,7 @@ def check_result(value: Any) -> None:
     elif type(value) is not AsyncGeneratorType:
         return
     raise TypeError(f"{value.__qualname__} is async, and on a service {_REMEDY}")
+
+
+def nothing() -> None:
+    """The function of a message that only wakes a thread or marks a place in its queue."""

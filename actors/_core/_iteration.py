@@ -348,8 +348,8 @@ class Feed:
         if not self.call._done():
             _notifier.defer(self.stop)
 
-    def last_word(self) -> End:
-        """How it ended, once it has."""
+    def ending(self) -> End:
+        """The generator's `End`, or raise its failure. Only once `call` has ended."""
         error = self.call.exception()
         if self._interruption is not None and (error is None or is_instance(error, CancelledError)):
             error = self._interruption
@@ -376,7 +376,7 @@ class _FeedStep(Call[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         item = super().result(timeout)
-        return self._owner.last_word() if item is _FINISHED else item
+        return self._owner.ending() if item is _FINISHED else item
 
 
 def ended_call() -> Call[None]:

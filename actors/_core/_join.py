@@ -71,7 +71,7 @@ def _after(
             except BaseException as error:
                 if not this_thread().is_library_thread and is_for_this_thread(error):
                     raise  # Ctrl-C, on the thread that is making this call.
-                # Taking a part's failure restores its traceback. Left to grow at each link of a
+                # Taking a part's failure restores its traceback. Left to grow at each step of a
                 # chain, or gone through again, that would cost the square of the chain's length.
                 failures = [call._error or getattr(call, "_made_error", None) for call in calls]
                 errors = [failed.rewound() for failed in failures if failed is not None]

@@ -62,16 +62,16 @@ os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
 
 
 def _waiters_of(loop: object, attach: Callable[[_LoopWaiters], object]) -> _LoopWaiters:
-    # The loop alone keeps its switchboard alive, so the descriptor goes when the loop does.
-    boards: dict[int, weakref.ref[_LoopWaiters]] = _local.__dict__.setdefault("boards", {})
-    known = boards.get(id(loop))
-    board = known() if known else None
-    if board is None or not board.open:
-        board = _LoopWaiters()
-        attach(board)
+    # The loop alone keeps its waiters alive, so the descriptor goes when the loop does.
+    by_loop: dict[int, weakref.ref[_LoopWaiters]] = _local.__dict__.setdefault("by_loop", {})
+    known = by_loop.get(id(loop))
+    waiters = known() if known else None
+    if waiters is None or not waiters.open:
+        waiters = _LoopWaiters()
+        attach(waiters)
         key = id(loop)
-        boards[key] = weakref.ref(board, lambda _: boards.pop(key, None))
-    return board
+        by_loop[key] = weakref.ref(waiters, lambda _: by_loop.pop(key, None))
+    return waiters
 
 
 async def wait(call: CallBase, timeout: float | None = None) -> bool:
@@ -115,15 +115,15 @@ async def _wait_in_asyncio(call: CallBase, timeout: float | None) -> None:
         if call._linger():
             return
     loop = asyncio.get_running_loop()
-    board = _waiters_of(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
+    waiters = _waiters_of(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
     woken = loop.create_future()
     wake = functools.partial(_resolve, woken)
     timer = None if timeout is None else loop.call_later(timeout, wake)
     try:
-        board.add(call, wake)
+        waiters.add(call, wake)
         await woken
     finally:
-        board.remove(call, wake)
+        waiters.remove(call, wake)
         if timer is not None:
             timer.cancel()
 
@@ -144,30 +144,30 @@ async def _wait_in_trio(call: CallBase, timeout: float | None) -> None:
         await trio.lowlevel.checkpoint()
         call._linger()
     while not call._done():
-        board = _waiters_of(
+        waiters = _waiters_of(
             trio.lowlevel.current_trio_token(),
             lambda new: trio.lowlevel.spawn_system_task(_serve_trio, new, name="gpuactors"),
         )
         wake = functools.partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
 
-        def abort(_: Any, board: _LoopWaiters = board, wake: Any = wake) -> trio.lowlevel.Abort:
-            board.remove(call, wake)
+        def abort(_: Any, waiters: _LoopWaiters = waiters, wake: Any = wake) -> trio.lowlevel.Abort:
+            waiters.remove(call, wake)
             return trio.lowlevel.Abort.SUCCEEDED
 
         try:
-            board.add(call, wake)
+            waiters.add(call, wake)
             await trio.lowlevel.wait_task_rescheduled(abort)
         finally:
-            board.remove(call, wake)  # After a KeyboardInterrupt between the two lines above.
+            waiters.remove(call, wake)  # After a KeyboardInterrupt between the two lines above.
 
 
-async def _serve_trio(board: _LoopWaiters) -> None:
+async def _serve_trio(waiters: _LoopWaiters) -> None:
     import trio
 
     try:
         while True:
-            await trio.lowlevel.wait_readable(board.waker.fileno())
-            board.dispatch()
+            await trio.lowlevel.wait_readable(waiters.waker.fileno())
+            waiters.dispatch()
     finally:
-        trio.lowlevel.notify_closing(board.waker.fileno())
-        board.close()
+        trio.lowlevel.notify_closing(waiters.waker.fileno())
+        waiters.close()

@@ -19,6 +19,7 @@ from gpuactors import _native
 
 from .._errors import ClosedError, Error
 from . import _logs
+from ._functions import nothing
 from ._inspection import as_call_failure, name_of, text_of
 from ._waits import ThreadState, this_thread
 
@@ -29,11 +30,11 @@ defer: Callable[[Callable[[], object]], None] = _native.notifier_push
 
 # Calls can fail much faster than their logs are written. Past this many, logs are only counted.
 MOST_UNWRITTEN = 1000
-_LOGS_PER_TURN = 16  # Then callbacks that are waiting get theirs.
+_LOGS_PER_TURN = 16  # After this many, waiting callbacks get a turn.
 _POLL_NANOS = 200_000_000
 
 _threads: set[threading.Thread] = set()
-_party: ThreadState | None = None
+_thread_state: ThreadState | None = None
 _running: object = None  # What the notifier is calling now.
 _polled: set[Callable[[], bool]] = set()
 
@@ -135,21 +136,17 @@ def is_serving() -> bool:
 def poll(check: Callable[[], bool]) -> None:
     """Run `check` on the notifier a few times a second, until it returns False."""
     _polled.add(check)
-    defer(_nothing)
+    defer(nothing)
 
 
-def _nothing() -> None:
-    pass
-
-
-class _Unwritten:
+class _LogQueue:
     """Failures waiting for their logs. Any thread adds to it, finalisers included."""
 
     def __init__(self) -> None:
         self.failures: collections.deque[tuple[str, BaseException]] = collections.deque()
         self.is_scheduled = False
         self._drops = itertools.count()  # next() is atomic.
-        self._drops_told = 0
+        self._drops_logged = 0
 
     def add(self, what: str, error: BaseException) -> None:
         if len(self.failures) < MOST_UNWRITTEN:
@@ -159,7 +156,7 @@ class _Unwritten:
 
     def take_dropped(self) -> int:
         reading = next(self._drops)
-        dropped, self._drops_told = reading - self._drops_told, reading + 1
+        dropped, self._drops_logged = reading - self._drops_logged, reading + 1
         return dropped
 
     def write(self, most: int) -> None:
@@ -173,7 +170,7 @@ class _Unwritten:
             log.error("%d more failures came too fast to log, and were dropped", dropped)
 
 
-_unwritten = _Unwritten()
+_unwritten = _LogQueue()
 
 
 def log_failure(what: str, error: BaseException) -> None:
@@ -239,7 +236,7 @@ def _callback_name(item: object) -> str:
 
 
 def is_current() -> bool:
-    return this_thread() is _party
+    return this_thread() is _thread_state
 
 
 def idle_mark() -> int:
@@ -250,16 +247,16 @@ class Notifier:
     """The owner of calls that a done-callback settles."""
 
     def blockers(self, call: _native.CallBase) -> Iterable[ThreadState | None]:
-        return (_party,)
+        return (_thread_state,)
 
 
 def _serve() -> None:
-    global _party
+    global _thread_state
     if not _native.notifier_claim():
         return
-    _party = this_thread()
-    _party.name = "a done-callback"
-    _party.is_library_thread = True
+    _thread_state = this_thread()
+    _thread_state.name = "a done-callback"
+    _thread_state.is_library_thread = True
     taken: list[tuple[Any, bool] | None] = []
     while True:
         try:
@@ -295,7 +292,7 @@ def _run_items(taken: list[tuple[Any, bool] | None]) -> None:
 
 def _forget_parent() -> None:
     global _unwritten, _running
-    _unwritten, _running = _Unwritten(), None
+    _unwritten, _running = _LogQueue(), None
     _threads.clear()
     _polled.clear()
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FunctionType, GeneratorType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from .._errors import CancelledError
 from ._call import Call
 from ._failures import record_failure
-from ._functions import check_result
+from ._functions import check_result, nothing
 from ._inspection import is_for_this_thread, is_instance, name_of, type_name
 from ._waits import RunningTask as RunningTask
 from ._waits import ThreadState, this_thread
@@ -31,15 +31,14 @@ class Role(enum.Enum):
 CALL, EXCLUSIVE, INTERNAL = Role
 
 
-class TaskPlace:
+class TaskPlace(Protocol):
     """Where tasks run: a service's entry, or a pool's threads. Its `str` names it in errors."""
 
     device: Any = None  # The registry's device, if its tasks occupy one.
-    failures = 0
+    failures: int = 0
 
     def invoke(self, task: Task) -> tuple[Any, Call[Any] | None]:
         """Call the task's function. Returns its value, and any device work that must end too."""
-        raise NotImplementedError
 
     def adopt(self, task: Task, generator: Iterator[Any]) -> Iterator[Any]:
         """The call's result when its function has returned a generator."""
@@ -50,8 +49,8 @@ class Task:
     """Made by the sender; from then on, only the thread that runs it writes to it."""
 
     __slots__ = (
-        *("args", "blocking", "call", "cast", "context", "fn", "kwargs", "outer", "role"),
-        *("sender", "sent_at", "site", "entry", "started_at", "waits_in_send", "name", "timeout"),
+        *("args", "blocking", "call", "cast", "context", "entry", "fn", "kwargs", "name", "outer"),
+        *("role", "sender", "sent_at", "site", "started_at", "timeout", "waits_in_send"),
     )
     entry: TaskPlace
     reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
@@ -68,7 +67,7 @@ class Task:
         self.call: Call[Any] = Call()
         self.fn = fn
         self.name = self.call._name = fn.__qualname__ if type(fn) is FunctionType else name_of(fn)
-        self.timeout: float | None = None  # Its handle's, for the steps of a generator.
+        self.timeout: float | None = None  # Its handle's time-out, for a generator's steps.
         self.args = args
         self.kwargs = kwargs or {}
         self.role = role
@@ -147,8 +146,8 @@ class Task:
         self.call._settle(None, stored)
 
     def forget(self) -> None:
-        # Before the waiter wakes, so that it finds the arguments' memory released.
-        self.fn, self.args, self.kwargs = _forgotten, (), {}
+        """Drop the arguments. Do it before the waiter wakes, which expects their memory back."""
+        self.fn, self.args, self.kwargs = nothing, (), {}
 
 
 class ClosingTask(Task):
@@ -166,10 +165,6 @@ def never_iterated(name: str) -> TypeError:
     return TypeError(
         f"{name} makes a generator, and after submit nothing would run it. Use handle.iterate."
     )
-
-
-def _forgotten() -> None:
-    pass
 
 
 def check_cancelled() -> None:

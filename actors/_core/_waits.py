@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from gpuactors._native import CallBase, thread_serial
 
 from .._errors import DeadlockError
-from ._checks import LONGEST_SECONDS
+from ._checks import capped
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
 _FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
@@ -115,10 +115,7 @@ def check_timeout(timeout: float | None) -> float | None:
         raise TypeError(f"a timeout is None or a number of seconds, not {timeout!r}")
     if not timeout >= 0:
         raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
-    try:
-        return min(float(timeout), LONGEST_SECONDS)
-    except OverflowError:
-        return LONGEST_SECONDS
+    return capped(timeout)
 
 
 def deadline_after(timeout: float | None) -> float | None:
@@ -214,8 +211,8 @@ def _find_cycle(me: ThreadState) -> list[ThreadState] | None:
 
 
 def _still_holds(path: list[tuple[ThreadState, CallBase]]) -> bool:
-    # The others moved while we walked. Read backwards from this thread, which stands still, each
-    # link that holds pins the one before it.
+    # The other threads may have moved during the search. This thread has not, so check backwards
+    # from it: a thread that still waits for a stopped thread is stopped too.
     blocker = path[0][0]
     for thread_state, call in reversed(path):
         if thread_state.waiting is not call or blocker not in blockers(call):

@@ -19,8 +19,9 @@ from .._core._waits import ThreadState, check_timeout, deadline_after, this_thre
 from .._errors import DeadlockError
 from .._ids import DeviceId, ServiceId, identify_device
 from .._runtime._device import Device
-from .._runtime._entry import CLOSING, ServiceEntry
+from .._runtime._entry import ServiceEntry
 from .._runtime._locks import LockEntry
+from .._runtime._runner import CLOSING
 
 
 class Supervised(Protocol):
@@ -34,7 +35,7 @@ class Supervised(Protocol):
         """Close it, or at the time-out kill it and say what that abandoned."""
 
 
-devices: dict[DeviceId, Device] = {}
+devices: dict[DeviceId, Device[ServiceEntry]] = {}
 supervised: dict[Supervised, None] = {}
 os.register_at_fork(after_in_child=supervised.clear)
 
@@ -76,11 +77,11 @@ def shutdown(device: DeviceId | str | int | None = None, timeout: float | None =
 
 
 def drain(
-    chosen: Collection[Device] | None, timeout: float | None, why: str | None = None
+    chosen: Collection[Device[ServiceEntry]] | None, timeout: float | None, why: str | None = None
 ) -> list[str]:
     """End the chosen devices, or every device there is or comes to be. Says what was abandoned."""
     start, allowed = time.monotonic(), math.inf if timeout is None else timeout
-    begun: list[Device] = []
+    begun: list[Device[ServiceEntry]] = []
     closing: dict[ServiceEntry, None] = {}
     pause, kept_by_callbacks = _SHORTEST_POLL, 0.0
     while True:
@@ -102,7 +103,7 @@ def drain(
                 entry.begin_close()
         elif any(d not in begun for d in devices.copy().values()) and _is_quiet(live, False):
             kept_by_callbacks += pause
-        wait(CallBase(_Busy(live)), pause)
+        wait(CallBase(_RunningCalls(live)), pause)
         pause = min(pause * 1.5, _LONGEST_POLL)
 
     failure = NativeError(
@@ -128,7 +129,7 @@ def drain(
     return abandoned
 
 
-def unregister(device: Device) -> None:
+def unregister(device: Device[ServiceEntry]) -> None:
     """Remove it, but not a successor that has taken its place since another drain removed it."""
     devices.pop(_SameObject(device.id), None)  # type: ignore[call-overload]
 
@@ -146,10 +147,10 @@ class _SameObject:
         return other is self._key
 
 
-class _Busy:
-    """What a drain waits for, so that a call which waits for the draining thread is found out."""
+class _RunningCalls:
+    """The owner of a drain's pauses, so that a call that waits for the drain is a deadlock."""
 
-    def __init__(self, live: list[Device]) -> None:
+    def __init__(self, live: list[Device[ServiceEntry]]) -> None:
         self._live = live
 
     def blockers(self, call: CallBase) -> list[ThreadState]:
@@ -157,7 +158,10 @@ class _Busy:
 
 
 def _next_turns(
-    live: list[Device], closing: Collection[ServiceEntry], spent: float, with_callbacks: bool
+    live: list[Device[ServiceEntry]],
+    closing: Collection[ServiceEntry],
+    spent: float,
+    with_callbacks: bool,
 ) -> list[ServiceEntry]:
     """The services that may start closing now."""
     if spent > _PATIENCE_FOR_RUNNERS:
@@ -173,14 +177,14 @@ def _next_turns(
     ]
 
 
-def _firsts(group: list[Device]) -> list[ServiceEntry]:
+def _firsts(group: list[Device[ServiceEntry]]) -> list[ServiceEntry]:
     """Each device's next service, among those of the earliest stage that any device still has."""
     heads = [order[0] for device in group if (order := device.closing_order())]
-    stage = min((entry.device.closing_rank(entry)[0] for entry in heads), default=0)
-    return [entry for entry in heads if entry.device.closing_rank(entry)[0] == stage]
+    stage = min((entry.closing_rank()[0] for entry in heads), default=0)
+    return [entry for entry in heads if entry.closing_rank()[0] == stage]
 
 
-def _is_quiet(group: list[Device], with_callbacks: bool) -> bool:
+def _is_quiet(group: list[Device[ServiceEntry]], with_callbacks: bool) -> bool:
     def marks() -> list[int]:
         callbacks = _notifier.idle_mark() if with_callbacks else 0
         return [callbacks, *(mark for device in group for mark in device.idle_marks())]

@@ -18,13 +18,13 @@ import attrs
 from gpuactors._native import CallBase
 
 from .._core import _failures, _notifier
+from .._core._checks import LONGEST_SECONDS
 from .._core._logs import say
 from .._core._waits import this_thread
 from .._errors import ClosedError, Error
 from ._drain import devices, drain, supervised
 
 DEFAULT_TIMEOUT = 30.0
-_LONGEST_TIMEOUT = 1e9  # Stands for infinity, which waits and arithmetic do not take.
 # Shares of the deadline. Clients stay open for what done-callbacks send until the first. A stuck
 # client is given up at the second, which leaves the devices time to close.
 _PATIENCE_FOR_CALLBACKS, _PATIENCE_FOR_CLIENTS = 0.5, 0.8
@@ -53,7 +53,7 @@ _refusing = _drained = not threading.main_thread().is_alive() and (
     threading.current_thread() is threading.main_thread()
 )
 _armed = False
-_drains: list[CallBase] = []  # The first is the one that runs.
+_drains: list[CallBase] = []  # One for each caller of `drain_everything`; the first does the work.
 
 
 @attrs.frozen
@@ -75,7 +75,7 @@ def _seconds(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if seconds >= 0:
-        return min(seconds, _LONGEST_TIMEOUT)
+        return min(seconds, LONGEST_SECONDS)
     say(f"GPUACTORS_EXIT_TIMEOUT={text!r} is not a number of seconds; using {DEFAULT_TIMEOUT:g}")
     return DEFAULT_TIMEOUT
 

@@ -1,7 +1,7 @@
 """Ending the process in good order, from a signal or from a hook.
 
 The main thread may be in the middle of an accepted call, or waiting for results, so it is left to
-carry on. A watchdog thread drains, and only then moves the main thread along, by steps.
+carry on. A watchdog thread drains, then raises SystemExit in it, then ends the process.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ _SIGNALS = signal.SIGTERM, signal.SIGINT
 # How long the program gets to take each step by itself once the devices have drained.
 _GRACE = 1.0
 
-_displaced: dict[int, Any] = {}  # The handlers that ours replaced.
-_status: list[int] = []  # The first one counts.
-_evictions: list[bool] = []  # One for each SystemExit that the handler is to raise.
+_replaced: dict[int, Any] = {}  # The handlers that ours replaced.
+_status: list[int] = []  # Exit statuses that were asked for. The first one is used.
+_exits_due: list[bool] = []  # One for each SystemExit that the handler is to raise.
 
 
 def drain_on_signals() -> None:
@@ -44,10 +44,10 @@ def drain_on_signals() -> None:
     """
     if threading.current_thread() is not threading.main_thread():
         raise RuntimeError("only the main thread can set signal handlers; call this from there")
-    if not _displaced:
-        _notifier.start_thread(lambda: _see_out(128 + _native.await_signal()), "watchdog")
+    if not _replaced:
+        _notifier.start_thread(lambda: _drain_and_exit(128 + _native.await_signal()), "watchdog")
     for number in _SIGNALS:
-        _displaced.setdefault(number, signal.signal(number, _on_signal))
+        _replaced.setdefault(number, signal.signal(number, _on_signal))
         _native.trap_signal(number)
 
 
@@ -63,9 +63,9 @@ def exit_if_asked(hook: Callable[[DeviceFaultError], object], fault: DeviceFault
             status = 1
         _begin(status)
         try:
-            _notifier.start_thread(lambda: _see_out(status), "watchdog")
+            _notifier.start_thread(lambda: _drain_and_exit(status), "watchdog")
         except ClosedError:
-            _see_out(status)
+            _drain_and_exit(status)
         if not _notifier.is_current():
             vars(request)[ENDS_PROCESS] = True
             raise
@@ -79,7 +79,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
                 _native.trap_signal(trapped)
         _native.note_signal(number)
     _begin(128 + number)
-    if _evictions and _evictions.pop() and (not _main_has_returned() or _is_joining(frame)):
+    if _exits_due and _exits_due.pop() and (not _main_has_returned() or _is_joining(frame)):
         _raise_exit()
 
 
@@ -98,32 +98,34 @@ def _raise_exit() -> None:
         raise request
 
 
-def _is_our_doing(error: BaseException | None) -> bool:
+def _is_caused_by_exit(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_our_doing, error.exceptions))
+        return all(map(_is_caused_by_exit, error.exceptions))
     cancelled = getattr(sys.modules.get("trio"), "Cancelled", ())
     return isinstance(error, (ClosedError, SystemExit, cancelled))
 
 
 def _begin(status: int) -> None:
-    """Safe to repeat, and inside a signal handler."""
+    """Fix the exit status and refuse new work. Safe to repeat, and inside a signal handler."""
     _status.append(status)
     _native.force_exit_status(_status[0])
     if not isinstance(sys.excepthook, FilteredHook):
-        sys.excepthook = FilteredHook(sys.excepthook, lambda _, error, __: _is_our_doing(error))
+        sys.excepthook = FilteredHook(
+            sys.excepthook, lambda _, error, __: _is_caused_by_exit(error)
+        )
         sys.unraisablehook = FilteredHook(
             sys.unraisablehook, lambda info: info.exc_type is SystemExit
         )
         threading.excepthook = FilteredHook(
-            threading.excepthook, lambda i: _is_our_doing(i.exc_value)
+            threading.excepthook, lambda i: _is_caused_by_exit(i.exc_value)
         )
     if _exit.in_multiprocessing_child():  # It leaves by os._exit, with a status of its own.
-        sys.modules["multiprocessing.util"].Finalize(None, _leave, exitpriority=-sys.maxsize)
+        sys.modules["multiprocessing.util"].Finalize(None, _end_process, exitpriority=-sys.maxsize)
     _exit.stop_intake()
 
 
-def _see_out(status: int) -> NoReturn:
-    def has_company() -> bool:
+def _drain_and_exit(status: int) -> NoReturn:
+    def has_other_threads() -> bool:
         main = threading.main_thread()
         return any(not t.daemon and t is not main for t in threading.enumerate())
 
@@ -132,23 +134,23 @@ def _see_out(status: int) -> NoReturn:
         deadline = time.monotonic() + _exit.exit_timeout()
         _exit.drain_everything()
         if not comes_true(_main_has_returned, _GRACE):
-            if not _evict():
-                _leave()
+            if not _interrupt_main():
+                _end_process()
             comes_true(_main_has_returned, max(deadline - time.monotonic(), _GRACE))
         if _main_has_returned():
-            if not comes_true(lambda: not has_company(), _GRACE) and not _evict():
-                _leave()
+            if not comes_true(lambda: not has_other_threads(), _GRACE) and not _interrupt_main():
+                _end_process()
             # The atexit handlers are running, and the process normally ends during this wait.
             comes_true(lambda: False, max(deadline - time.monotonic(), _GRACE))
     finally:
-        _leave()
+        _end_process()
 
 
-def _evict() -> bool:
+def _interrupt_main() -> bool:
     """Raise SystemExit in the main thread, if a handler of ours can be made to run there."""
     for number in _SIGNALS:
         if signal.getsignal(number) is _on_signal:
-            _evictions.append(True)
+            _exits_due.append(True)
             _native.expect_own_signal()
             signal.pthread_kill(threading.main_thread().ident or 0, number)
             return True
@@ -169,7 +171,7 @@ def _is_joining(frame: FrameType | None) -> bool:
     return False
 
 
-def _leave() -> NoReturn:
+def _end_process() -> NoReturn:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
@@ -177,12 +179,12 @@ def _leave() -> NoReturn:
 
 
 def _forget_parent() -> None:
-    for number, handler in _displaced.items():
+    for number, handler in _replaced.items():
         if signal.getsignal(number) is _on_signal:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    _displaced.clear()
+    _replaced.clear()
     _status.clear()
-    _evictions.clear()
+    _exits_due.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._core._call import Call
+from .._core._functions import nothing
 from .._core._task import CALL, EXCLUSIVE, Task
 from .._core._waits import ThreadState, deadline_after, this_thread, time_left
 from .._errors import DeadlockError
 from .._ids import ServiceId
 from .._service import Stage
-from ._entry import OPEN, ServiceEntry
-from ._runner import ACCEPTED, Runner
-
-if TYPE_CHECKING:
-    from ._device import Device
+from ._device import Device
+from ._entry import ServiceEntry
+from ._runner import ACCEPTED, OPEN, Runner
 
 
 class ChannelEntry(ServiceEntry):
-    def __init__(self, device: Device, service_id: ServiceId) -> None:
+    def __init__(self, device: Device[ServiceEntry], service_id: ServiceId) -> None:
         super().__init__(device, service_id)
         self.runner = self._runner_of(self.stage)
 
@@ -45,7 +44,7 @@ class ChannelEntry(ServiceEntry):
         task.entry = self
         me = task.sender
         if me.task is None and not me.is_library_thread and task.role is CALL:
-            # The usual send, without the four calls that would come to the same.
+            # The usual send, from an outside thread, inlined: the path below is four more calls.
             call, mailbox = task.call, self.runner.mailbox
             call._owner = self.runner
             if task.waits_in_send:
@@ -71,7 +70,7 @@ class ChannelEntry(ServiceEntry):
 
     def flush(self, timeout: float | None) -> None:
         self._refuse_upstream_wait(this_thread())
-        self.run_internal(_nothing, timeout, "flush_queue")
+        self.run_internal(nothing, timeout, "flush_queue")
 
     def _send_downstream(self, task: Task, timeout: float | None) -> None:
         me, downstream = task.sender, self._runner_of(Stage.DOWNSTREAM)
@@ -86,14 +85,9 @@ class ChannelEntry(ServiceEntry):
             downstream.await_room(admission, time_left(deadline), task.name)
 
     def _refuse_upstream_wait(self, me: ThreadState) -> None:
-        if self.stage is Stage.UPSTREAM and me.runner is self.device.runners.get(
-            Stage.DOWNSTREAM, 0
-        ):
+        downstream = self.device.runners.get(Stage.DOWNSTREAM)
+        if self.stage is Stage.UPSTREAM and downstream is not None and me.runner is downstream:
             raise DeadlockError(
                 f"{me}, which is downstream, would wait for {self}, which is upstream and may be "
                 "waiting for it. Use submit or spawn."
             )
-
-
-def _nothing() -> None:
-    pass

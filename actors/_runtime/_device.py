@@ -6,30 +6,41 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, Protocol
+from typing import Generic, Protocol, TypeVar
 
 import attrs
 
-from gpuactors._native import NativeError
+from gpuactors._native import NativeError, ServiceState
 
 from .._core import _failures, _notifier, _waits
 from .._core._call import Call
 from .._core._failures import StoredError, UnreadError
-from .._core._task import ClosingTask, Task
+from .._core._task import Task
 from .._core._waits import RunningTask, ThreadState
 from .._errors import DeviceFaultError
 from .._ids import DeviceId, ServiceId
-from .._service import Stage
 from .._target import Kind
-from ._channel import ChannelEntry
-from ._entry import CLOSED, DRAINING, ServiceEntry
-from ._locks import Lock, LockEntry
-from ._runner import Runner
+from ._fair_lock import Lock
+from ._runner import DRAINING, Runner
+from ._runner import OnFull as OnFull
 
-OnFull = Literal["wait", "raise"]
 DEFAULT_MAX_PENDING = 4096
 
-_sequence = itertools.count()
+
+class Entry(Protocol):
+    """What a device needs of a `ServiceEntry`."""
+
+    state: ServiceState
+    runner: Runner
+
+    def closing_rank(self) -> tuple[int, float]: ...
+    def resume_close(self) -> None: ...
+    def close_here(self, me: ThreadState) -> None: ...
+    def abandon(self, failure: NativeError) -> None: ...
+    def describe_work(self) -> str: ...
+
+
+E = TypeVar("E", bound=Entry)
 
 
 class BackgroundWork(Protocol):
@@ -48,8 +59,8 @@ class BackgroundWork(Protocol):
         """End the calls of all unfinished work."""
 
 
-class Device:
-    """Making one starts nothing, so the loser of a race to register it is simply dropped."""
+class Device(Generic[E]):
+    """Making a Device starts nothing, so the loser of a race to register one is simply dropped."""
 
     def __init__(self, device_id: DeviceId, kind: Kind, max_pending: int, on_full: OnFull) -> None:
         self.id = attrs.evolve(device_id)  # Its own copy: see `_drain.unregister`.
@@ -59,24 +70,23 @@ class Device:
         self.fault_call: Call[None] = Call()  # Fails at a fault; succeeds when the device ends.
         self.lock = Lock(self.fault_call)
         self.background_work: BackgroundWork | None = None
-        self.entries: dict[ServiceId, ServiceEntry] = {}
+        self.entries: dict[ServiceId, E] = {}
         self.runners: dict[object, Runner] = {}
         self.draining = False
         self.ended = False
         self.why_closed = "is closed. Make a new handle to start it afresh."
-        self._built: dict[ServiceEntry, int] = {}
         self._threads: set[threading.Thread] = set()
         self._watched = False
 
     # Services and threads.
 
-    def entry(self, service_id: ServiceId) -> ServiceEntry:
-        """The registered slot, with its threads running. Its service may not be built yet."""
+    def add(self, service_id: ServiceId, make: Callable[[], E]) -> E:
+        """The service's entry, with its threads running. The service may not be built yet."""
         if (entry := self.entries.get(service_id)) is None:
-            made = (ChannelEntry if self.kind == "channel" else LockEntry)(self, service_id)
+            made = make()
             if (entry := self.entries.setdefault(service_id, made)) is not made:
                 self.runners.pop(made, None)
-        # The flags are read after the insertion, so a drain either sees the slot or is seen here.
+        # The flags are read after the insertion, so a drain either sees the entry or is seen here.
         if self.draining:
             entry.state.advance(DRAINING)
         _notifier.retain(self)
@@ -91,34 +101,30 @@ class Device:
     def runner(self, key: object, name: str, run: Callable[[Task, ThreadState], None]) -> Runner:
         return self.runners.get(key) or self.runners.setdefault(key, Runner(self, name, run))
 
-    def adopt(self, thread: threading.Thread) -> None:
+    def add_thread(self, thread: threading.Thread) -> None:
         self._threads.difference_update([t for t in self._threads.copy() if not t.is_alive()])
         self._threads.add(thread)
 
-    def enrol(self, entry: ServiceEntry) -> None:
-        self._built[entry] = next(_sequence)
-
-    def remove(self, entry: ServiceEntry) -> None:
-        self._built.pop(entry, None)
-        if self.entries.get(entry.service_id) is entry:
-            del self.entries[entry.service_id]
+    def remove(self, service_id: ServiceId, entry: E) -> None:
+        if self.entries.get(service_id) is entry:
+            del self.entries[service_id]
         if (helper := self.runners.pop(entry, None)) is not None:
             helper.mailbox.close()
 
-    def closing_order(self) -> list[ServiceEntry]:
-        """Upstream first, then newest first, and last of all the service that the rest use."""
-        return sorted(self.entries.copy().values(), key=self.closing_rank)
+    def closing_order(self) -> list[E]:
+        return sorted(self.entries.copy().values(), key=lambda entry: entry.closing_rank())
 
-    def closing_rank(self, entry: ServiceEntry) -> tuple[int, float]:
-        last = getattr(entry.service_id.service_type, "_closes_last", False)
-        group = 2 if last else 0 if entry.stage is Stage.UPSTREAM else 1
-        return group, -self._built.get(entry, float("inf"))
+    def runner_failed(self, runner: Runner) -> None:
+        """Queue again the closes that the runner may have lost."""
+        for entry in self.closing_order():
+            if entry.runner is runner:
+                entry.resume_close()
 
     def runner_ended(self, runner: Runner, me: ThreadState) -> None:
-        """On a runner that was abandoned and has come unstuck: close what is left there."""
+        """Close what is left on a runner whose stuck call returned after a drain gave up on it."""
         for entry in self.closing_order():
-            if entry.runner is runner and entry.state.phase != CLOSED:
-                runner.run(ClosingTask(entry.finish, entry), me)
+            if entry.runner is runner:
+                entry.close_here(me)
 
     # Failures.
 
@@ -167,34 +173,33 @@ class Device:
         for entry in self.entries.copy().values():
             entry.state.advance(DRAINING)
         for runner in self.runners.copy().values():
-            runner.nudge()
+            runner.wake_for_drain()
 
     def idle_marks(self) -> list[int]:
-        """Equal twice over, with no -1, only if the device did nothing in between."""
+        """One mark for each queue, or -1 while it is busy.
+
+        Two equal readings with no -1 mean that the device stayed idle between them.
+        """
         background_work = self.background_work
         return [*self.queue_marks(), background_work.idle_mark() if background_work else 0]
 
     def queue_marks(self) -> list[int]:
-        """The same for its runners and its lock alone."""
+        """As `idle_marks`, without the background work."""
         marks = [runner.idle_mark() for runner in self.runners.copy().values()]
         return [*marks, self.lock.fair_lock.idle_mark()]
 
     def running(self) -> Iterator[tuple[ThreadState, RunningTask]]:
         """Each call that is running on this device, with its thread."""
         for known in _waits.thread_states.valuerefs():
-            if (thread_state := known()) is not None and (
-                innermost := thread_state.task
-            ) is not None:
-                yield from (
-                    (thread_state, t) for t in innermost.enclosing() if t.entry.device is self
-                )
+            if (thread := known()) is not None and (task := thread.task) is not None:
+                yield from ((thread, t) for t in task.enclosing() if t.entry.device is self)
 
     def abandon(self, failure: NativeError) -> list[str]:
         """Fail every call that has not ended, and say what was left."""
         entries = self.closing_order()
-        left = [_describe(entry) for entry in entries]
+        left = [entry.describe_work() for entry in entries]
         self.ended = True
-        # Mailboxes and locks watch the alarm: this fails what they hold, and all that comes later.
+        # Mailboxes and locks watch this call, so what they hold fails, and all that comes later.
         self.fault_call._reject(failure)
         for runner in self.runners.copy().values():
             runner.fail_pending(failure)
@@ -203,9 +208,7 @@ class Device:
         if (background_work := self.background_work) is not None:
             background_work.abandon(failure)
         for entry in entries:
-            entry.closed._reject(failure)
-            for generator in entry.generators.copy():
-                generator.stopped._reject(failure)
+            entry.abandon(failure)
         return left
 
     def end(self, timeout: float | None) -> None:
@@ -218,11 +221,3 @@ class Device:
         for thread in self._threads.copy() - {threading.current_thread()}:
             left = _waits.time_left(deadline)
             thread.join(None if left is None else min(left, threading.TIMEOUT_MAX))
-
-
-def _describe(entry: ServiceEntry) -> str:
-    stats = entry.stats()
-    doing = (
-        f"running {stats.running} for {stats.running_for:.1f} s" if stats.running else "not closed"
-    )
-    return f"{entry}: {doing}, with {stats.pending} messages waiting"

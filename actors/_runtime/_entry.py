@@ -6,11 +6,14 @@ import abc
 import collections
 import contextlib
 import functools
+import itertools
+import math
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpuactors._native import CallBase, ServiceState
+from gpuactors._native import CallBase, NativeError, ServiceState
 
 from .._core import _loops, _notifier
 from .._core._call import Call, forked
@@ -21,24 +24,21 @@ from .._core._waits import ThreadState, this_thread
 from .._errors import ClosedError, DeadlockError, DeviceFaultError
 from .._ids import ServiceId
 from .._service import DeviceService, Stage
-from .._target import HandleStats, Target
-from . import _redefined
+from .._target import HandleStats, Target, describe_work
+from ._device import Device
 from ._generators import ServiceGenerator
-from ._runner import ACCEPTED, Runner
+from ._runner import ACCEPTED, CLOSED, CLOSING, DRAINING, OPEN, Runner
 
-if TYPE_CHECKING:
-    from ._device import Device
-
-OPEN, DRAINING, CLOSING, CLOSED = range(4)
+_build_order = itertools.count()
 
 
 class ServiceEntry(TaskPlace, Target, abc.ABC):
     """Only the service's owner touches the instance and the counters; anyone may read them."""
 
-    device: Device
+    device: Device[ServiceEntry]
     runner: Runner
 
-    def __init__(self, device: Device, service_id: ServiceId) -> None:
+    def __init__(self, device: Device[ServiceEntry], service_id: ServiceId) -> None:
         self.device = device
         self.service_id = service_id
         self.kind = device.kind
@@ -64,7 +64,8 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         self._on_device: collections.deque[tuple[str, int, CallBase]] = collections.deque()
         self._close_queued = False
         self.generators: dict[ServiceGenerator, None] = {}  # Those that have begun and not ended.
-        self.handles = _redefined.handle_set_for(service_id.service_type)
+        self.handles: weakref.WeakSet[object] | None = None  # Only if `_redefined` watches it.
+        self._build_number = math.inf
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -85,7 +86,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         return (self.runner.thread_state,)
 
     def last_admitted_phase(self, me: ThreadState) -> int:
-        """The last state of the port in which this thread is still let in."""
+        """The last phase of the service's closing in which this thread may still send."""
         if me.task is None:
             return DRAINING if me.is_library_thread else OPEN
         return CLOSING if any(task.entry is self for task in me.task.enclosing()) else DRAINING
@@ -119,7 +120,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         *,
         bounded: bool = True,
     ) -> CallBase | None:
-        """Queue a message. Returns its admission if it must wait for room."""
+        """Queue a message. If the mailbox is full, returns a call that ends once it is in."""
         runner = me.runner
         privileged = (
             runner.device is self.device if isinstance(runner, Runner) else me.is_library_thread
@@ -171,7 +172,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         try:
             return task.call.result(timeout)
         finally:
-            # Chores pass a full mailbox, so those that nobody waits for must not gather there.
+            # Internal tasks pass a full mailbox, so abandoned ones must not pile up there.
             if timeout is not None and task.call._cancel():
                 self.runner.mailbox.remove(task.call)
 
@@ -246,7 +247,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
                 for default in [getattr(DeviceService, hook)]
             )
             self.args = args
-            self.device.enrol(self)
+            self._build_number = next(_build_order)
             self.built = True
         except BaseException:
             self.state.advance(CLOSING)
@@ -255,6 +256,13 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         finally:
             self._building = False
         return True
+
+    # Closing.
+
+    def closing_rank(self) -> tuple[int, float]:
+        """Upstream first, then newest first, and last of all the service that the rest use."""
+        last = getattr(self.service_id.service_type, "_closes_last", False)
+        return 2 if last else 0 if self.stage is Stage.UPSTREAM else 1, -self._build_number
 
     def begin_close(self) -> Call[None]:
         if self.closed._inherited:
@@ -277,6 +285,17 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         """Queue the close again, if there was one, since the runner may have lost it."""
         if self.state.phase == CLOSING:
             self._queue_close()
+
+    def close_here(self, me: ThreadState) -> None:
+        """Close it on its runner's thread, whose mailbox has ended."""
+        if self.state.phase != CLOSED:
+            self.runner.run(ClosingTask(self.finish, self), me)
+
+    def abandon(self, failure: NativeError) -> None:
+        """End the waits for its close, and for its generators' closes."""
+        self.closed._reject(failure)
+        for generator in self.generators.copy():
+            generator.stopped._reject(failure)
 
     def _close_in_turn(self) -> None:
         if self.runner.mailbox.holds(self.state) and not self.device.ended:
@@ -302,8 +321,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         self.state.advance(CLOSED)
         self.instance = self.args = None
         self._on_device.clear()
-        self.device.remove(self)
-        _redefined.forget(self)
+        self.device.remove(self.service_id, self)
         if failure is None:
             self.closed._resolve(None)
         else:
@@ -324,7 +342,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         self.device.on_fault(hook)
 
     def is_in_use(self) -> bool:
-        # In the order that work moves, so that none slips by.
+        # Read in the order in which work moves, so that a call on its way is not missed.
         return bool(
             self.handles
             or self.runner.mailbox.holds(self.state)
@@ -338,6 +356,9 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
             if not work._done():
                 return name, started_at
         return (None, 0) if task is None else (task.name, task.started_at)
+
+    def describe_work(self) -> str:
+        return f"{self}: {describe_work(self.stats())}"
 
     def pending(self) -> int:
         return self.runner.pending()

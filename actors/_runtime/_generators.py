@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 from gpuactors._native import CallBase
 
@@ -14,12 +14,26 @@ from .._core._call import Call
 from .._core._functions import check_result
 from .._core._inspection import is_instance, type_name
 from .._core._iteration import AHEAD, End, ended_call
-from .._core._task import ClosingTask, Task
+from .._core._task import ClosingTask, Task, TaskPlace
 from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, ClosedError, Error
+from .._target import Kind
+from ._runner import Runner
 
-if TYPE_CHECKING:
-    from ._entry import ServiceEntry
+
+class GeneratorOwner(TaskPlace, Protocol):
+    """What a generator needs of its `ServiceEntry`."""
+
+    kind: Kind
+    runner: Runner
+    generators: dict[ServiceGenerator, None]
+
+    def runs_inline(self, task: Task) -> bool: ...
+    def admit(self, me: ThreadState) -> None: ...
+    def send(self, task: Task, timeout: float | None) -> None: ...
+    def post(self, call: CallBase, task: Task, me: ThreadState, *, bounded: bool) -> Any: ...
+    def post_essential(self, task: ClosingTask) -> bool: ...
+    def run_as_call(self, fn: Callable[[Any], Any]) -> tuple[Any, Call[Any] | None]: ...
 
 
 class _Step(Task):
@@ -32,7 +46,9 @@ class _Step(Task):
 class ServiceGenerator:
     """The `Source` of an iteration. Only the service's owner touches the generator itself."""
 
-    def __init__(self, entry: ServiceEntry, task: Task, made: Iterator[Any] | None = None) -> None:
+    def __init__(
+        self, entry: GeneratorOwner, task: Task, made: Iterator[Any] | None = None
+    ) -> None:
         """`made` is a generator that the task has returned. Otherwise the first step calls it."""
         self.stopped: Call[None] = Call(entry)
         self.stopped._start()

@@ -2,62 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from gpuactors._native import CallBase, FairLock
+from gpuactors._native import CallBase
 
 from .._core import _waits
 from .._core._call import Call
-from .._core._failures import error_of
+from .._core._functions import nothing
 from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
-from .._core._waits import ThreadState, deadline_after, this_thread, time_left
+from .._core._waits import ThreadState, deadline_after, this_thread
 from .._errors import Error, ReentrancyError
 from .._ids import ServiceId
-from ._entry import CLOSED, ServiceEntry
-
-if TYPE_CHECKING:
-    from ._device import Device
-
-
-class Lock:
-    """A fair lock whose waits take part in deadlock detection."""
-
-    def __init__(self, fault_call: CallBase) -> None:
-        self.fair_lock = FairLock(fault_call)
-        self._alarm = fault_call
-
-    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
-        return map(_waits.thread_states.get, self.fair_lock.ahead_of(call))
-
-    def hold(
-        self, shared: bool, deadline: float | None, work: Callable[[], None], closing: bool = False
-    ) -> None:
-        """Run `work` under the lock. A fault ends the wait, unless it is to close a service."""
-        request = CallBase(self)
-        try:
-            self.fair_lock.enter(request, shared)
-            if not request._done():
-                # The gate fails those it has when the alarm rings, and not those who come later.
-                if not closing and (failure := self._alarm._failure) is not None:
-                    raise error_of(failure)
-                if not _waits.wait_in_line(request, time_left(deadline)):
-                    raise TimeoutError("the service was still busy at the time-out; nothing ran")
-            if request._failure is None:
-                work()
-            elif closing:
-                self.hold(shared, deadline, work, closing)  # The alarm rings only once.
-            else:
-                raise error_of(request._failure)
-        finally:
-            self.fair_lock.leave(request)
+from ._device import Device
+from ._entry import ServiceEntry
+from ._fair_lock import Lock
+from ._runner import CLOSED
 
 
 class LockEntry(ServiceEntry):
     """A reentrant service takes its device's lock; a mutex one shares that, and takes its own."""
 
-    def __init__(self, device: Device, service_id: ServiceId) -> None:
+    def __init__(self, device: Device[ServiceEntry], service_id: ServiceId) -> None:
         super().__init__(device, service_id)
         self.lock = Lock(device.fault_call) if device.kind == "mutex" else None
         # With one helper for a whole device, mutex services would wait for each other.
@@ -109,7 +77,7 @@ class LockEntry(ServiceEntry):
         work(argument)
 
     def flush(self, timeout: float | None) -> None:
-        task = Task(lambda: None, role=INTERNAL)
+        task = Task(nothing, role=INTERNAL)
         task.entry = self
         if self._inside_device(task.sender):
             self.admit(task.sender)
@@ -139,6 +107,23 @@ class LockEntry(ServiceEntry):
                     "kind cannot be entered again. Call the method directly, or use "
                     'kind="reentrant".'
                 )
+
+
+@contextlib.contextmanager
+def holding(entry: ServiceEntry) -> Iterator[None]:
+    """Keep other threads off a service, from a call on its device. Only a mutex one needs it."""
+    if not isinstance(entry, LockEntry) or entry.lock is None:
+        yield
+        return
+    request = CallBase(entry.lock)
+    try:
+        entry.lock.fair_lock.enter(request, False)
+        _waits.wait(request, None)
+        if request._failure is not None:
+            raise entry.refusal()
+        yield
+    finally:
+        entry.lock.fair_lock.leave(request)
 
 
 def _run_on_helper(task: Task, me: ThreadState) -> None:

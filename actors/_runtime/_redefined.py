@@ -9,13 +9,10 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING
 
 from .._core import _notifier
 from .._core._inspection import is_instance
-
-if TYPE_CHECKING:
-    from ._entry import ServiceEntry
+from ._entry import ServiceEntry
 
 _watched: dict[ServiceEntry, None] = {}
 os.register_at_fork(after_in_child=_watched.clear)
@@ -26,20 +23,17 @@ def note_handle(entry: ServiceEntry, handle: object) -> None:
         handles.add(handle)
         if entry not in _watched:
             _watched[entry] = None
+            entry.closed.add_done_callback(lambda _: _watched.pop(entry, None))
             _notifier.poll(close_unused)
 
 
-def forget(entry: ServiceEntry) -> None:
-    _watched.pop(entry, None)
-
-
 def handle_set_for(service: type) -> weakref.WeakSet[object] | None:
-    """None unless `__main__` has the class under its own name. A factory's classes it has not."""
+    """A set for the service's handles, if `__main__` has the class under its own name."""
     return weakref.WeakSet() if _now_named_as(service) is service else None
 
 
 def close_unused() -> bool:
-    """Begin to close those that nothing can reach. Says whether any are left to watch."""
+    """Begin to close the services that nothing can reach. True if any are left to watch."""
     for entry in _watched.copy():
         if entry.closed._done() or entry.device.draining:
             _watched.pop(entry, None)

@@ -4,38 +4,57 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import Literal, Protocol
 
 from gpuactors._native import CallBase, Mailbox, NativeError, ServiceState
 
 from .._core import _notifier, _waits
+from .._core._call import Call
 from .._core._failures import error_of
+from .._core._functions import nothing
 from .._core._inspection import detach, text_of, type_name
 from .._core._task import CALL, INTERNAL, Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import DeadlockError, OverloadedError
+from .._ids import DeviceId
 from ._batching import Batches, batching_of
 
-if TYPE_CHECKING:
-    from ._device import Device
-
-ACCEPTED, FULL, REFUSED, FAULTED = range(4)
-_EVEN_AFTER_A_FAULT = 3  # The reach of a close: the last state that a port has.
+OnFull = Literal["wait", "raise"]
+ACCEPTED, FULL, REFUSED, FAULTED = range(4)  # What `Mailbox.post` returns.
+OPEN, DRAINING, CLOSING, CLOSED = range(4)  # The phases of a `ServiceState`.
 
 # Free-threaded Python leaves an object's release to the thread that made it. An idle runner must
-# therefore stir, or the results and failures that it has handed out would never be freed.
+# therefore wake now and then, or the results that it has handed out would never be freed.
 _FREE_THREADED = "t" in sys.abiflags
-_STIR_NANOS = 200_000_000
+_IDLE_WAKE_NANOS = 200_000_000
 _CALLBACK_ALLOWANCE = 4096  # Messages past max_pending.
 _THROTTLE_SECONDS = 0.002
+
+
+class DeviceState(Protocol):
+    """What a runner needs of its `Device`."""
+
+    id: DeviceId
+    max_pending: int
+    on_full: OnFull
+    fault_call: Call[None]
+    draining: bool
+    ended: bool
+
+    def add_thread(self, thread: threading.Thread) -> None: ...
+    def runner_failed(self, runner: Runner) -> None: ...
+    def runner_ended(self, runner: Runner, me: ThreadState) -> None: ...
 
 
 class Runner:
     """On the channel kind, a stage's owner. On the lock kinds, the helper of async callers."""
 
-    def __init__(self, device: Device, name: str, run: Callable[[Task, ThreadState], None]) -> None:
+    def __init__(
+        self, device: DeviceState, name: str, run: Callable[[Task, ThreadState], None]
+    ) -> None:
         self.device = device
         self.name = f"{device.id} {name}"
         self.mailbox = Mailbox(device.max_pending, device.fault_call)
@@ -47,7 +66,7 @@ class Runner:
     def start(self) -> None:
         # No lock: racing or interrupted starters may start two threads, and the mailbox takes one.
         if not self._started:
-            self.device.adopt(_notifier.start_thread(self._serve, self.name))
+            self.device.add_thread(_notifier.start_thread(self._serve, self.name))
             self._started = True
         if self.device.ended:  # Its end may not have seen this runner.
             self.mailbox.close()
@@ -102,12 +121,12 @@ class Runner:
         if (failure := admission._failure) is not None:
             raise error_of(failure)
 
-    def nudge(self) -> None:
+    def wake_for_drain(self) -> None:
         """Wake the thread, so that it sees a drain and sends the batches it is gathering."""
         if tasks := self._batches.tasks():
-            task = Task(_nothing, role=INTERNAL)
+            task = Task(nothing, role=INTERNAL)
             task.entry = tasks[0].entry
-            self.mailbox.post(task.call, task, ServiceState(), _EVEN_AFTER_A_FAULT, False, None)
+            self.mailbox.post(task.call, task, ServiceState(), CLOSED, False, None)
 
     def pending(self) -> int:
         return self.mailbox.size() + len(self._batches.tasks())
@@ -130,10 +149,10 @@ class Runner:
             try:
                 return self._run_messages(me)
             except BaseException as error:
-                self._break_down(error, me)
+                self._fault_device(error, me)
 
-    def _break_down(self, error: BaseException, me: ThreadState) -> None:
-        """An error came between calls, so one may be lost. Fail all, and stay for the closes."""
+    def _fault_device(self, error: BaseException, me: ThreadState) -> None:
+        """An error between calls may have lost one, so fail them all. Closes still run here."""
         cause = f"{type_name(error)}: {text_of(error)}"
         message = f"the thread of {self.name} failed ({cause}). Shut {self.device.id} down."
         failure = NativeError("DeviceFaultError", [message, cause])
@@ -142,9 +161,7 @@ class Runner:
         self.mailbox.fail_taken(failure)
         self._batches.abandon(failure)
         _notifier.log_failure(f"the thread of {self.name}", detach(error))
-        for entry in self.device.closing_order():
-            if entry.runner is self:
-                entry.resume_close()
+        self.device.runner_failed(self)
 
     def _run_messages(self, me: ThreadState) -> None:
         mailbox, batches, fault_call = self.mailbox, self._batches, self.device.fault_call
@@ -153,12 +170,12 @@ class Runner:
             if batches.gathering:
                 task = mailbox.take(0 if self.device.draining else batches.next_due())
             else:
-                stir = time.monotonic_ns() + _STIR_NANOS if _FREE_THREADED else None
-                if (task := mailbox.take(stir)) is None:
-                    if stir is None or time.monotonic_ns() < stir:
+                wake_at = time.monotonic_ns() + _IDLE_WAKE_NANOS if _FREE_THREADED else None
+                if (task := mailbox.take(wake_at)) is None:
+                    if wake_at is None or time.monotonic_ns() < wake_at:
                         self.device.runner_ended(self, me)
                         return
-                    _notifier.defer(_nothing)
+                    _notifier.defer(nothing)
             if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
                 batches.add(task, batching, me)
             else:
@@ -168,7 +185,3 @@ class Runner:
                 if task is not None:
                     self.run(task, me)
             del task
-
-
-def _nothing() -> None:
-    pass

@@ -1,5 +1,5 @@
-// The native base of Call: a ticket, and the Python objects that go with it. Written against the
-// C API because every launch makes one. All of it needs the GIL.
+// The native base of Call: a CallState, and the Python objects that go with it. Written against
+// the C API because every launch makes one. All of it needs the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -29,7 +29,7 @@ void bind_call_base(nb::module_&);
 // A new instance of `type`, a subclass of CallBase; or null with an error set.
 PyObject* make_call(PyTypeObject* type, Ref<Message> call_state, PyObject* owner);
 
-// Throws TypeError for anything but an CallBase.
+// Throws TypeError for anything but a CallBase.
 Message& state_of(nb::handle call);
 
 }  // namespace ga

@@ -1,4 +1,4 @@
-// The state behind a Call. Invariant: a ticket is settled exactly once, by whoever claims it, and
+// The state behind a Call. Invariant: a call is settled exactly once, by whoever claims it, and
 // settling needs no GIL and takes no lock that Python code can hold.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 namespace ga {
 
-// An error made without the GIL. One failure may end many tickets.
+// An error made without the GIL. One failure may end many calls.
 struct NativeError {
   std::string type;                    // The name of a class in _errors.py.
   std::vector<std::string> arguments;  // For that class.
@@ -83,10 +83,10 @@ class CallState {
   }
 
   // With the GIL, which it gives up. 1 if done, 0 on a time-out, -1 if a signal handler raised.
-  // Rings `first` once the GIL is free, for the same reason.
+  // Wakes `first` only once the GIL is free, since its thread would only sleep on that.
   int wait(Nanos longest, Wakeup* first = nullptr);
 
-  // Owns a Python object until the ticket is settled, or the object is taken back.
+  // Owns a Python object until the call is settled, or the object is taken back.
   void keep(PyObject* owned) { kept_.store(owned); }
   PyObject* take_kept() { return kept_.load() ? kept_.exchange(nullptr) : nullptr; }
 

@@ -1,8 +1,8 @@
 // The lock of the lock kinds: fair, reentrant, and shared or exclusive.
 //
-// A request is a ticket, settled when granted, so a thread waits for it as for any Call. leave()
-// is right whether or not the request was made or granted, so a `finally` that calls it cannot be
-// torn by Ctrl-C.
+// A request is a CallState, settled when granted, so a thread waits for it as for any Call.
+// leave() is right whether or not the request was made or granted, so a `finally` that calls it is
+// safe wherever Ctrl-C lands.
 #pragma once
 
 #include <deque>

@@ -9,7 +9,7 @@
 
 namespace ga {
 
-// One service's entrance. It only ever moves forward.
+// How far one service has got in closing. The phase only ever moves forward.
 struct ServiceState {
   enum Phase { kOpen, kDraining, kClosing, kClosed };
   void advance(int to) {
@@ -49,11 +49,10 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
  public:
   enum Verdict { kAccepted, kFull, kRefused, kFaulted };
   struct Terms {
-    int last_admitted_phase =
-        ServiceState::kOpen;  // The last state of the port in which this sender still gets in.
+    int last_admitted_phase = ServiceState::kOpen;  // In a later phase, the sender is refused.
     bool bounded = true;
-    CallState* admission =
-        nullptr;        // If given and full: the message waits, and this is settled later.
+    // If given and the mailbox is full, the message waits and this is settled once it is in.
+    CallState* admission = nullptr;
     bool rings = true;  // If not, the sender must go on to await_answer().
   };
 

@@ -99,7 +99,7 @@ void bind_fair_lock(nb::module_& m) {
 }
 
 void bind_waker(nb::module_& m) {
-  // Tickets share the waker, and may outlive the loop; the descriptor must not.
+  // Calls share the waker, and may outlive the loop; the descriptor must not.
   struct Owner {
     ~Owner() { waker->close(); }
     std::shared_ptr<Waker> waker = make_fork_safe<Waker>();

@@ -27,8 +27,9 @@ from .._core._waits import this_thread
 from .._handle import DeviceHandle
 from .._ids import DeviceId
 from .._runtime._batching import batching_of
-from .._runtime._entry import CLOSING, ServiceEntry
+from .._runtime._entry import ServiceEntry
 from .._runtime._generators import ServiceGenerator
+from .._runtime._runner import CLOSING
 from . import _codec
 from ._child_signals import follow_parent
 from ._child_steps import Gone, KeptGenerator, Steps, Stop, returned_generator

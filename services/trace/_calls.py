@@ -25,7 +25,7 @@ class Calls:
 
     def start(self) -> None:
         self._note_living()
-        threading.setprofile(self._greet)
+        threading.setprofile(self._note_new_thread)
 
     def begin(self, task: tasks.Task) -> None:
         me = this_thread()
@@ -44,7 +44,7 @@ class Calls:
 
     def stop(self) -> tuple[list[Span], int, dict[int, Thread]]:
         """The calls, how many were dropped, and the threads. Calls still running end now."""
-        self.stop_greeting()
+        self.stop_noting_threads()
         self._note_living()
         # In this order, a call that ends meanwhile is found twice rather than never.
         running = {(span.place, span.start): span for span in self._running.copy().values()}
@@ -55,11 +55,11 @@ class Calls:
         spans += [span._replace(end=now, outcome="still running") for span in running.values()]
         return spans, dropped, self._threads.copy()
 
-    def stop_greeting(self) -> None:
-        if threading.getprofile() == self._greet:
+    def stop_noting_threads(self) -> None:
+        if threading.getprofile() == self._note_new_thread:
             threading.setprofile(self._profiler)
 
-    def _greet(self, *event: Any) -> None:
+    def _note_new_thread(self, *event: Any) -> None:
         # A launch runs no Python, so this is the only chance to learn the name of a thread that
         # only launches. It runs once as the thread starts, and then makes way for any profiler.
         sys.setprofile(self._profiler)
@@ -70,14 +70,11 @@ class Calls:
     def _note_living(self) -> None:
         self._note(this_thread())
         for reference in thread_states.valuerefs():
-            if (thread_state := reference()) is not None:
-                self._note(thread_state)
+            if (thread := reference()) is not None:
+                self._note(thread)
 
-    def _note(self, thread_state: ThreadState) -> None:
+    def _note(self, thread: ThreadState) -> None:
         # A span names at most two threads.
-        if (
-            thread_state.serial in self._threads
-            or len(self._threads) < 2 * self._limit + _SPARE_NAMES
-        ):
-            device = getattr(thread_state.runner, "device", None)
-            self._threads[thread_state.serial] = Thread(thread_state.name, device and device.id)
+        if thread.serial in self._threads or len(self._threads) < 2 * self._limit + _SPARE_NAMES:
+            device = getattr(thread.runner, "device", None)
+            self._threads[thread.serial] = Thread(thread.name, device and device.id)

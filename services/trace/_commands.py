@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import time
 
-from gpuactors._native import CallBase
-
 from ...actors import ClosedError, Error
-from ...actors.lowlevel import wait
+from ...actors.lowlevel import CallBase, wait
 from ..gpu import _server
 from ..gpu._context._context import DeviceContext
 from ._spans import Span, Spans, Stream
@@ -50,7 +48,7 @@ class Commands:
 
     def start(self) -> None:
         _server.watcher = self  # First, so that a device that opens just now is not missed.
-        for context in _open_links():
+        for context in _open_contexts():
             if not context.entry.closed._inherited:
                 self.opened(context)
 
@@ -95,7 +93,7 @@ class Commands:
         return [span for spans, _ in parts for span in spans], dropped
 
 
-def _open_links() -> list[DeviceContext]:
+def _open_contexts() -> list[DeviceContext]:
     while True:
         with contextlib.suppress(RuntimeError):  # A device opened or closed during the walk.
             return list(_server.open_contexts)
@@ -107,7 +105,7 @@ def _finish(context: DeviceContext, deadline: float) -> bool:
 
     try:
         try:
-            # As a chore, it is refused by no full mailbox and waits for no lock beyond its time.
+            # An internal task passes a full mailbox, and waits for a lock only until its time-out.
             end = context.entry.run_internal(context.fence, left())
         except ClosedError:
             end = context.entry.closed

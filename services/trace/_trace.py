@@ -157,7 +157,7 @@ def _forget_parent() -> None:
     _active.clear()
     tasks.observer = _server.watcher = None
     if isinstance(calls := getattr(threading.getprofile(), "__self__", None), Calls):
-        calls.stop_greeting()
+        calls.stop_noting_threads()
 
 
 os.register_at_fork(after_in_child=_forget_parent)

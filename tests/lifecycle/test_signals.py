@@ -214,9 +214,10 @@ def test_a_fault_hook_can_end_the_process_with_its_own_status(source, hook_first
         from gpuactors._native import NativeError
         handle = counter("test:0", "faulted")
         counter("test:1", "other").submit(Counter.add)
+        fault = NativeError("DeviceFaultError", ["lost", ""])
         steps = [
             lambda: handle.on_fault(lambda error: sys.exit(70)),
-            lambda: handle._target.device.fault_call._reject(NativeError("DeviceFaultError", ["lost", ""])),
+            lambda: handle._target.device.fault_call._reject(fault),
         ]
         for step in steps[:: {1 if hook_first else -1}]:
             step()
