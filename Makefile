@@ -16,16 +16,20 @@ NVRTC_EXTRA = cu$(or $(CUDA),13)
 
 BIN = $(VENV)/bin
 INSTALL = PYTHON="$(PYTHON)" .ci/install
+PARALLEL = -n auto --maxprocesses 8 --dist worksteal -m "not frameworks"
 NATIVE = $(shell find actors services benchmarks examples tests -type f \( -name '*.cpp' \
 	-o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -path 'services/*/include/*' \))
 
-.PHONY: help demo test test-oldest test-frameworks lint format bench check-wheel sanitize \
-	sanitize-thread sanitize-address
+.PHONY: help develop demo test coverage test-oldest test-frameworks lint format bench check-wheel \
+	sanitize sanitize-thread sanitize-address
 # The targets share an environment, and each reinstalls into it.
 .NOTPARALLEL:
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+
+develop: ## Install into .venv-dev so that edits to Python are live; run again after a C++ edit
+	@EDITABLE=1 $(INSTALL) $(VENV)-dev test dask nvtx lint $(NVRTC_EXTRA)
 
 demo: ## Run examples/graph_distances.py, on the GPU if there is one
 	@$(INSTALL) $(VENV) $(DRIVER_EXTRA)
@@ -33,8 +37,17 @@ demo: ## Run examples/graph_distances.py, on the GPU if there is one
 
 test: ## Run the tests that need no framework
 	@$(INSTALL) $(VENV) test dask nvtx $(NVRTC_EXTRA)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not frameworks" \
-		--ignore tests/frameworks $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) --ignore tests/frameworks $(ARGS)
+
+# The variable starts coverage before pytest's plugin imports gpuactors. tests/conftest.py keeps it
+# from the tests' own subprocesses, where it would cost the most time.
+coverage: ## The same, and report the lines that pytest's own processes ran
+	@$(INSTALL) $(VENV) test coverage dask nvtx $(NVRTC_EXTRA)
+	@$(BIN)/coverage erase
+	COVERAGE_PROCESS_START=pyproject.toml \
+		$(BIN)/python -m pytest $(PARALLEL) --ignore tests/frameworks $(ARGS)
+	@$(BIN)/coverage combine -q
+	$(BIN)/coverage report
 
 # The tests that lean most on a dependency.
 OLDEST_TESTS = tests/compile tests/released tests/actors/test_async.py tests/gpu/test_arguments.py \
@@ -43,19 +56,19 @@ OLDEST_TESTS = tests/compile tests/released tests/actors/test_async.py tests/gpu
 
 test-oldest: ## Test under CUDA 12, with each dependency at its lowest declared version
 	@$(INSTALL) $(VENV)
-	.ci/test-oldest $(VENV) -n auto --maxprocesses 8 --dist worksteal -m "not frameworks" \
-		$(OLDEST_TESTS) $(ARGS)
+	.ci/test-oldest $(VENV) $(PARALLEL) $(OLDEST_TESTS) $(ARGS)
 
 test-frameworks: ## Run the tests with PyTorch and JAX, in an environment of their own
 	@$(INSTALL) $(VENV)-frameworks test frameworks $(DRIVER_EXTRA)
 	$(if $(CUDA),$(VENV)-frameworks/bin/python -m pip install -qq cupy-cuda$(CUDA)x)
 	$(VENV)-frameworks/bin/python -m pytest -m frameworks $(ARGS)
 
-lint: ## Check style and types
+lint: ## Check style, types and layers
 	@$(INSTALL) $(VENV) lint nvtx
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache
 	@echo "$(BIN)/clang-format --dry-run --Werror ..."
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 

@@ -9,6 +9,10 @@ import gpuactors as ga
 from common_kernels import Kernels
 from support import KINDS, PATIENCE, gpu_count, until
 
+# `make coverage` measures pytest's workers, and not the many processes that their tests start.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.pop("COVERAGE_PROCESS_START", None)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():

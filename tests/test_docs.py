@@ -10,7 +10,8 @@ from gpuactors import ops, testing
 from gpuactors.services.gpu._context._refusals import ErrorCode
 from support import PATIENCE, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "ARCHITECTURE.md", "CONTRIBUTING.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 
 def code_of(page):
