@@ -242,20 +242,38 @@ def test_memory_that_a_graph_keeps_makes_no_allocation_wait(host):
 
 
 def test_a_shutdown_that_gives_up_leaves_the_running_kernel_its_code():
+    source = """
+        extern "C" __global__ void hold(unsigned long long address) {
+            volatile int* flags = (volatile int*)address;
+            flags[0] = 1;
+            while (!flags[1]) {}
+            flags[2] = 1;
+        }
+    """
     program = """
         import gc, sys, time
+        import numpy as np
         import gpuactors as ga
+        from gpuactors.actors.lowlevel import notifier
 
+        def until_set(index):
+            while not flags[index]:
+                time.sleep(0.001)
+
+        flags = np.zeros(3, "int32")
+        other = ga.open("host:1")  # It keeps the notifier, which drops native references, running.
         gpu = ga.open("host:0")
-        call = gpu.compile(sys.argv[1]).kernel("slow_copy").launch(
-            3 * 10**9, 0, None, None, grid=1, block=1)
+        call = gpu.compile(sys.argv[1]).kernel("hold").launch(flags.ctypes.data, grid=1, block=1)
+        until_set(0)
         try:
-            ga.shutdown(timeout=0.05)
+            ga.shutdown("host:0", timeout=0.05)
         except TimeoutError:
             print(type(call.exception()).__name__)
         del gpu, call
-        for _ in range(20):
+        for _ in range(3):
             gc.collect()
-            time.sleep(0.01)
+            notifier.catch_up(60)
+        flags[1] = 1
+        until_set(2)
     """
-    assert run_python(program, SOURCE).stdout == "ClosedError\n"
+    assert run_python(program, source).stdout == "ClosedError\n"
