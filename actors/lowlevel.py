@@ -1,107 +1,75 @@
-"""What `gpuactors.services` may use beyond the public names. None of it is promised to users."""
+"""All that `gpuactors.services` may use of this package beyond its public names.
+
+None of it is promised to users. The underscored members of `CallBase` and `Call` belong here too:
+they are private to users, not to services. `_native.pyi` documents each.
+
+- To make a call: `Call(owner)`. The owner tells deadlock detection who must move (`_waits.Owner`).
+- Before its work begins: `_start()`. False means that it was cancelled, and must not run.
+- To end it: `_resolve(value)`, `_fail(error, what)`, `_reject(NativeError)`, or `_follow(command)`.
+  The first of these counts, from any thread; later ones do nothing.
+- To look without observing a failure: `_done()`, `_succeeded`, `_value`, `_cancel_requested`.
+- To wait: `wait` or `wait_async`, which detect deadlocks. `_wait` does not.
+- In a forked child `_inherited` is true and the call never ends. Raise `forked(what)`.
+
+Work outside the registry runs as a `tasks.Task` on a `tasks.TaskPlace`, and its owner calls
+`exit_hooks.register`. `notifier` runs callbacks and logs.
+"""
 
 from typing import TYPE_CHECKING
 
-from gpuactors._native import CallBase, NativeError
+from gpuactors._native import CallBase as CallBase
+from gpuactors._native import NativeError as NativeError
 
 from ._core import _notifier as notifier
 from ._core import _task as tasks
-from ._core._call import forked
-from ._core._checks import seconds, whole_number
-from ._core._failures import UnreadError, claim_first
-from ._core._functions import check_function, check_result, is_generator_function
-from ._core._inspection import (
-    add_note,
-    as_call_failure,
-    detach,
-    is_for_this_thread,
-    is_instance,
-    name_of,
-    text_of,
-    traceback_of,
-    type_name,
-)
-from ._core._iteration import AHEAD, End, Feed, IterableCall, Iteration
-from ._core._join import chain, derive
-from ._core._loops import stop_if_cancelled
+from ._core._call import forked as forked
+from ._core._checks import seconds as seconds
+from ._core._checks import whole_number as whole_number
+from ._core._failures import UnreadError as UnreadError
+from ._core._failures import claim_first as claim_first
+from ._core._functions import check_function as check_function
+from ._core._functions import check_result as check_result
+from ._core._functions import is_generator_function as is_generator_function
+from ._core._inspection import add_note as add_note
+from ._core._inspection import as_call_failure as as_call_failure
+from ._core._inspection import detach as detach
+from ._core._inspection import is_instance as is_instance
+from ._core._inspection import name_of as name_of
+from ._core._inspection import text_of as text_of
+from ._core._inspection import type_name as type_name
+from ._core._iteration import End as End
+from ._core._iteration import Feed as Feed
+from ._core._iteration import IterableCall as IterableCall
+from ._core._iteration import Iteration as Iteration
+from ._core._join import chain as chain
+from ._core._join import derive as derive
+from ._core._loops import stop_if_cancelled as stop_if_cancelled
 from ._core._loops import wait as wait_async
-from ._core._waits import (
-    ThreadState,
-    blockers,
-    check_timeout,
-    deadline_after,
-    this_thread,
-    thread_states,
-    time_left,
-    wait,
-)
-from ._handle import handle_of
-from ._ids import device_finders
+from ._core._waits import ThreadState as ThreadState
+from ._core._waits import blockers as blockers
+from ._core._waits import check_timeout as check_timeout
+from ._core._waits import deadline_after as deadline_after
+from ._core._waits import this_thread as this_thread
+from ._core._waits import thread_states as thread_states
+from ._core._waits import time_left as time_left
+from ._core._waits import wait as wait
+from ._ids import device_finders as device_finders
 from ._lifecycle import _exit as exit_hooks
-from ._runtime._batching import batching_of
-from ._runtime._device import OnFull
-from ._runtime._entry import ServiceEntry
-from ._runtime._locks import holding
-from ._target import Kind
-from .supervision import dump_error, load_error, start_supervisor
-from .supervision._memo import PickleMemo
-from .supervision._shortage import FIRST_START_PATIENCE, outlast, shortage_behind
+from ._runtime._batching import batching_of as batching_of
+from ._runtime._device import OnFull as OnFull
+from ._runtime._entry import ServiceEntry as ServiceEntry
+from ._runtime._locks import holding as holding
+from ._target import Kind as Kind
+from .supervision import dump_error as dump_error
+from .supervision import load_error as load_error
+from .supervision import start_supervisor as start_supervisor
+from .supervision._memo import PickleMemo as PickleMemo
+from .supervision._shortage import FIRST_START_PATIENCE as FIRST_START_PATIENCE
+from .supervision._shortage import outlast as outlast
+from .supervision._shortage import shortage_behind as shortage_behind
 
 if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
 
-__all__ = [
-    "AHEAD",
-    "FIRST_START_PATIENCE",
-    "CallBase",
-    "End",
-    "Feed",
-    "IterableCall",
-    "Iteration",
-    "Kind",
-    "NativeError",
-    "OnFull",
-    "PickleMemo",
-    "ServiceEntry",
-    "ThreadState",
-    "UnreadError",
-    "add_note",
-    "as_call_failure",
-    "batching_of",
-    "blockers",
-    "chain",
-    "check_function",
-    "check_result",
-    "check_timeout",
-    "claim_first",
-    "deadline_after",
-    "derive",
-    "detach",
-    "device_finders",
-    "dump_error",
-    "exit_hooks",
-    "forked",
-    "handle_of",
-    "holding",
-    "is_for_this_thread",
-    "is_generator_function",
-    "is_instance",
-    "load_error",
-    "name_of",
-    "notifier",
-    "outlast",
-    "seconds",
-    "shortage_behind",
-    "start_supervisor",
-    "stop_if_cancelled",
-    "tasks",
-    "text_of",
-    "this_thread",
-    "thread_states",
-    "time_left",
-    "traceback_of",
-    "type_name",
-    "wait",
-    "wait_async",
-    "whole_number",
-]
+# Type checkers take `x as x` as an export, but need the renamed ones listed.
+__all__ = ["exit_hooks", "notifier", "tasks", "wait_async"]

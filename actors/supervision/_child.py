@@ -192,6 +192,7 @@ class ChildLoop:
             self.generators[key] = KeptGenerator(generator, _take_arrived())
         if (kept := self.generators.get(key)) is None:
             return None
+        assert isinstance(kept.generator._entry, ServiceEntry)
         answer.entry, answer.classes = kept.generator._entry, kept.classes
         if packet.op == Op.STEPS:
             return Steps(key, kept.generator, answer)
