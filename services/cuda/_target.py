@@ -14,28 +14,28 @@ ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]+(sm|compute)_(\d+)([
 
 
 @attrs.frozen
-class Target:
+class CompileTarget:
     """`name` is as in `sm_<name>`. With `ptx`, the driver finishes the build when it loads it."""
 
     name: str
     ptx: bool = False
 
 
-def choose_target(source: Source, arch: int) -> Target:
+def choose_target(source: Source, arch: int) -> CompileTarget:
     """The target for a GPU of `sm_<arch>`. Raises CompileError if that GPU could not run it."""
     asked = [match for match in map(ARCH_OPTION.fullmatch, source.options) if match]
     if not asked:
         _check_supported(arch)
-        return Target(str(arch))
+        return CompileTarget(str(arch))
     option, kind, number, suffix = asked[-1].group(0, 1, 2, 3)
     wanted = int(number)
     same_family = wanted <= arch and wanted // 10 == arch // 10
     # A cubin is preferred wherever it runs: a driver older than NVRTC refuses its PTX.
     if wanted == arch or (same_family and suffix != "a"):
-        return Target(number + suffix)
+        return CompileTarget(number + suffix)
     is_portable = wanted < arch and not suffix
     if is_portable and kind == "compute":
-        return Target(number, ptx=True)
+        return CompileTarget(number, ptx=True)
     instead = f", or use -arch=compute_{wanted}, which newer GPUs run" if is_portable else ""
     raise CompileError(
         f"{option} makes code that this GPU, an sm_{arch}, cannot run. Remove the option{instead}."
