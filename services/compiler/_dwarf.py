@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
-import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...actors import CompileError
@@ -18,18 +16,8 @@ _FUNCTION, _VARIABLE = "DW_TAG_subprogram", "DW_TAG_variable"
 _DW_OP_ADDR = 3
 
 
-def read_kernels(elf: bytes, symbols: Iterable[str]) -> tuple[Signature, ...]:
-    """The signatures of these functions of a shared object built with `-g`, in the order given."""
-    return tuple(map(_debug_info(elf).kernel, symbols))
-
-
-def read_variables(elf: bytes, symbols: Iterable[str]) -> tuple[Variable, ...]:
-    """Those of these symbols that are variables at namespace scope, in the order given."""
-    return tuple(filter(None, map(_debug_info(elf).variable, symbols)))
-
-
-@functools.lru_cache(maxsize=1)
-def _parse_for(elf: bytes, thread: int) -> DebugInfo:
+def read_debug_info(elf: bytes) -> DebugInfo:
+    """The functions and variables of a shared object built with `-g`."""
     from elftools.elf.elffile import ELFFile
 
     file = ELFFile(io.BytesIO(elf))
@@ -41,11 +29,6 @@ def _parse_for(elf: bytes, thread: int) -> DebugInfo:
         )
     addresses = {symbol.name: symbol["st_value"] for symbol in table.iter_symbols()}
     return DebugInfo(file.get_dwarf_info(relocate_dwarf_sections=False), addresses)
-
-
-def _debug_info(elf: bytes) -> DebugInfo:
-    """Kernels and variables are read in turn, from one parse. Threads cannot share its streams."""
-    return _parse_for(elf, threading.get_ident())
 
 
 class DebugInfo:

@@ -7,7 +7,7 @@ import functools
 import re
 from typing import Any
 
-_UNSPOKEN = re.compile(r"\(anonymous namespace\)::|_INTERNAL_\w+::|\[abi:\w+\]")
+_INVENTED_SCOPE = re.compile(r"\(anonymous namespace\)::|_INTERNAL_\w+::|\[abi:\w+\]")
 _INTEGER = re.compile(r"\b(?:(?:unsigned|signed|short|long|int|char)\b ?)+(?<! )")
 
 
@@ -21,7 +21,7 @@ def source_name(symbol: str) -> str:
 
 def readable(symbol: str) -> str:
     """A symbol demangled, less the scopes that a compiler invents. Overloads stay distinct."""
-    return _UNSPOKEN.sub("", demangle(symbol))
+    return _INVENTED_SCOPE.sub("", demangle(symbol))
 
 
 def unqualified(name: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...actors import CompileError
-from ..compiler._dwarf import read_kernels, read_variables
+from ..compiler._dwarf import read_debug_info
 from ..compiler._names import source_name
 from ..compiler._signature import Image
 from ..compiler._source import STRING_NAME, Source, encode
@@ -79,8 +79,9 @@ class Build:
         wanted = {f"{ALIAS_PREFIX}{n}": text for n, text in enumerate(self._source.instantiate)}
         found = self._find_symbols(wanted)
         described = self._invoke([*_FIRST_LINK, "first.o"], "read_symbols.so")
-        kernels = read_kernels(described, [kernel.symbol for kernel in found.kernels])
-        variables = read_variables(described, found.variables)
+        info = read_debug_info(described)
+        kernels = tuple(info.kernel(kernel.symbol) for kernel in found.kernels)
+        variables = tuple(filter(None, map(info.variable, found.variables)))
 
         symbols, names = [variable.symbol for variable in variables], namespaces(described)
         try:
@@ -104,7 +105,7 @@ class Build:
             self._compile(table, flags, "module.o")
         for report in self._folder.glob("*.su"):
             _stack.check_frames(report.read_text("utf-8", "replace"), self._source.name)
-        # A step of its own: given -fsplit-stack, the compiler would link its own runtime for it.
+        # Linked separately: given -fsplit-stack, the compiler would link its own runtime for it.
         return self._invoke([*_FINAL_LINK, "module.o"], "module.so")
 
     def _find_symbols(self, wanted: Mapping[str, str]) -> ObjectSymbols:

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from gpuactors.actors import CompileError
-from gpuactors.services.compiler._dwarf import read_kernels, read_variables
+from gpuactors.services.compiler._dwarf import read_debug_info
 from gpuactors.services.compiler._signature import Image
 from gpuactors.services.compiler._source import Source
 from gpuactors.services.cuda import _compiler, _toolkit
@@ -66,6 +66,8 @@ def build(request, tmp_path):
             for kind in ("STT_FUNC", "STT_OBJECT")
         )
         elf = path.read_bytes()
-        return Image(elf, read_kernels(elf, functions), read_variables(elf, objects))
+        info = read_debug_info(elf)
+        variables = tuple(filter(None, map(info.variable, objects)))
+        return Image(elf, tuple(map(info.kernel, functions)), variables)
 
     return build
