@@ -144,6 +144,7 @@ void bind_notifier(nb::module_& m) {
 }
 
 void bind_packets(nb::module_& m) {
+  m.def("memory_fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   m.def("await_readable", &packets::await_readable);
   m.def("receive_now", [](int fd, std::size_t most) {
     PyObject* packet = packets::receive_now(fd, most);

@@ -4,27 +4,6 @@
     Call ◄── monitor thread ◄── socket ◄── runner: pickle
 
 A status table says which calls have started. It is in shared memory, so it outlives the child.
-
-The library's own code may use `start_supervisor`, whose `Supervisor` offers more than a handle:
-
-    worker = start_supervisor(Service, device, args, restarts=None, threads=4, owned=True)
-    worker.ready         A Call: the first child has built the service, or why it could not.
-    worker.handle        The DeviceHandle. It takes calls before `ready` has ended.
-    worker.spawn(fn, args, kwargs, run_limit=5, memo=PickleMemo(), thread=0)
-                         Like `handle.spawn`, with a limit of its own, for a function that has been
-                         checked. It never waits for room, but may wait a moment for the answer of
-                         an idle child. Calls that share a memo may share one copy of `fn`.
-                         With `threads`, `thread` says which one runs it.
-    worker.iterate(task, timeout, run_limit=5, thread=0)
-                         Like `handle.iterate`, with a limit of its own for each step.
-    worker.serving()     A Call that ends when a child is serving, or none is needed any more.
-    worker.begin_exit()  Refuse outside threads, and replace a lost child only for a call.
-    worker.restarts      Children replaced so far. It grows before their calls fail.
-    worker.lost(call)    Whether a call failed because its child was lost, not by its own raise.
-                         Those over their limit have TimeoutError. Bystanders have WorkerLostError,
-                         or DeviceFaultError after a fault.
-    worker.begin_close() Refuse later calls. A Call that ends when the child has gone.
-    worker.kill()        Kill the child, fail every call with ClosedError, and return that Call.
 """
 
 from __future__ import annotations
@@ -99,7 +78,7 @@ def start_supervisor(
     owned: bool = False,
     build: Callable[[type, DeviceId, tuple[Any, ...]], DeviceHandle[Any]] | None = None,
 ) -> Supervisor:
-    """`supervise` without waiting for the child.
+    """`supervise` for the library's own use. It does not wait for the child.
 
     Args:
         threads: Run calls on that many threads, none of them the device's runner, so that they
@@ -116,7 +95,7 @@ def start_supervisor(
         max_pending = whole_number("max_pending", max_pending, 1)
     Options(max_pending=max_pending, on_full=on_full)
 
-    from ._monitor import Settings
+    from ._state import Settings
     from ._supervisor import Supervisor
 
     settings = Settings(

@@ -3,43 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
-
-import attrs
+from typing import Any
 
 from .._core._call import Call
-from .._core._iteration import End, Iteration
+from .._core._iteration import End
 from .._core._task import INTERNAL, Task
 from .._core._waits import ThreadState
 from .._runtime._generators import ServiceGenerator
-
-if TYPE_CHECKING:
-    from ._child import Answer
+from ._child_answers import Answer
 
 # One request's steps end at either limit. So a slow generator takes one step for each request,
 # runs little ahead, and holds up other calls for no longer than that step.
 _MOST_STEPS, _MOST_SECONDS = 16, 0.001
-
-
-class Gone:
-    """The answer, as a class, when this child does not have the generator."""
-
-
-@attrs.frozen
-class KeptGenerator:
-    generator: ServiceGenerator
-    classes: Collection[type]  # Those that the parent keeps while it iterates.
-
-
-def returned_generator(value: object) -> ServiceGenerator | None:
-    """Take over the generator that a call has returned, if that is what the value stands for."""
-    if type(value) is not Iteration or value._steps or value._closed:
-        return None
-    if type(source := value._source) is not ServiceGenerator or not source._borrowed:
-        return None
-    value._closed = True
-    return source
 
 
 class Steps(Task):
@@ -68,7 +43,7 @@ class Steps(Task):
                 del item
         finally:
             if self._generator._finished:
-                answer.loop.generators.pop(self._key, None)
+                answer.responder.generators.pop(self._key, None)
 
     def checked(self, value: object) -> object:
         return value

@@ -27,7 +27,7 @@ _filled: weakref.WeakSet[type] = weakref.WeakSet()
 parent_classes: dict[int, type] = {}
 """In a child, the parent's classes. Each keeps its state here for as long as the parent has it."""
 arrived: list[type] = []
-"""Those among them that the latest request brought."""
+"""The parent's classes that the latest request brought."""
 
 # Every pickle of a function names the same few helpers, and cloudpickle is slow to look them up.
 _helpers: dict[int, object] = {id(marshal.loads): marshal.loads}
@@ -49,15 +49,15 @@ class Codec:
     Attributes:
         known: Classes sent by value that the peer has, and keeps for good.
         methods: The service's functions, which go by name.
-        target: What stands behind the handles that mean the child's own.
+        target: In the parent, a weak reference to the Supervisor. Handles to it become the child's.
+        dead_classes: Sent classes that the parent no longer has, for the child to forget.
     """
 
-    def __init__(self, expired: list[SentClass] | None = None) -> None:
-        """A parent gives the list on which its loans are to be put when their classes die."""
+    def __init__(self, target: Callable[[], object] | None = None) -> None:
         self.known: Collection[type] = ()
         self.methods: dict[object, str] = {}
-        self.target: Callable[[], object] = lambda: None
-        self._expired = expired
+        self.target = target
+        self.dead_classes: list[SentClass] = []
         self._sent_classes: weakref.WeakKeyDictionary[type, SentClass] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
@@ -84,10 +84,11 @@ class Codec:
         return memo.pickled or fn
 
     def number_for(self, cls: type) -> int | None:
-        if self._expired is None:
+        """The number under which the child keeps a class. A child's own classes have none."""
+        if self.target is None:
             return None
         if (sent := self._sent_classes.get(cls)) is None:
-            sent = SentClass(cls, self._expired.append)
+            sent = SentClass(cls, self.dead_classes.append)
             sent.number = next(self._numbers)
             sent = self._sent_classes.setdefault(cls, sent)
         return sent.number
@@ -175,7 +176,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
-        if kind is DeviceHandle and value._target is self._codec.target():
+        if kind is DeviceHandle and (target := self._codec.target) and value._target is target():
             return _own_handle, (value._cast, value._timeout)
         if hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
             # Its pickle would start CUDA in the process that loaded it.

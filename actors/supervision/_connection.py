@@ -6,7 +6,6 @@ import collections
 import errno
 import math
 import os
-import socket
 import time
 from collections.abc import Callable
 from typing import Any, Self
@@ -17,7 +16,7 @@ from .._core._call import Call
 from .._core._waits import ThreadState
 from ._direct_reply import DirectReply
 from ._status import StatusRow, StatusTable
-from ._wire import DONT_WAIT, Descriptor, Packet, Payload
+from ._wire import DONT_WAIT, Descriptor, Packet, Payload, SocketPair
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -26,12 +25,12 @@ class Request(Call[Any]):
     """A call for the child. Its sender fills it in; once it is posted, only the monitor writes.
 
     Attributes:
-        row: Its row of the status table, until it is answered for good.
-        payload: What to send, until then too.
+        row: Its row of the status table. None once it has its final answer.
+        payload: The data to send, kept until that answer since a new child may need it.
         admission: Ends when there is room for it, if it had to wait for any. Only then is it sent.
         gathers_for: How long it may wait for the rest of its batch.
-        on_cancel: Told when it has been cancelled before it started.
-        timeout: Its handle's, for the items of a generator that it returns.
+        on_cancel: Called when it has been cancelled before it started.
+        timeout: Its handle's timeout, for the items of a generator that it returns.
         deaths: How many children died while unpickling it.
         lost: Whether it failed because its child was lost.
     """
@@ -81,7 +80,7 @@ class Request(Call[Any]):
         return self._never_started()
 
 
-class Connection:
+class Connection(SocketPair):
     """Senders hold no lock, so neither Ctrl-C nor a signal handler can block the monitor.
 
     The price is that a request may be sent twice, which the child notices. The descriptors close
@@ -94,14 +93,7 @@ class Connection:
         """Unsent, oldest first. Only the monitor removes one, and only after sending it."""
         self.wakeup = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self.direct = DirectReply()
-        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        for end in self.socket, self.far_end:
-            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-
-    def __del__(self) -> None:
-        if hasattr(self, "socket"):
-            self.socket.close()
-            self.far_end.close()
+        super().__init__()
 
     def wake(self) -> None:
         """Wake the monitor."""
@@ -114,9 +106,6 @@ class Connection:
                 return
         except OSError:
             pass  # The monitor will meet it too, and fail the call.
-        self.defer(request)
-
-    def defer(self, request: Request) -> None:
         self.backlog.append(request)
         self.wake()
 

@@ -9,12 +9,11 @@ Invariant: an answer that its caller does not finish with is still there for the
 from __future__ import annotations
 
 import collections
-import socket
 import time
 
 from gpuactors._native import await_readable, receive_now
 
-from ._wire import PACKET_BYTES, Packet, parse
+from ._wire import PACKET_BYTES, Packet, SocketPair, parse
 
 PATIENCE = 0.01
 """How long a caller waits here before it leaves its answer to the monitor."""
@@ -22,19 +21,12 @@ PATIENCE = 0.01
 _LONGEST_ATTENDANCE = 1.0
 
 
-class DirectReply:
+class DirectReply(SocketPair):
     def __init__(self) -> None:
         self._unread: collections.deque[bytes] = collections.deque()
         self._attendant: dict[int, object] = {}
         self._attended_until = 0.0
-        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        for end in self.socket, self.far_end:
-            end.setblocking(True)
-
-    def __del__(self) -> None:
-        if hasattr(self, "socket"):
-            self.socket.close()
-            self.far_end.close()
+        super().__init__()
 
     # For callers.
 

@@ -9,21 +9,18 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._core import _notifier
 from .._core._call import Call
 from .._core._failures import StoredError
 from .._core._iteration import End, IterableCall, Iteration, ended_call
 from .._errors import Error, WorkerLostError
-from ._child_steps import Gone
 from ._codec import Codec
 from ._connection import Request
 from ._requests import load_answer
-from ._wire import Op, Packet
-
-if TYPE_CHECKING:
-    from ._supervisor import Supervisor
+from ._state import SupervisedState
+from ._wire import Gone, Op, Packet
 
 # The child works on one while the consumer reads the other.
 _REQUESTS_AHEAD = 2
@@ -88,9 +85,12 @@ class StepsRequest(Request):
 class RemoteGenerator:
     """The `Source` of an iteration on a supervised handle."""
 
-    def __init__(self, supervisor: Supervisor, origin: Request, classes: Collection[type]) -> None:
+    def __init__(
+        self, state: SupervisedState, supervisor: object, origin: Request, classes: Collection[type]
+    ) -> None:
         """`origin` makes the generator. The child's items only name the `classes` that it took."""
-        self._supervisor = supervisor
+        self._state = state
+        self._supervisor = supervisor  # Held so that the service stays open.
         self._key, self._name, self._limit = origin.serial, origin.name, origin.limit
         self._classes = classes
         self._more = Codec().pack((self._key, None))
@@ -141,8 +141,13 @@ class RemoteGenerator:
     def _ask(self) -> None:
         request = StepsRequest.of(Op.STEPS, self._more, self._name, self._limit)
         request.begin()
-        self._supervisor.post_step(request)
+        self._post(request)
         self._requests.append(request)
+
+    def _post(self, request: Request) -> None:
+        """It takes no turn for room: an overload refuses new work, not half of it."""
+        self._state.admit()
+        self._state.post(request)
 
     def stop(self, may_block: bool = False) -> Call[Any]:
         return self._stopping.get(0) or self._stopping.setdefault(0, self._stop(False))
@@ -166,7 +171,7 @@ class RemoteGenerator:
         payload = Codec().pack((self._key, dropped))
         closing = Request.of(Op.STOP, payload, f"closing {self._name}", self._limit)
         try:
-            self._supervisor.post_step(closing)
+            self._post(closing)
         except Error:
             return ended_call()  # The service is closing, and closes its generators first.
         return closing

@@ -10,7 +10,6 @@ import os
 import signal
 import subprocess
 import sys
-import types
 from collections.abc import Iterable, Iterator
 
 from . import _guard
@@ -119,21 +118,3 @@ def _describe_end(status: int) -> str:
         return f"was killed by {signal.Signals(-status).name}"
     except ValueError:
         return f"was killed by signal {-status}"
-
-
-def module_files() -> dict[str, str | None]:
-    """Where modules were loaded from, for those that `sys.path` does not lead to.
-
-    None marks a package with no file of its own.
-    """
-    files: dict[str, str | None] = {}
-    for name, module in sys.modules.copy().items():
-        if issubclass(type(module), types.ModuleType) and name != "__main__":
-            names = object.__getattribute__(module, "__dict__")  # Wakes no lazy module.
-            file = names.get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and names.get("__name__") == name:
-                files[name] = file
-    for name in list(files):
-        while (name := name.rpartition(".")[0]) and name not in files:
-            files[name] = None
-    return files

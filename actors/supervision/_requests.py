@@ -7,15 +7,16 @@ import itertools
 import math
 import threading
 import time
+from collections.abc import Callable
 
-from .._core._failures import StoredError, UnreadError, detach
+from .._core._failures import record_failure
 from .._core._inspection import add_note, as_call_failure, is_instance
 from .._errors import CancelledError
 from .._ids import ServiceId
 from ._codec import unpack
 from ._connection import Connection, Request
 from ._remote import unpack_error
-from ._status import FINISHED, LOADING, RUNNING, StatusTable
+from ._status import FINISHED, LOADING, RUNNING, WAITING, StatusTable
 from ._wire import EMPTY, Op, Packet
 
 USERS_OPS = Op.CALL, Op.DIRECT, Op.BATCHED, Op.EXCLUSIVE, Op.STEPS
@@ -28,14 +29,14 @@ _LEAST_TIME_TO_START = 1.0
 
 
 class PendingRequests:
-    """Any thread may enter a request or read. The monitor ends them, apart from direct ones.
+    """Any thread may enter a request or read. The monitor ends all but direct ones.
 
     Attributes:
         open: Requests that a child has yet to answer, in the order they were accepted.
         queue: Those among them whose senders still wait for room. They have not been sent.
         cancelled: Those that will never start, and whose arguments are still held.
         next_check: No call can pass its limit before this time.
-        check_now: Set by whoever enters a request that can.
+        check_now: Whether a request has been entered that can pass its limit sooner.
     """
 
     def __init__(self, service_id: ServiceId, max_pending: int, threads: int) -> None:
@@ -49,15 +50,27 @@ class PendingRequests:
         self._service_id = service_id
         self._max_pending = max_pending
         self._threads = threads
-        self._stall: tuple[object, float] = None, 0.0  # What stood still, and since when.
+        self._stall: tuple[object, float] = None, 0.0  # What is due to start, and since when.
         self._serials = itertools.count(1)
         self._last_run = 0
         self._last_success = math.inf, 0.0  # When it started and ended.
 
-    def number(self, request: Request, status_table: StatusTable) -> None:
+    def enter(self, request: Request, status_table: StatusTable) -> None:
         # In this order, so that the serials on any one row only grow.
         request.row = status_table.new_row()
         request.serial = next(self._serials)
+        self.open[request.serial] = request
+
+    def hold_for_room(self, request: Request) -> None:
+        self.queue[request.serial] = request
+
+    def note_cancel(self, request: Request) -> bool:
+        if is_open := request.serial in self.open:
+            self.cancelled.append(request)
+        return is_open
+
+    def check_soon(self) -> None:
+        self.check_now = True
 
     def requests(self) -> list[Request]:
         return list(self.open.copy().values())
@@ -77,9 +90,9 @@ class PendingRequests:
         if (room := self._max_pending - self.pending(connection.status_table)) > 0:
             for request in itertools.islice(self.queue.copy().values(), room):
                 connection.backlog.append(request)
-                self._let_go(request)
+                self._release_sender(request)
 
-    def _let_go(self, request: Request) -> None:
+    def _release_sender(self, request: Request) -> None:
         if request.admission is not None:
             self.queue.pop(request.serial, None)
             request.admission._settle(None, None)
@@ -192,33 +205,41 @@ class PendingRequests:
     def retire(self, request: Request) -> None:
         self.open.pop(request.serial, None)
         request.payload = request.row = request.on_cancel = None
-        self._let_go(request)
+        self._release_sender(request)
 
     def succeed(self, request: Request, value: object) -> None:
         self._close(request)
         request._settle(value, None)
 
     def fail(self, request: Request, error: BaseException) -> None:
-        site = f", submitted at {request.site[0]}:{request.site[1]}," if request.site else ""
-        what = f"the call of {request.name} on {self._service_id}{site}"
-        record = UnreadError(detach(error), what, self)
         row = request.row
         asked = row is not None and row.status_table.cancelled[row.index]
         is_from_finally = request.op == Op.STOP and row is not None and row.state == FINISHED
         del row
         self._close(request)
-        if request._done() or not (request.op in USERS_OPS or is_from_finally):
-            record.observe()
-        elif asked and is_instance(error, CancelledError):
-            self.failures += 1
-            record.observe()
-        else:
-            self.failures += 1
-            if request.sender is not None:
-                record.file(request.sender)
-            if request.site:
-                record.report()
-        request._settle(None, StoredError(error, record))
+        counts = not request._done() and (request.op in USERS_OPS or is_from_finally)
+        self.failures += counts
+        is_news = counts and not (asked and is_instance(error, CancelledError))
+        what = f"the call of {request.name} on {self._service_id}" if is_news else None
+        stored = record_failure(error, what, sender=request.sender, device=self, site=request.site)
+        request._settle(None, stored)
+
+    def fail_started(
+        self, late: list[Request], error_for: Callable[[Request], BaseException]
+    ) -> None:
+        """After a loss, fail the calls that must not be sent to the next child."""
+        for request in self.requests():
+            if (row := request.row) is None:
+                continue  # Its caller has just read the answer.
+            if row.state == LOADING:
+                # Once may be chance. A call whose unpickling kills must not take every restart.
+                request.deaths += 1
+                row.status_table.state[row.index] = WAITING
+            if row.state >= RUNNING or request.deaths > 1 or request in late:
+                request.lost = True
+                self.fail(request, error_for(request))
+            elif request._done():
+                self.retire(request)
 
     def _close(self, request: Request) -> None:
         request._start()  # So that a cancel cannot get in ahead of the answer.

@@ -15,20 +15,13 @@ import os
 import time
 import weakref
 
-from gpuactors._native import CallBase
+from gpuactors._native import memory_fence
 
 from .._errors import OverloadedError
 from ._wire import Descriptor, shared_file
 
 WAITING, LOADING, RUNNING, FINISHED = range(4)
 _ROW_BYTES = 18
-
-
-def _fence() -> None:
-    # Two atomic exchanges: no processor moves a later read ahead of an earlier write past both.
-    scratch = CallBase()
-    scratch._start()
-    scratch._cancel()
 
 
 class StatusTable:
@@ -75,7 +68,7 @@ class StatusTable:
             try:
                 index = self._expired.pop().index
             except (IndexError, AttributeError):
-                continue  # Another thread took it, or Ctrl-C cut its making short.
+                continue  # Another thread took it, or Ctrl-C interrupted `new_row`.
             self.state[index] = self.cancelled[index] = 0
             self._free.append(index)
 
@@ -90,7 +83,7 @@ class StatusTable:
             return False
         self.started[index] = time.monotonic()
         self.state[index] = RUNNING
-        _fence()
+        memory_fence()
         return not self.cancelled[index]
 
     def finish(self, index: int) -> None:
@@ -101,7 +94,7 @@ class StatusTable:
 
 
 class StatusRow:
-    """The parent's hold on a row. It is reused only when no thread can still write to it."""
+    """The parent's reference to a row, which is reused only once no thread has this object."""
 
     __slots__ = ("__weakref__", "index", "status_table")
 
@@ -120,7 +113,7 @@ class StatusRow:
     def cancel(self) -> bool:
         """Ask the call to stop, and say whether it will never start."""
         self.status_table.cancelled[self.index] = 1
-        _fence()
+        memory_fence()
         return self.state < RUNNING
 
 

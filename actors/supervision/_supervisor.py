@@ -1,4 +1,4 @@
-"""What stands behind a supervised handle, as its callers' threads see it."""
+"""The target of a supervised handle: it turns its callers' tasks into requests for the child."""
 
 from __future__ import annotations
 
@@ -17,26 +17,26 @@ from .._core._iteration import IterableCall, Iteration
 from .._core._notifier import refuse_green_modules
 from .._core._task import CALL, EXCLUSIVE, Task
 from .._core._waits import this_thread, wait
-from .._errors import ClosedError, DeviceFaultError, OverloadedError
+from .._errors import DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
 from .._lifecycle import _exit
 from .._runtime._batching import batching_of
 from .._target import HandleStats, Kind, Target
 from . import _direct_reply
-from ._codec import Codec, SentClass
+from ._codec import Codec
 from ._connection import Request
-from ._exit_client import ExitClient
 from ._items import IterableRequest, RemoteGenerator, StepsRequest
 from ._memo import PickleMemo
-from ._monitor import ChildMonitor, Settings, pack_start
+from ._monitor import ChildMonitor
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
+from ._state import Settings, SupervisedState
 from ._wire import Op
 
 
 class Supervisor(Target):
-    """Any thread may use it. The package's docstring lists what it offers beyond a handle.
+    """Any thread may use it. `ready` ends when the first child has built the service, or cannot.
 
     Only its users hold it, so that the service closes when they have all dropped it.
     """
@@ -53,28 +53,17 @@ class Supervisor(Target):
         outlast(lambda: self._start(args), settings.patience(FIRST_START_PATIENCE))
 
     def _start(self, args: tuple[Any, ...]) -> None:
-        service_id, settings, me = self.service_id, self._settings, weakref.ref(self)
-        dead_classes: list[SentClass] = []
-        self._codec = Codec(dead_classes)
-        try:
-            start_payloads = pack_start(self._codec, service_id, args, settings)
-        except Exception as error:
-            raise unsendable(f"{service_id}, or one of its args,", error) from error
-        self._codec.target = me
-        self._monitor = ChildMonitor(service_id, settings, start_payloads, dead_classes, me)
-        self._requests, self.ready = self._monitor.requests, self._monitor.ready
-        del start_payloads
-        try:
-            ExitClient(service_id, self._monitor).start(settings.owned)
-        except BaseException:
-            self._monitor.kill()
-            raise
+        me = weakref.ref(self)
+        self._codec = Codec(me)
+        state = self._state = SupervisedState(self.service_id, self._settings, me)
+        self._requests, self.ready = state.requests, state.ready
+        ChildMonitor(state, self._codec, self.service_id, args).start()
 
-    def _own_monitor(self) -> ChildMonitor:
+    def _own_state(self) -> SupervisedState:
         """Raises in a process that was forked from the one it belongs to."""
-        if self._monitor.closed._inherited:
+        if self._state.closed._inherited:
             raise forked(self)
-        return self._monitor
+        return self._state
 
     def __str__(self) -> str:
         return str(self.service_id)
@@ -87,12 +76,13 @@ class Supervisor(Target):
 
     @property
     def restarts(self) -> int:
-        return self._monitor.restarts
+        """Children replaced so far. It grows before their calls fail."""
+        return self._state.restarts
 
     @property
     def is_closed(self) -> bool:
         """Whether it refuses every thread's calls. Its health says "closing" earlier, at exit."""
-        return self._monitor.closing
+        return self._state.closing
 
     def spawn(
         self,
@@ -104,6 +94,10 @@ class Supervisor(Target):
         memo: PickleMemo | None = None,
         thread: int | None = None,
     ) -> Call[Any]:
+        """Like `handle.spawn`, for a function that has been checked. `thread` says which runs it.
+
+        It never waits for room, but may wait a moment for the answer of an idle child.
+        """
         make = Task if batching_of(fn) is None else self.handle._task  # Which checks the item.
         request = self._request_for(make(fn, args, kwargs or {}, CALL, False), memo, thread)
         request.sender = None  # No flush will come for its failure.
@@ -114,13 +108,16 @@ class Supervisor(Target):
         return request
 
     def lost(self, call: Call[Any]) -> bool:
+        """Whether a call failed because its child was lost, and not by its own raise."""
         return isinstance(call, Request) and call.lost
 
     def serving(self) -> Call[Any]:
-        return self._own_monitor().post_flush()
+        """Ends when a child is serving, or none is needed any more."""
+        return self._own_state().post_flush()
 
     def kill(self) -> Call[None]:
-        return self._own_monitor().kill()
+        """Kill the child and fail every call with ClosedError. Ends when the child has gone."""
+        return self._own_state().kill()
 
     # Sending.
 
@@ -143,13 +140,9 @@ class Supervisor(Target):
 
     def _went_direct(self, request: Request, timeout: float | None) -> bool:
         """If the child is idle, send the request and wait a moment for its answer."""
-        monitor, connection = self._monitor, self._monitor.connection
-        if (
-            connection is None
-            or self._requests.open
-            or request.op != Op.CALL
-            or self._settings.threads > 1
-        ):
+        state, connection = self._state, self._state.connection
+        is_lone_call = request.op == Op.CALL and not self._requests.open
+        if connection is None or not is_lone_call or self._settings.threads > 1:
             return False
         if timeout is not None and timeout < 2 * _direct_reply.PATIENCE:
             return False
@@ -165,8 +158,8 @@ class Supervisor(Target):
                 direct.discard()
         finally:
             direct.leave(request)
-            if self._requests.open or monitor.closing:
-                monitor.wake()
+            if self._requests.open or state.closing:
+                state.wake()
             del connection, direct  # A kept exception must hold no descriptor.
         return True
 
@@ -186,7 +179,7 @@ class Supervisor(Target):
         run_limit: float | None = None,
         thread: int | None = None,
     ) -> Iteration[Any]:
-        self._admit()
+        self._state.admit()
         try:
             payload = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, thread)))
         except Exception as error:
@@ -196,21 +189,11 @@ class Supervisor(Target):
         request = StepsRequest.of(Op.STEPS, payload, task.name, limit)
         request.begin()
         self._post(request, bounded=True)
-        return Iteration(RemoteGenerator(self, request, payload.classes), timeout)
-
-    def adopt(self, request: Request) -> Iteration[Any]:
-        """An iterator over the generator that a request has returned in the child."""
-        classes = () if request.payload is None else request.payload.classes
-        return Iteration(RemoteGenerator(self, request, classes), request.timeout)
-
-    def post_step(self, request: Request) -> None:
-        """It takes no turn for room: an overload refuses new work, not half of it."""
-        self._admit()
-        self._post(request, bounded=False)
+        return Iteration(RemoteGenerator(self._state, self, request, payload.classes), timeout)
 
     def flush(self, timeout: float | None) -> None:
-        self._admit()
-        request = self._monitor.post_flush()
+        self._state.admit()
+        request = self._state.post_flush()
         if not wait(request, timeout):
             raise TimeoutError(f"{self} was not flushed within {timeout:g} s; its calls go on")
         request.result()
@@ -223,7 +206,7 @@ class Supervisor(Target):
         self, task: Task, memo: PickleMemo | None = None, thread: int | None = None
     ) -> Request:
         """Copy the task, and make the copy its call."""
-        self._admit()
+        self._state.admit()
         codec, name = self._codec, task.name
         fn: object = task.fn
         if type(fn) is types.FunctionType:
@@ -248,16 +231,9 @@ class Supervisor(Target):
         task.forget()
         return request
 
-    def _admit(self) -> None:
-        """Raise unless this thread may send."""
-        monitor = self._own_monitor()
-        if monitor.exiting and (me := this_thread()).task is None and not me.is_library_thread:
-            raise ClosedError(f"{self} is closed: the process is exiting.")
-        monitor.status_table()
-
     def _post(self, request: Request, bounded: bool) -> None:
         """Accept a request, or raise. Past max_pending it gets an admission to wait for."""
-        if bounded and self._requests.is_full(self._monitor.status_table()):
+        if bounded and self._requests.is_full(self._state.status_table()):
             if self._settings.on_full == "raise":
                 request.payload = None
                 raise OverloadedError(
@@ -265,40 +241,32 @@ class Supervisor(Target):
                     "Send less, or raise max_pending."
                 )
             request.admission = CallBase()
-        self._monitor.post(request)
+        self._state.post(request)
 
     # Read without queueing.
 
     @property
     def utilities(self) -> Any:
-        if isinstance(pickled := self._monitor.utilities, str):
+        if isinstance(pickled := self._state.utilities, str):
             raise TypeError(f"{self} has no utilities here: {pickled}")
         if pickled not in (loaded := self._utilities):
             loaded = self._utilities = {pickled: pickle.loads(pickled)}
         return loaded[pickled]
 
     def on_fault(self, hook: Callable[[DeviceFaultError], object]) -> None:
-        monitor = self._own_monitor()
-        told: dict[int, object] = {}
-
-        def once(fault: DeviceFaultError, child: int) -> None:
-            if told.setdefault(child, mine := object()) is mine:
-                hook(fault)
-
-        monitor.fault_hooks.append(once)
-        if (latest := monitor.last_fault) is not None and monitor.cause is latest[0]:
-            monitor.ready.add_done_callback(lambda _: once(*latest))
+        self._own_state().on_fault(hook)
 
     def stats(self) -> HandleStats:
-        return self._own_monitor().stats()
+        return self._own_state().stats()
 
     # Closing.
 
     def begin_close(self) -> Call[None]:
-        return self._own_monitor().begin_close()
+        return self._own_state().begin_close()
 
     def close_at_exit(self, enabled: bool) -> None:
-        self._monitor.closes_at_exit = enabled
+        self._state.close_at_exit(enabled)
 
     def begin_exit(self) -> None:
-        self._monitor.exiting = True
+        """Refuse outside threads, and replace a lost child only for a call."""
+        self._state.begin_exit()

@@ -49,7 +49,7 @@ class Op:
     FORGET = 14  # The parent no longer has these classes.
     STEPS = 17  # Advance a generator.
     STOP = 18  # Close one.
-    # To the parent. `extra` numbers the run that served the request, which a batch shares.
+    # To the parent. `extra` counts the service's calls so far, so a batch's answers share it.
     RESULT = 9
     ERROR = 10
     DROPPED = 11
@@ -59,6 +59,10 @@ class Op:
     SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
     ITEM = 19  # One of a request's steps has yielded, and the request goes on.
     KEPT = 20  # The call returned a generator, which stays in the child.
+
+
+class Gone:
+    """The answer to STEPS, as a class, when this child does not have the generator."""
 
 
 class Descriptor:
@@ -71,6 +75,20 @@ class Descriptor:
 
     def __del__(self, close: object = os.close) -> None:
         close(self.fd)  # type: ignore[operator]
+
+
+class SocketPair:
+    """The parent's end and the child's. Like a Descriptor, they close with the last reference."""
+
+    def __init__(self) -> None:
+        self._ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket, self.far_end = self._ends
+        for end in self._ends:
+            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+
+    def __del__(self) -> None:
+        for end in getattr(self, "_ends", ()):
+            end.close()
 
 
 def shared_file(purpose: str) -> Descriptor:

@@ -119,6 +119,9 @@ def notifier_take(deadline_ns: int | None, /) -> tuple[Any, bool] | None:
 def await_readable(fd: int, milliseconds: int, /) -> bool:
     """Wait without the GIL, spinning at first if that has been paying. A signal may end it."""
 
+def memory_fence() -> None:
+    """No later read of shared memory moves ahead of an earlier write."""
+
 def receive_now(fd: int, most: int, /) -> bytes:
     """Raises BlockingIOError if the socket is empty."""
 

@@ -11,6 +11,7 @@ import trio
 from supervision.specimens import Closer, Diary
 
 import gpuactors as ga
+from gpuactors.actors.supervision import _direct_reply
 from support import PATIENCE, until
 
 
@@ -46,26 +47,40 @@ def test_each_threads_calls_run_in_order(supervised):
         assert [index for who, index in entries if who == name] == list(range(500))
 
 
-def test_blocking_callers_each_get_their_own_answer_however_it_travels(supervised):
+@pytest.mark.parametrize("direct_wait", [0, 0.5])
+def test_blocking_callers_each_get_their_own_answer_however_it_travels(
+    supervised, monkeypatch, direct_wait
+):
     def reply(diary, token):
         if token % 7 == 0:
             raise KeyError(token)
-        time.sleep(0.012 if token % 61 == 0 else 0)  # Longer than a caller waits by itself.
         return token, bytes(100_000 if token % 5 == 0 else 0)
 
     def ask(token):
-        time.sleep(token % 3 * 0.001)  # So that the child is sometimes idle.
         try:
             return diary.submit_blocking(reply, token)[0]
         except KeyError as error:
             return error.args[0]
 
+    monkeypatch.setattr(_direct_reply, "PATIENCE", direct_wait)
     diary = supervised(Diary)
-    assert [*map(ask, range(130))] == [*range(130)]
+    assert [*map(ask, range(70))] == [*range(70)]
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        assert [*threads.map(ask, range(900))] == [*range(900)]
-    assert diary.stats().calls == 1030
+        for first in range(0, 300, 6):  # Each round finds the child idle.
+            tokens = range(first, first + 6)
+            assert [*threads.map(ask, tokens)] == [*tokens]
+    assert diary.stats().calls == 370
     diary.close(PATIENCE)
+
+
+def test_an_answer_arrives_after_its_caller_has_left_the_direct_socket(supervised, gate):
+    diary, hold = supervised(Diary), gate.hold()
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        answer = threads.submit(diary.submit_blocking, lambda d: (hold(d), "late")[1])
+        gate.wait()
+        until(lambda: not diary._target._state.connection.direct.is_attended(time.monotonic()))
+        gate.open()
+        assert answer.result(PATIENCE) == "late"
 
 
 def test_trio_and_asyncio_can_both_await_it(supervised):

@@ -1,0 +1,229 @@
+"""In a child: sending each call's result, or a fault, to the parent."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import queue
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+import attrs
+
+from gpuactors._native import CallBase
+
+from .._core._call import Call
+from .._core._failures import StoredError
+from .._core._iteration import Iteration
+from .._core._task import Task
+from .._runtime._batching import batching_of
+from .._runtime._entry import ServiceEntry
+from .._runtime._generators import ServiceGenerator
+from .._runtime._runner import CLOSING
+from ._codec import Codec
+from ._remote import pack_error, unsendable
+from ._status import RUNNING, StatusTable
+from ._wire import EMPTY, Op, Packet, Payload
+
+
+@attrs.frozen
+class KeptGenerator:
+    generator: ServiceGenerator
+    classes: Collection[type]  # Those that the parent keeps while it iterates.
+
+
+def returned_generator(value: object) -> ServiceGenerator | None:
+    """Take over the generator that a call has returned, if that is what the value stands for."""
+    if type(value) is not Iteration or value._steps or value._closed:
+        return None
+    if type(source := value._source) is not ServiceGenerator or not source._borrowed:
+        return None
+    value._closed = True
+    return source
+
+
+class Responder:
+    """What the answers of one child share. Any thread may use it.
+
+    Attributes:
+        turns: Hands the turn to read back to the main thread, with any packet already read.
+        linger: Called on the runner after a direct answer, to read the next request there.
+    """
+
+    entry: ServiceEntry  # The service's, once that is built.
+    linger: Callable[[], None]
+
+    def __init__(
+        self, connection: socket.socket, direct: socket.socket, status_table: StatusTable
+    ) -> None:
+        self.status_table = status_table
+        self.codec = Codec()
+        self.unanswered: dict[int, Answer] = {}
+        self.generators: dict[int, KeptGenerator] = {}
+        self.direct = direct
+        self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
+        self.connection = connection
+        self._pid = os.getpid()
+
+    def send(
+        self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None
+    ) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # A call forked, and its copy has returned.
+        while True:
+            try:
+                payload.send(to or self.connection, op, serial, extra)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
+                    exit_now()  # The parent fails the call when it sees this process gone.
+                time.sleep(0.01)
+
+    def is_faulted(self) -> bool:
+        return self.entry.device.fault_call._done() and self.entry.device.fault is not None
+
+    def die_of_fault(self, seen_as: BaseException | None = None) -> NoReturn:
+        """Pass on the results that were complete before the fault. The parent settles the rest."""
+        try:
+            for answer in self.unanswered.copy().values():
+                if answer._done() and answer._failure is None and answer._error is None:
+                    answer.give(answer._value, None)
+            fault = self.entry.device.fault
+            assert fault is not None
+            fault.__cause__ = seen_as
+            self.send(Op.FAULT, 0, 0, pack_error(self.codec, fault))
+        finally:
+            exit_now()
+
+
+class Answer(Call[Any]):
+    """A call that keeps its row of the status table, and sends its answer to the parent."""
+
+    __slots__ = (
+        *("classes", "is_direct", "is_flush", "row", "name", "run", "serial", "responder", "entry"),
+        "task",
+    )
+    classes: Collection[type]  # Those that the parent keeps until it has the answer.
+    task: Task | None  # Until it starts.
+    responder: Responder
+    entry: ServiceEntry
+    serial: int
+    row: int
+    is_direct: bool
+    is_flush: bool
+    name: str
+    run: int
+
+    @classmethod
+    def to(cls, packet: Packet, responder: Responder) -> Answer:
+        answer = cls()
+        answer.responder, answer.entry, answer.name, answer.run = (
+            responder,
+            responder.entry,
+            "a call",
+            0,
+        )
+        answer.serial, answer.row = packet.serial, packet.extra
+        answer.is_direct, answer.is_flush = packet.op == Op.DIRECT, packet.op == Op.FLUSH
+        answer.classes, answer.task = (), None
+        responder.unanswered[packet.serial] = answer
+        return answer
+
+    @property
+    def _cancel_requested(self) -> bool:
+        return bool(self.responder.status_table.cancelled[self.row])
+
+    def _start(self) -> bool:
+        responder, self.task = self.responder, None
+        if responder.is_faulted() or not super()._start():
+            return False  # The next child will run it.
+        if self.is_flush or responder.status_table.start(self.row):
+            return True
+        self.drop()
+        if self.is_direct:
+            responder.turns.put(None)
+        return False
+
+    def drop(self) -> None:
+        del self.responder.unanswered[self.serial]
+        self._send(Op.DROPPED, EMPTY)
+
+    def release_if_cancelled(self) -> None:
+        """Let go of its arguments, long before its turn may come."""
+        status_table, task = self.responder.status_table, self.task
+        if (
+            task is not None
+            and status_table.cancelled[self.row]
+            and status_table.state[self.row] < RUNNING
+        ):
+            task.args, task.kwargs = (), {}
+            if batching_of(task.fn) is None:  # The runner finds a batch by its function.
+                task.forget()
+
+    def _settle(
+        self, value: object, error: StoredError | None, wake_later: bool = False, /
+    ) -> bool:
+        # On the runner: that saves a hop, and copies the result before a later call changes it.
+        self.run = self.entry.calls
+        self.give(value, None if error is None else error.take())
+        if self.is_direct:
+            self.responder.linger()
+        return super()._settle(None, None)
+
+    def _follow(self, leader: CallBase, /) -> None:
+        self.run = self.entry.calls
+        super()._follow(leader)
+        self._notify(lambda: self.give(self._value, self._verdict()))
+        if self.is_direct:
+            self.responder.turns.put(None)
+
+    def give_item(self, item: object) -> None:
+        try:
+            payload = self.responder.codec.pack(item, self.classes)
+        except BaseException as problem:
+            raise unsendable(f"an item of {self.name}", problem) from problem
+        self.responder.send(Op.ITEM, self.serial, 0, payload)
+
+    def give(self, value: object, error: BaseException | None) -> None:
+        responder = self.responder
+        if error is not None and responder.is_faulted():
+            responder.die_of_fault(error)
+        if self.serial not in responder.unanswered:
+            return
+        op, payload = Op.RESULT, EMPTY
+        try:
+            if error is None and (generator := returned_generator(value)) is not None:
+                op, responder.generators[self.serial] = (
+                    Op.KEPT,
+                    KeptGenerator(generator, self.classes),
+                )
+            elif error is None and value is not None:
+                payload = responder.codec.pack(value, self.classes)
+        except BaseException as problem:
+            error = unsendable(f"the result of {self.name}", problem)
+        if error is not None:
+            op, payload = Op.ERROR, pack_error(responder.codec, error, self.classes)
+        if responder.unanswered.pop(self.serial, None) is not None:
+            responder.status_table.finish(self.row)
+            self._send(op, payload)
+
+    def _send(self, op: int, payload: Payload) -> None:
+        responder = self.responder
+        if responder.entry.state.phase >= CLOSING:
+            responder.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
+        elif self.is_direct and op == Op.RESULT and payload.is_inline:
+            responder.send(op, self.serial, self.run, payload, responder.direct)
+            return
+        if self.is_direct:
+            responder.send(Op.ELSEWHERE, self.serial, 0, EMPTY, responder.direct)
+        responder.send(op, self.serial, self.run, payload)
+
+
+def exit_now() -> NoReturn:
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    os._exit(1)

@@ -1,0 +1,46 @@
+"""Letting a child import what its parent has, even where `sys.path` does not lead to it."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import sys
+import types
+
+
+def module_files() -> dict[str, str | None]:
+    """Where each module was loaded from. None marks a package with no file of its own."""
+    files: dict[str, str | None] = {}
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), types.ModuleType) and name != "__main__":
+            names = object.__getattribute__(module, "__dict__")  # Wakes no lazy module.
+            file = names.get("__file__")
+            if isinstance(file, str) and file.endswith(".py") and names.get("__name__") == name:
+                files[name] = file
+    for name in list(files):
+        while (name := name.rpartition(".")[0]) and name not in files:
+            files[name] = None
+    return files
+
+
+class ParentsModules:
+    """The last resort of an import: the file that the parent loaded under that name."""
+
+    def __init__(self, files: dict[str, str | None]) -> None:
+        self._files = files
+
+    def install(self) -> None:
+        sys.meta_path.append(self)
+        if "__mp_main__" in self._files:
+            # The parent's script, as multiprocessing names it. Its import takes that name here too.
+            importlib.import_module("multiprocessing")
+            sys.modules.pop("__mp_main__", None)
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._files:
+            return None
+        if (file := self._files[name]) is None:
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
+        return importlib.util.spec_from_file_location(name, file)
