@@ -71,16 +71,12 @@ class UnreadError:
         kept = 0
         for old in sender.failures.copy():
             if old.error is None or getattr(old.device, "ended", False):
-                _discard(sender, old)
+                with contextlib.suppress(ValueError):  # Another runner got there first.
+                    sender.failures.remove(old)
             else:
                 kept += old.device is self.device
         if kept < _KEPT_PER_DEVICE:
             sender.failures.append(self)
-
-
-def _discard(sender: ThreadState, record: UnreadError) -> None:
-    with contextlib.suppress(ValueError):  # Another runner got there first.
-        sender.failures.remove(record)
 
 
 class StoredError:

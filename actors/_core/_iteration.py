@@ -270,7 +270,6 @@ class Feed:
         self._stop = {0: stop}  # pop() is atomic.
         self._grant = grant
         self._credits: collections.deque[Call[Any]] = collections.deque()
-        self._credited = CallBase()
         self._ended = False
         self._interruption: BaseException | None = None
         call.add_done_callback(lambda _: self.end())
@@ -288,20 +287,11 @@ class Feed:
         self.count += 1
         step._resolve(item)
 
-    def wait_for_credit(self) -> bool:
-        """Block until there is room for an item. False if no more are wanted."""
-        while True:
-            credited = self._credited = CallBase()
-            if self.stopped or self._ended or self._credits:
-                return not (self.stopped or self._ended)
-            wait(credited, None)
-
     def end(self) -> None:
         """Tell the consumer that `call` has ended. Repeating it is harmless."""
         self._ended = True
         self._grant = None
         self._stop.clear()
-        self._credited._settle(None, None)
         while True:
             try:
                 step = self._credits.popleft()
@@ -329,17 +319,14 @@ class Feed:
         self._credits += added
         if self._ended:  # Read after the insertion, so `end` sees the steps or is seen here.
             self.end()
-        elif added and not self.stopped:
-            self._credited._settle(None, None)
-            if (grant := self._grant) is not None:
-                grant(len(added))
+        elif added and not self.stopped and (grant := self._grant) is not None:
+            grant(len(added))
 
     def stop(self, may_block: bool = False) -> Call[Any]:
         if not self.stopped:
             # A failure that came first is not the `finally`'s. Unread, it is logged.
             self._stopping = ended_call() if self.call._done() else self.call
             self.stopped = True
-        self._credited._settle(None, None)
         if (stop := self._stop.pop(0, None)) is not None and not self.call._done():
             stop()
         return self._stopping if self._interruption is None else ended_call()

@@ -35,9 +35,6 @@ class Log:
     def warning(self, message: str, *args: object, exc_info: BaseException | None = None) -> None:
         _write(logging.WARNING, message, args, exc_info)
 
-    def exception(self, message: str, *args: object) -> None:
-        _write(logging.ERROR, message, args, sys.exception())
-
 
 def _write(level: int, message: str, args: tuple[object, ...], error: BaseException | None) -> None:
     if error is not None and not _can_be_formatted(error):
@@ -47,15 +44,12 @@ def _write(level: int, message: str, args: tuple[object, ...], error: BaseExcept
     try:
         _logger.log(level, message, *args, exc_info=details, stacklevel=3)
     except BaseException as trouble:
-        if type(trouble) is KeyboardInterrupt and _is_main_thread():
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and type(trouble) is KeyboardInterrupt:
             raise
         lines = [] if error is None else traceback_of(error).splitlines()
         lines.append(f"(logging this raised {type_name(trouble)}: {text_of(trouble)})")
         say(_filled(message, args), lines)
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _filled(message: str, args: tuple[object, ...]) -> str:

@@ -83,11 +83,7 @@ def this_thread() -> ThreadState:
     return thread_state
 
 
-def _forget_parent() -> None:
-    _local.__dict__.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
 
 
 def blockers(call: CallBase) -> list[ThreadState]:

@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 
 import attrs
 
-from gpuactors._native import NativeError
-
 from .._core._call import Call
 from .._core._checks import LONGEST_SECONDS, whole_number
 from .._core._functions import check_function
@@ -106,11 +104,6 @@ class Batches:
                 self._run(key, me)
         # An overdue batch still takes what is already queued for it; under load, all are overdue.
         self.run_due(me, task.sent_at, spare=key)
-
-    def abandon(self, failure: NativeError) -> None:
-        for task in self.tasks():
-            task.call._reject(failure)
-        self.gathering.clear()
 
     def next_due(self) -> int:
         return min(map(self._due, self.gathering))

@@ -141,11 +141,8 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         """Queue a close, even after a fault. False if the runner has ended."""
         return self.runner.post(task.call, task, self.state, CLOSED, False) == ACCEPTED
 
-    def source(self, task: Task) -> ServiceGenerator:
-        return ServiceGenerator(self, task)
-
     def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
-        return Iteration(self.source(task), timeout)
+        return Iteration(ServiceGenerator(self, task), timeout)
 
     async def run(self, task: Task, timeout: float | None) -> None:
         task.entry = self

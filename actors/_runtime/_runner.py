@@ -159,7 +159,8 @@ class Runner:
         me.task = me.waiting = None
         self.device.fault_call._reject(failure)
         self.mailbox.fail_taken(failure)
-        self._batches.abandon(failure)
+        self.fail_pending(failure)
+        self._batches.gathering.clear()
         _notifier.log_failure(f"the thread of {self.name}", detach(error))
         self.device.runner_failed(self)
 

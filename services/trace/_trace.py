@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import numbers
 import os
 import sys
 import threading
@@ -12,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
-from ...actors.lowlevel import notifier, tasks
+from ...actors.lowlevel import notifier, tasks, whole_number
 from ..gpu import _server
 from ._calls import Calls
 from ._chrome import Timeline, write
@@ -38,10 +37,7 @@ def trace(
         nvtx: Also show each Python call as an NVTX range. With no `path`, do only that.
         max_events: The most calls and commands to keep. Later ones are counted and dropped.
     """
-    if isinstance(max_events, bool) or not isinstance(max_events, numbers.Integral):
-        raise TypeError(f"max_events is a whole number, not {max_events!r}")
-    if max_events < 1:
-        raise ValueError(f"max_events is a whole number from 1 up, not {max_events!r}")
+    max_events = whole_number("max_events", max_events, 1)
     if path is None and not nvtx:
         raise ValueError('a trace needs somewhere to go: trace("run.json") or trace(nvtx=True)')
     name = None if path is None else os.fspath(path)
@@ -54,9 +50,10 @@ def trace(
                 "End it before starting another."
             )
         if name is not None:
-            recording = _Recording(_create(name), min(int(max_events), sys.maxsize))
+            recording = _Recording(_create(name), min(max_events, sys.maxsize))
             recording.start()
-        tasks.observer = functools.partial(_Observation, recording and recording.calls, ranges)
+        calls = None if recording is None else recording.calls
+        tasks.observer = functools.partial(_Observation, calls, ranges)
         yield
     except BaseException as error:
         failure = type(error)
@@ -127,9 +124,8 @@ class _Recording:
                 error.filename = self.file.name
                 if failure is None:
                     raise
-                notifier.log.error(
-                    "the trace was not written: %s", error
-                )  # The block's comes first.
+                # Only logged, so that it does not hide the block's own exception.
+                notifier.log.error("the trace was not written: %s", error)
         if timeline.dropped:
             words = "%s holds the first %d events, and %d were dropped. Raise max_events for more."
             notifier.log.warning(words, self.file.name, self._limit, timeline.dropped)
