@@ -1,6 +1,6 @@
 """Jobs over many devices.
 
-`_schedule` and `_blame` decide, and know no thread. `_engine` is a pool's life; `_local` runs its
+`_schedule` and `_quarantine` decide, and know no thread. `_dispatcher` is a pool's life; `_local` runs its
 jobs on this machine, at the `_sites`, and `_dask` hands them to a cluster.
 """
 

@@ -21,11 +21,11 @@ from ...actors.lowlevel import (
     tasks,
     this_thread,
 )
-from ._schedule import Entry
+from ._schedule import ScheduledJob
 
 if TYPE_CHECKING:
-    from ._lifecycle import Engine
-    from ._local._stream import Stream
+    from ._lifecycle import Dispatcher
+    from ._local._iteration import ItemQueue
 
 T_co = TypeVar("T_co", covariant=True)
 Memo = PickleMemo
@@ -61,18 +61,36 @@ class IterablePoolCall(PoolCall[Any], IterableCall):
     __slots__ = ()
 
 
-class Job(Entry):
+class Job(ScheduledJob):
     """Made by the sender; from then on, only the pool's threads write to it."""
 
     __slots__ = (
-        *("attempts", "call", "device", "devices_lost", "engine", "memo", "name", "on_end"),
-        *("only_result_for", "options", "ran_out", "remote", "since", "stream", "task", "unmet"),
+        *(
+            "attempts",
+            "call",
+            "last_device",
+            "devices_lost",
+            "dispatcher",
+            "memo",
+            "name",
+            "on_end",
+        ),
+        *(
+            "only_result_for",
+            "options",
+            "ran_out_of_memory",
+            "remote",
+            "since",
+            "items",
+            "task",
+            "unmet",
+        ),
         "met_shortage",
     )
 
     def __init__(
         self,
-        engine: Engine,
+        dispatcher: Dispatcher,
         options: Options,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
@@ -81,7 +99,7 @@ class Job(Entry):
         only_result_for: str | None = None,
     ) -> None:
         super().__init__(options.priority, options.memory)
-        self.engine = engine
+        self.dispatcher = dispatcher
         self.options = options
         self.memo = memo
         self.only_result_for = only_result_for  # The method that cannot take a generator from it.
@@ -92,11 +110,11 @@ class Job(Entry):
         self.since = time.monotonic()  # When it began to wait, or to run.
         self.attempts = 0  # Those that count against its retries.
         self.devices_lost = 0  # Those that faulted under it for good.
-        self.device: str | None = None  # Of the last attempt.
-        self.ran_out = False  # Whether an attempt ran out of memory.
+        self.last_device: str | None = None  # Of the last attempt.
+        self.ran_out_of_memory = False  # Whether an attempt ran out of memory.
         self.met_shortage = False  # Whether the last lacked descriptors or threads.
         self.unmet: dict[int, Call[Any]] = {}  # Its arguments that have not ended, by their ids.
-        self.stream: Stream | None = None  # Where its items go, if it is an iteration.
+        self.items: ItemQueue | None = None  # Where its items go, if it is an iteration.
         self.remote: Any = None  # Its attempt, while Dask has one.
         self.on_end: Callable[[Job], None] | None = None
 
@@ -125,7 +143,7 @@ class Job(Entry):
         return None
 
     def can_run_again(self) -> bool:
-        return self.stream is None or not self.stream.has_yielded
+        return self.items is None or not self.items.has_yielded
 
     def end(self, value: object, error: BaseException | None) -> None:
         """Settle its call, unless that has been done. The error has been through `detach`."""
@@ -134,16 +152,16 @@ class Job(Entry):
         news = error is not None and not (
             is_instance(error, CancelledError) and call._cancel_requested
         )
-        what = f"{self} on {self.device or self.engine}" if news else None
+        what = f"{self} on {self.last_device or self.dispatcher}" if news else None
         self.task.forget()
         if error is None:
             call._resolve(value)
         else:
             call._fail(error, what, detached=(error,))
-        if self.stream is not None:
-            self.stream.end()
+        if self.items is not None:
+            self.items.end()
         on_end = self.on_end
-        call._owner = self.remote = self.on_end = self.stream = self.memo = None
+        call._owner = self.remote = self.on_end = self.items = self.memo = None
         if on_end is not None:
             on_end(self)
 
@@ -156,20 +174,20 @@ class Job(Entry):
     # As the owner of its call. Any thread may use these.
 
     def cancelled(self) -> None:
-        self.engine.post(self.engine.withdraw, self)
+        self.dispatcher.post(self.dispatcher.withdraw, self)
 
     def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
-        if self.engine.is_held_up_here():
+        if self.dispatcher.is_held_up_here():
             return [this_thread()]
         if self.unmet:
             return notifier.Notifier().blockers(call)  # That is who tells the pool of their ends.
-        return self.engine.blockers(self)
+        return self.dispatcher.blockers(self)
 
     def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self.unmet.copy().values()
 
     def describe(self, call: CallBase) -> str:
-        return f"{self} in {self.engine}"
+        return f"{self} in {self.dispatcher}"
 
 
 class Broadcast:

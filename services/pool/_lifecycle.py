@@ -37,7 +37,7 @@ from ...actors.lowlevel import (
 )
 from ._dependencies import Dependencies
 from ._job import Job, Options
-from ._stats import Account, DeviceReport, PoolHealth, PoolStats
+from ._stats import DeviceCounters, DeviceReport, PoolHealth, PoolStats
 
 # How long an interrupted pool is given to stop. Processes need far less; a thread may never.
 GRACE = 2.0
@@ -46,7 +46,7 @@ GRACE = 2.0
 _MOST_DEVICES_LOST = 2
 
 
-class Engine(abc.ABC):
+class Dispatcher(abc.ABC):
     """One thread, the dispatcher, lives as long as the pool. Subclasses may add workers."""
 
     summary: str  # Its devices and isolation, for a repr.
@@ -54,7 +54,7 @@ class Engine(abc.ABC):
     def __init__(self, retries: int) -> None:
         self.retries = retries
         self.lock = threading.Lock()
-        self.accounts: dict[str, Account] = {}
+        self.counters: dict[str, DeviceCounters] = {}
         self.jobs: dict[Job, None] = {}  # Accepted, and not ended.
         self.ready: Call[None] = Call()
         self.closed: Call[None] = Call(self)
@@ -69,9 +69,9 @@ class Engine(abc.ABC):
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
         self._inbox: collections.deque[Job | Callable[[], object]] = collections.deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._dispatcher: ThreadState | None = None
+        self._thread_state: ThreadState | None = None
         self._dependencies = Dependencies(functools.partial(self.post, self._release))
 
     # What subclasses provide. Any thread may use the first group.
@@ -163,11 +163,11 @@ class Engine(abc.ABC):
     def post(self, action: Callable[..., object], *args: Any) -> None:
         """Have one of the pool's threads do something, under the lock."""
         self._inbox.append(functools.partial(action, *args))
-        self.ring()
+        self.wake()
 
-    def ring(self) -> None:
-        if self._bell.empty():
-            self._bell.put(None)
+    def wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def check_process(self) -> None:
         if self.closed._inherited:
@@ -176,7 +176,7 @@ class Engine(abc.ABC):
     def is_held_up_here(self) -> bool:
         """Whether no job can move until this thread does, as when it collects garbage mid-turn."""
         me = this_thread()
-        return me is self.holder or me is self._dispatcher
+        return me is self.holder or me is self._thread_state
 
     def admit(self) -> None:
         """Raise unless this thread may add a job. Accepted work may, while the pool drains."""
@@ -201,7 +201,7 @@ class Engine(abc.ABC):
         self._inbox.append(job)
         # Both are asked after the append, so a last look at the inbox sees it or is seen here.
         if not self._can_lie_unread(job):
-            self.ring()
+            self.wake()
         if self.stopped and job.call._cancel():
             raise self._refusal()
 
@@ -209,7 +209,7 @@ class Engine(abc.ABC):
         self.refusing = self.closing = True
         if not self.closed._inherited:
             self._expect_close()
-        self.ring()
+        self.wake()
 
     def cancel_all(self) -> None:
         self.post(self._cancel_all)
@@ -291,7 +291,7 @@ class Engine(abc.ABC):
         finally:
             self.ready._fail(self._refusal())
             self.closed._fail(self._refusal(), str(self))
-            self.ring()
+            self.wake()
 
     # On the pool's threads, with the lock.
 
@@ -319,10 +319,10 @@ class Engine(abc.ABC):
         if error is not None:
             self.failed += not is_instance(error, CancelledError)
             self._dependencies.remove(job)
-            self.discards.append((job, job.task.fn, job.task.args, job.task.kwargs, job.stream))
+            self.discards.append((job, job.task.fn, job.task.args, job.task.kwargs, job.items))
         job.end(value, error)
         if self.closing and not self.jobs:
-            self.ring()
+            self.wake()
 
     def end_cancelled(self, job: Job) -> None:
         why = "the pool was interrupted" if self.aborted else "it was asked to stop"
@@ -378,7 +378,7 @@ class Engine(abc.ABC):
     def _serve(self) -> None:
         if not self.ready._start():
             return
-        me = self._dispatcher = this_thread()
+        me = self._thread_state = this_thread()
         me.is_library_thread = True
         try:
             try:
@@ -414,7 +414,7 @@ class Engine(abc.ABC):
         if over:
             return False
         with contextlib.suppress(queue.Empty):
-            self._bell.get(timeout=patience)
+            self._wakeups.get(timeout=patience)
         return True
 
 
@@ -423,14 +423,16 @@ def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
     return outlast(lambda: notifier.start_thread(work, name), FIRST_START_PATIENCE)
 
 
-def no_device_left(what: object, accounts: Mapping[str, Account | DeviceReport]) -> BaseException:
+def no_device_left(
+    what: object, counters: Mapping[str, DeviceCounters | DeviceReport]
+) -> BaseException:
     """The error of a job whose every device is out of use."""
-    reasons = {name: account for name, account in accounts.items() if account.reason is not None}
+    reasons = {name: counters for name, counters in counters.items() if counters.reason is not None}
     message = f"no device is left for {what}. " + "; ".join(
-        f"{name} is {account.health}: {type_name(account.reason)}: {text_of(account.reason)}"
-        for name, account in reasons.items()
+        f"{name} is {counters.health}: {type_name(counters.reason)}: {text_of(counters.reason)}"
+        for name, counters in reasons.items()
     )
-    cause = next((account.reason for account in reasons.values()), None)
+    cause = next((counters.reason for counters in reasons.values()), None)
     error = (
         DeviceFaultError(message, cause.cause, cause.suspects)
         if type(cause) is DeviceFaultError

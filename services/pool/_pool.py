@@ -36,11 +36,11 @@ from ...actors.lowlevel import (
     whole_number,
 )
 from . import _generators
+from ._executors import ProcessExecutor, ThreadExecutor, find_devices
 from ._job import Broadcast, IterablePoolCall, Job, Memo, Options
-from ._lifecycle import GRACE, Engine, no_device_left
-from ._local._dispatcher import LocalEngine
-from ._local._executors import ProcessSite, ThreadSite, choose
-from ._local._stream import Stream
+from ._lifecycle import GRACE, Dispatcher, no_device_left
+from ._local._dispatcher import LocalDispatcher
+from ._local._iteration import ItemQueue
 from ._results import JobFailure, Results
 from ._stats import DeviceReport, PoolStats
 
@@ -79,7 +79,7 @@ class Pool(Generic[S]):
             killed. Only process isolation can do that.
     """
 
-    _engine: Engine
+    _dispatcher: Dispatcher
     _options: Options
     _root: Pool[S] | None = None  # The pool that this is a view of, kept from being dropped.
 
@@ -138,23 +138,24 @@ class Pool(Generic[S]):
         named: list[Any] = list(devices) if several else [devices]  # type: ignore[arg-type]
         if not named:
             raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
-        engine: Engine
+        dispatcher: Dispatcher
         if isolation in ("thread", "process"):
-            site = ThreadSite if isolation == "thread" else ProcessSite
-            sites = [
-                site(device, slots, service, tuple(args), start_limit) for device in choose(named)
+            executor = ThreadExecutor if isolation == "thread" else ProcessExecutor
+            executors = [
+                executor(device, slots, service, tuple(args), start_limit)
+                for device in find_devices(named)
             ]
-            engine = LocalEngine(sites, retries)
+            dispatcher = LocalDispatcher(executors, retries)
         elif hasattr(isolation, "scheduler_info"):
-            from ._dask._dispatcher import DaskEngine
+            from ._dask._dispatcher import DaskDispatcher
 
-            engine = DaskEngine(isolation, named, slots, service, tuple(args), retries)
+            dispatcher = DaskDispatcher(isolation, named, slots, service, tuple(args), retries)
         else:
             raise ValueError(
                 f'isolation is "thread", "process" or a distributed.Client, not {isolation!r}'
             )
-        self._engine, self._options = engine, Options()
-        engine.start()
+        self._dispatcher, self._options = dispatcher, Options()
+        dispatcher.start()
 
     # Jobs.
 
@@ -169,11 +170,11 @@ class Pool(Generic[S]):
         yields = is_generator_function(fn) and batching_of(fn) is None
         if yields and is_generator_function(fn, wrapped=False):
             return IterableCall.of(self._iterate(fn, name_of(fn), a, k))
-        job = Job(self._engine, self._options, fn, a, k)
+        job = Job(self._dispatcher, self._options, fn, a, k)
         if yields:
             job.call = job.task.call = IterablePoolCall(job)
         call = job.call  # A job that returns a generator goes on with another.
-        self._engine.submit(job)
+        self._dispatcher.submit(job)
         return call
 
     def iterate(
@@ -193,13 +194,13 @@ class Pool(Generic[S]):
     def _iterate(
         self, fn: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iteration[Any]:
-        self._engine.check_iteration(name)
-        self._engine.admit()
-        job = Job(self._engine, self._options, fn, args, kwargs)
+        self._dispatcher.check_iteration(name)
+        self._dispatcher.admit()
+        job = Job(self._dispatcher, self._options, fn, args, kwargs)
         job.name = job.task.name = name
-        job.stream = Stream(job, self)
-        items: Iteration[Any] = Iteration(job.stream.feed, None)
-        self._engine.submit(job)
+        job.items = ItemQueue(job, self)
+        items: Iteration[Any] = Iteration(job.items.feed, None)
+        self._dispatcher.submit(job)
         return items
 
     async def run(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> T:
@@ -261,15 +262,15 @@ class Pool(Generic[S]):
             return_failures: Yield a `JobFailure` for a job that fails, instead of raising.
         """
         _check_gives_result(fn, "map")
-        engine = self._engine
-        engine.admit()
+        dispatcher = self._dispatcher
+        dispatcher.admit()
         memo = Memo()
         return Results(
-            engine,
-            lambda item: Job(engine, self._options, fn, (item,), {}, memo, "map"),
+            dispatcher,
+            lambda item: Job(dispatcher, self._options, fn, (item,), {}, memo, "map"),
             items,
             ordered=ordered,
-            ahead=_AHEAD * engine.width() if ahead is None else whole_number("ahead", ahead, 1),
+            ahead=_AHEAD * dispatcher.width() if ahead is None else whole_number("ahead", ahead, 1),
             progress=progress,
             return_failures=return_failures,
         )
@@ -284,19 +285,25 @@ class Pool(Generic[S]):
         _check_gives_result(fn, "broadcast")
         if self._options.device is not None:
             raise ValueError("broadcast runs on every device. Leave the device option out.")
-        self._engine.admit()
+        self._dispatcher.admit()
         jobs = {
             name: Job(
-                self._engine, attrs.evolve(self._options, device=name), fn, a, k, None, "broadcast"
+                self._dispatcher,
+                attrs.evolve(self._options, device=name),
+                fn,
+                a,
+                k,
+                None,
+                "broadcast",
             )
             for name in self.devices
         }
         if not jobs:
             raise no_device_left("a broadcast", self.report())
         for job in jobs.values():
-            self._engine.check(job.options)
+            self._dispatcher.check(job.options)
         for job in jobs.values():
-            self._engine.submit(job)
+            self._dispatcher.submit(job)
         return Broadcast(name_of(fn), {name: job.call for name, job in jobs.items()}).start()
 
     def options(
@@ -317,21 +324,21 @@ class Pool(Generic[S]):
             memory: Bytes of its device's memory to set aside for each job while it runs.
                 OutOfMemoryError is raised here if no device has that many.
         """
-        self._engine.check_process()
+        self._dispatcher.check_process()
         changes: dict[str, Any] = {}
         if priority is not None:
             changes["priority"] = _finite("priority", priority)
         if device is not None:
-            changes["device"] = self._engine.device_name(device)
+            changes["device"] = self._dispatcher.device_name(device)
         if run_limit is not None:
             changes["run_limit"] = seconds("run_limit", run_limit)
         if memory is not None:
             changes["memory"] = whole_number("memory", memory, 0)
         options = attrs.evolve(self._options, **changes)
-        self._engine.check(options)
+        self._dispatcher.check(options)
         view = object.__new__(type(self))
         view._root = self._root or self
-        view._engine, view._options = self._engine, options
+        view._dispatcher, view._options = self._dispatcher, options
         return view
 
     # Read without queueing.
@@ -343,12 +350,12 @@ class Pool(Generic[S]):
 
     def report(self) -> dict[str, DeviceReport]:
         """Each device's health, jobs, failures, restarts and busy time. It works after a close."""
-        self._engine.check_process()
-        return self._engine.report()
+        self._dispatcher.check_process()
+        return self._dispatcher.report()
 
     def stats(self) -> PoolStats:
         """The pool's health, queue depth, running jobs, and wait and run times."""
-        return self._engine.stats()
+        return self._dispatcher.stats()
 
     # Closing.
 
@@ -359,55 +366,55 @@ class Pool(Generic[S]):
         From inside one of the pool's jobs it returns at once, and the pool closes afterwards.
         """
         timeout = check_timeout(timeout)
-        engine = self._engine
-        engine.check_process()
+        dispatcher = self._dispatcher
+        dispatcher.check_process()
         try:
             if not self._begin_close(cancel):
                 return
-            closed = wait(engine.closed, timeout)
+            closed = wait(dispatcher.closed, timeout)
         except DeadlockError:
             return
         except BaseException:
-            engine.abort()
-            engine.join(GRACE)
+            dispatcher.abort()
+            dispatcher.join(GRACE)
             raise
         if not closed:
-            raise TimeoutError(f"{engine} has not closed yet; it will when its jobs have ended")
-        engine.join(0)
-        engine.closed.result()
+            raise TimeoutError(f"{dispatcher} has not closed yet; it will when its jobs have ended")
+        dispatcher.join(0)
+        dispatcher.closed.result()
 
     async def aclose(self, *, cancel: bool = False) -> None:
         """The async `close`. Cancelling it acts as Ctrl-C does."""
-        engine = self._engine
-        engine.check_process()
+        dispatcher = self._dispatcher
+        dispatcher.check_process()
         try:
             if not self._begin_close(cancel):
                 return
-            await wait_async(engine.closed)
+            await wait_async(dispatcher.closed)
         except DeadlockError:
             return
         except BaseException:
-            engine.abort()
+            dispatcher.abort()
             raise
-        engine.closed.result()
+        dispatcher.closed.result()
 
     def _begin_close(self, cancel: bool) -> bool:
         """Say whether this thread may wait for the end."""
         if cancel:
-            self._engine.cancel_all()
-        self._engine.begin_close()
+            self._dispatcher.cancel_all()
+        self._dispatcher.begin_close()
         # The worker that follows a service's call may be the one to find the cycle, and fail it.
-        return not self._engine.is_inside_service()
+        return not self._dispatcher.is_inside_service()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._engine.closed._inherited:
+        if self._dispatcher.closed._inherited:
             return
         if _interrupts(error):
-            self._engine.abort()
-            self._engine.join(GRACE)
+            self._dispatcher.abort()
+            self._dispatcher.join(GRACE)
         else:
             self.close()
 
@@ -416,17 +423,17 @@ class Pool(Generic[S]):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if _interrupts(error):
-            self._engine.abort()
+            self._dispatcher.abort()
         else:
             await self.aclose()
 
     def __del__(self) -> None:
-        if self._root is None and hasattr(self, "_engine"):
-            self._engine.begin_close()
+        if self._root is None and hasattr(self, "_dispatcher"):
+            self._dispatcher.begin_close()
 
     def __repr__(self) -> str:
-        if self._engine.closed._inherited:
-            return f"<Pool {self._engine.summary}, of the parent process>"
+        if self._dispatcher.closed._inherited:
+            return f"<Pool {self._dispatcher.summary}, of the parent process>"
         stats, plain = self.stats(), attrs.asdict(Options())
         options = "".join(
             f", {name}={value!r}"
@@ -434,12 +441,14 @@ class Pool(Generic[S]):
             if value != plain[name]
         )
         return (
-            f"<Pool {self._engine.summary}{options}: {stats.health}, "
+            f"<Pool {self._dispatcher.summary}{options}: {stats.health}, "
             f"{len(stats.running)} running, {stats.pending} pending, {stats.jobs} ended>"
         )
 
     def __reduce__(self) -> Any:
-        raise TypeError(f"{self._engine} belongs to this process, and cannot be sent to another")
+        raise TypeError(
+            f"{self._dispatcher} belongs to this process, and cannot be sent to another"
+        )
 
 
 def _interrupts(error: BaseException | None) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ._schedule import Entry, Place
+from ._schedule import DeviceCapacity, ScheduledJob
 
 _FEWEST_STRIKES = 5
 _LUCK = 1e-9
@@ -20,7 +20,7 @@ _RESTS_FROM, _FIRST_REST, _LONGEST_REST = 3, 0.001, 1.0
 _REMEMBERED = 1024
 
 
-class _Run:
+class _FailureStreak:
     """One device's failures since its last success."""
 
     def __init__(self, first: int) -> None:
@@ -31,61 +31,63 @@ class _Run:
         self.unproved: set[int] = set()  # The jobs whose failures here are not strikes yet.
 
 
-class Blame:
+class Quarantine:
     """Each method returns the devices that its news condemns."""
 
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._places = set(places)
-        self._runs: dict[Place, _Run] = {}
+    def __init__(self, devices: Sequence[DeviceCapacity]) -> None:
+        self._devices = set(devices)
+        self._streaks: dict[DeviceCapacity, _FailureStreak] = {}
         self._successes = 0
         self._excused = 0  # Failures on devices that went on to succeed.
 
-    def succeeded(self, entry: Entry, place: Place) -> list[Place]:
+    def succeeded(self, job: ScheduledJob, device: DeviceCapacity) -> list[DeviceCapacity]:
         self._successes += 1
-        if not self._runs or place not in self._places:
+        if not self._streaks or device not in self._devices:
             return []
-        if (own := self._runs.pop(place, None)) is not None:
+        if (own := self._streaks.pop(device, None)) is not None:
             self._excused += own.failures
-        for run in self._runs.values():
-            if entry.number in run.unproved:
-                run.unproved.remove(entry.number)
-                run.strikes += 1
-            elif entry.number > run.first and entry.pin is None:
-                run.outdone = True
+        for streak in self._streaks.values():
+            if job.number in streak.unproved:
+                streak.unproved.remove(job.number)
+                streak.strikes += 1
+            elif job.number > streak.first and job.pin is None:
+                streak.outdone = True
         self._wake()
-        return [other for other in list(self._runs) if self._condemn(other)]
+        return [other for other in list(self._streaks) if self._condemn(other)]
 
-    def failed(self, entry: Entry, place: Place, now: float) -> list[Place]:
-        if entry.pin is not None or place not in self._places:
+    def failed(self, job: ScheduledJob, device: DeviceCapacity, now: float) -> list[DeviceCapacity]:
+        if job.pin is not None or device not in self._devices:
             return []  # No other device was given the chance to do better.
-        run = self._runs.get(place) or self._runs.setdefault(place, _Run(entry.number))
-        run.failures += 1
-        if run.outdone:
-            run.outdone = False
-            run.strikes += 1
-        elif len(run.unproved) < _REMEMBERED:
-            run.unproved.add(entry.number)
-        if len(self._runs) == len(self._places):
+        streak = self._streaks.get(device) or self._streaks.setdefault(
+            device, _FailureStreak(job.number)
+        )
+        streak.failures += 1
+        if streak.outdone:
+            streak.outdone = False
+            streak.strikes += 1
+        elif len(streak.unproved) < _REMEMBERED:
+            streak.unproved.add(job.number)
+        if len(self._streaks) == len(self._devices):
             self._wake()  # Jobs fail everywhere.
             return []
-        if (doublings := run.failures - _RESTS_FROM) >= 0:
-            place.rests_until = now + min(_FIRST_REST * 2 ** min(doublings, 30), _LONGEST_REST)
-        return [place] if self._condemn(place) else []
+        if (doublings := streak.failures - _RESTS_FROM) >= 0:
+            device.rests_until = now + min(_FIRST_REST * 2 ** min(doublings, 30), _LONGEST_REST)
+        return [device] if self._condemn(device) else []
 
-    def forget(self, place: Place) -> None:
+    def forget(self, device: DeviceCapacity) -> None:
         """The device is out of use."""
-        self._places.discard(place)
-        self._runs.pop(place, None)
+        self._devices.discard(device)
+        self._streaks.pop(device, None)
         self._wake()
 
     def _wake(self) -> None:
-        for place in self._places:
-            place.rests_until = 0.0
+        for device in self._devices:
+            device.rests_until = 0.0
 
-    def _condemn(self, place: Place) -> bool:
-        strikes = self._runs[place].strikes
+    def _condemn(self, device: DeviceCapacity) -> bool:
+        strikes = self._streaks[device].strikes
         usual = (self._excused + 1) / (self._excused + self._successes + 2)
         if strikes < _FEWEST_STRIKES or usual**strikes > _LUCK:
             return False
-        self.forget(place)
+        self.forget(device)
         return True

@@ -24,7 +24,7 @@ from ...actors.lowlevel import (
     wait_async,
 )
 from ._job import Job
-from ._lifecycle import Engine
+from ._lifecycle import Dispatcher
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -51,23 +51,23 @@ class _Arrivals:
     def __init__(self, held: dict[Job, Any]) -> None:
         self.jobs: collections.deque[Job] = collections.deque()
         self._held = held
-        self._alarm: CallBase | None = None
+        self._arrival: CallBase | None = None
 
     def add(self, job: Job) -> None:
         self.jobs.append(job)
-        if (fault_call := self._alarm) is not None:
-            fault_call._settle(None, None)
+        if (arrival := self._arrival) is not None:
+            arrival._settle(None, None)
 
     def next(self) -> CallBase:
         """Ends once there is a job to take."""
-        fault_call = self._alarm = CallBase(self)
+        arrival = self._arrival = CallBase(self)
         if self.jobs:
-            fault_call._settle(None, None)
-        return fault_call
+            arrival._settle(None, None)
+        return arrival
 
     def clear(self) -> None:
         self.jobs.clear()
-        self._alarm = None
+        self._arrival = None
 
     def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         return ()
@@ -88,7 +88,7 @@ class Results(Generic[T_co]):
 
     def __init__(
         self,
-        engine: Engine,
+        dispatcher: Dispatcher,
         make: Callable[[Any], Job],
         items: Iterable[Any] | AsyncIterable[Any],
         *,
@@ -99,7 +99,7 @@ class Results(Generic[T_co]):
     ) -> None:
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"map takes the function, then an iterable of items, not {items!r}")
-        self._engine = engine
+        self._dispatcher = dispatcher
         self._make: Callable[[Any], Job] | None = make  # It keeps the pool open.
         self._items: Iterator[Any] | AsyncIterator[Any] | None
         self._items = iter(items) if _is_sync(items) else aiter(items)  # type: ignore[arg-type]
@@ -108,7 +108,7 @@ class Results(Generic[T_co]):
         # Each job that has been sent and not yielded, with its item, oldest first.
         self._held: collections.OrderedDict[Job, Any] = collections.OrderedDict()
         self._arrivals = None if ordered else _Arrivals(self._held)
-        self._setback: Exception | None = None  # Raised once the earlier results are out.
+        self._items_error: Exception | None = None  # Raised once the earlier results are out.
         self._yielded = 0
         self._new_bar = functools.partial(_bar, progress, items) if progress else None
         self._bar: Any = None
@@ -129,8 +129,8 @@ class Results(Generic[T_co]):
                 self._read()
                 if (job := self._ended()) is not None:
                     return self._deliver(job)
-                if not self._has_room() and (news := self._news()) is not None:
-                    wait(news, None)
+                if not self._has_room() and (awaited := self._next_wait()) is not None:
+                    wait(awaited, None)
         except BaseException:
             self.close()
             raise
@@ -147,8 +147,8 @@ class Results(Generic[T_co]):
                     await self._read_async(self._items)
                 if (job := self._ended()) is not None:
                     return self._deliver(job)
-                if not self._has_room() and (news := self._news()) is not None:
-                    await wait_async(news)
+                if not self._has_room() and (awaited := self._next_wait()) is not None:
+                    await wait_async(awaited)
         except (Exception, KeyboardInterrupt):
             self.close()
             raise
@@ -182,7 +182,7 @@ class Results(Generic[T_co]):
 
     def __repr__(self) -> str:
         state = "ended" if self._closed else f"{len(self._held)} in hand"
-        return f"<Results of {self._engine}: {self._yielded} yielded, {state}>"
+        return f"<Results of {self._dispatcher}: {self._yielded} yielded, {state}>"
 
     def _needs_loop(self) -> bool:
         """Whether only `async for` can read its items."""
@@ -193,7 +193,7 @@ class Results(Generic[T_co]):
 
     def _begin(self) -> None:
         if not self._closed:
-            self._engine.check_process()
+            self._dispatcher.check_process()
             if self._new_bar is not None:
                 self._bar, self._new_bar = self._new_bar(), None
 
@@ -229,14 +229,14 @@ class Results(Generic[T_co]):
     def _stop_reading(self, error: Exception) -> None:
         self._items = None
         if not isinstance(error, StopIteration | StopAsyncIteration):
-            self._setback = error
+            self._items_error = error
 
     def _send(self, item: Any) -> None:
         assert self._make is not None
         job = self._make(item)
         if self._arrivals is not None:
             job.on_end = self._arrivals.add
-        self._engine.submit(job)
+        self._dispatcher.submit(job)
         self._held[job] = item
 
     def _ended(self) -> Job | None:
@@ -249,16 +249,16 @@ class Results(Generic[T_co]):
         job = next(iter(self._held), None)
         return job if job is not None and job.call._done() else None
 
-    def _news(self) -> CallBase | None:
+    def _next_wait(self) -> CallBase | None:
         """What to wait for. If there is nothing, the map is over."""
         if self._held:
             return next(iter(self._held)).call if self._arrivals is None else self._arrivals.next()
         self.close()
-        if self._setback is not None:
+        if self._items_error is not None:
             try:
-                raise self._setback
+                raise self._items_error
             finally:
-                self._setback = None
+                self._items_error = None
         return None
 
     def _deliver(self, job: Job) -> T_co:
@@ -270,7 +270,9 @@ class Results(Generic[T_co]):
             if not self._return_failures:
                 raise error
             item = self._held[job]
-            value = JobFailure(item=item, error=error, device=job.device, attempts=job.attempts)
+            value = JobFailure(
+                item=item, error=error, device=job.last_device, attempts=job.attempts
+            )
         self._draw("update")
         self._yielded += 1
         del self._held[job]

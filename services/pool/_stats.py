@@ -56,7 +56,7 @@ class PoolStats:
     run_time: float
 
 
-class Account:
+class DeviceCounters:
     """One device's counters. The pool's threads write them under its lock; anyone may read."""
 
     def __init__(self) -> None:

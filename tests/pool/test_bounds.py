@@ -25,7 +25,7 @@ def diamonds(pool, first):
     left = right = first
     for _ in range(LAYERS):
         left, right = pool.spawn(add, left, right), pool.spawn(add, left, right)
-    until(lambda: len(pool._engine.jobs) > 2 * LAYERS)
+    until(lambda: len(pool._dispatcher.jobs) > 2 * LAYERS)
     return pool.spawn(add, left, right)
 
 
@@ -70,7 +70,7 @@ def test_cancelled_jobs_are_not_kept_by_the_call_they_waited_for(make, gate):
     pool, before = make(1), live_jobs()
     slow = pool.spawn(gate)
     calls = [pool.spawn(add, slow, slow) for _ in range(1000)]
-    until(lambda: len(pool._engine.jobs) == 1001)
+    until(lambda: len(pool._dispatcher.jobs) == 1001)
     assert all(call.cancel() for call in calls)
     until(lambda: live_jobs() - before < 10)
 

@@ -14,7 +14,7 @@ import trio
 
 import gpuactors as ga
 from gpuactors.actors.lowlevel import this_thread
-from gpuactors.services.pool._local._executors import Site
+from gpuactors.services.pool._executors import Executor
 from support import PATIENCE, finish_drops, gpu_count, until
 
 
@@ -337,9 +337,9 @@ def test_a_worker_that_finds_the_lock_taken_leaves_its_jobs_end_to_the_holder(ma
     pool = make(1)
     call = pool.spawn(lambda gpu: 6 // gate(gpu, 0 if fails else 2))
     gate.reached()
-    with pool._engine.lock:
+    with pool._dispatcher.lock:
         gate.open()
-        until(lambda: pool._engine._inbox)
+        until(lambda: pool._dispatcher._inbox)
         assert not call.done()
     assert isinstance(call.exception(), ZeroDivisionError) if fails else call.result() == 3
     assert pool.spawn(where).result() == "host:0"
@@ -433,13 +433,13 @@ def test_job_can_close_its_own_pool_and_the_accepted_jobs_still_run(make, servic
 
 
 def test_service_job_can_close_its_pool_before_its_worker_waits_for_it(make, monkeypatch):
-    follow, thread_state = Site._follow, []
+    follow, thread_state = Executor._follow, []
 
     def follow_late(site, task, call):
         until(lambda: call.done() or (thread_state and thread_state[0].waiting is not None))
         return follow(site, task, call)
 
-    monkeypatch.setattr(Site, "_follow", follow_late)
+    monkeypatch.setattr(Executor, "_follow", follow_late)
     pool = make(1, service=Plain)
     pool.spawn(lambda _: (thread_state.append(this_thread()), pool.close())).result(PATIENCE)
     until(lambda: pool.stats().health == "closed")

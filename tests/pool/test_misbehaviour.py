@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import gpuactors as ga
-from gpuactors.services.pool._local._dispatcher import LocalEngine
+from gpuactors.services.pool._local._dispatcher import LocalDispatcher
 from support import PATIENCE, run_python, until
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -110,8 +110,8 @@ def test_error_in_a_pools_own_thread_fails_every_waiter_and_shows_in_health(monk
     until(lambda: pool.stats().running)
     calls = [pool.spawn(id), pool.spawn(id, first), pool.spawn(id)]
     items = pool.iterate(lambda _: iter("a"))
-    until(lambda: len(pool._engine.jobs) == 5)
-    monkeypatch.setattr(LocalEngine, step, lambda *_: 1 / 0)
+    until(lambda: len(pool._dispatcher.jobs) == 5)
+    monkeypatch.setattr(LocalDispatcher, step, lambda *_: 1 / 0)
     if step == "_recall":
         calls.pop().cancel()
         until(first.done)

@@ -242,7 +242,7 @@ def test_long_backlog_is_taken_in_while_every_worker_is_busy(make, tmp_path):
     until((tmp_path / "go.started").exists)
     for _ in range(500):
         pool.spawn(pid)
-    until(lambda: len(pool._engine.jobs) > 400)
+    until(lambda: len(pool._dispatcher.jobs) > 400)
     assert pool.report()["host:0"].jobs == 0
     (tmp_path / "go").touch()
 

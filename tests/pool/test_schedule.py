@@ -7,17 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuactors.services.pool._quarantine import Blame
-from gpuactors.services.pool._schedule import Entry, Place, Schedule
+from gpuactors.services.pool._quarantine import Quarantine
+from gpuactors.services.pool._schedule import DeviceCapacity, Schedule, ScheduledJob
 
 
 def devices(count, slots=1, memory=100):
-    places = [Place(f"d{i}", slots, memory) for i in range(count)]
+    places = [DeviceCapacity(f"d{i}", slots, memory) for i in range(count)]
     return Schedule(places), *places
 
 
 def add(schedule, **needs):
-    entry = Entry(**needs)
+    entry = ScheduledJob(**needs)
     assert schedule.add(entry)
     return entry
 
@@ -41,13 +41,13 @@ def test_job_goes_to_whichever_device_is_free_first():
     schedule.take(0)
     schedule.finish(short)
     assert schedule.take(0) == [third]
-    assert third.place is b
+    assert third.device is b
 
 
 def test_jobs_spread_out_before_they_share():
     schedule, a, b = devices(2, slots=4)
     add(schedule), add(schedule)
-    assert {entry.place for entry in schedule.take(0)} == {a, b}
+    assert {entry.device for entry in schedule.take(0)} == {a, b}
 
 
 def test_jobs_for_a_busy_device_hold_up_no_others():
@@ -64,7 +64,7 @@ def test_big_job_holds_one_device_and_leaves_the_rest_in_use():
     big, small, too_many = (add(schedule, memory=size) for size in (90, 50, 50))
     weightless = add(schedule, pin=a)
     assert schedule.take(0)[2:] == [small, weightless]
-    assert small.place is b
+    assert small.device is b
     schedule.finish(on_a)
     assert schedule.take(0) == [big]
     assert too_many.waits_for
@@ -77,19 +77,19 @@ def test_endless_small_jobs_do_not_starve_a_big_one(alone):
     for _ in range(12):
         add(schedule, memory=size)
     running = schedule.take(0)
-    big = Entry(memory=0 if alone else 100)
+    big = ScheduledJob(memory=0 if alone else 100)
     big.alone = alone
     schedule.add(big)
     for _ in range(12):
         add(schedule, memory=size)
         schedule.finish(running.pop(0))
         running += schedule.take(0)
-    assert big.place is not None
+    assert big.device is not None
 
 
 def test_job_that_fits_nowhere_is_refused():
     schedule, _ = devices(1)
-    assert not schedule.add(Entry(memory=101))
+    assert not schedule.add(ScheduledJob(memory=101))
     assert schedule.waiting == 0
 
 
@@ -103,12 +103,12 @@ def test_retry_waits_for_a_device_it_has_not_tried():
     assert schedule.take(0) == []
     schedule.finish(other)
     assert schedule.take(0) == [entry]
-    assert entry.place is b
+    assert entry.device is b
 
 
 def test_retiring_a_device_strands_only_jobs_that_needed_it():
     schedule, a, b = devices(2)
-    pinned, retried = add(schedule, pin=b), Entry()
+    pinned, retried = add(schedule, pin=b), ScheduledJob()
     retried.tried = (a,)
     schedule.add(retried)
     assert schedule.retire(b) == [pinned]
@@ -120,7 +120,7 @@ def test_withdrawn_jobs_do_not_pile_up():
     kept = add(schedule, priority=-1)
     for _ in range(1000):
         assert schedule.withdraw(add(schedule))
-    assert sum(map(len, schedule._lanes.values())) < 100
+    assert sum(map(len, schedule._queues.values())) < 100
     assert schedule.take(0) == [kept]
 
 
@@ -140,13 +140,13 @@ def test_every_job_runs_once_and_nothing_is_oversubscribed(jobs, slots):
         started.extend(taken)
         running.extend(taken)
         for place in places:
-            here = [entry for entry in running if entry.place is place]
+            here = [entry for entry in running if entry.device is place]
             assert len(here) <= (1 if any(entry.alone for entry in here) else slots)
             assert sum(entry.memory for entry in here) <= place.memory
             assert all(entry.pin in (None, place) for entry in here)
 
     for (priority, memory, pin), alone, which in jobs:
-        entry = Entry(priority, memory, places[pin] if pin >= 0 else None)
+        entry = ScheduledJob(priority, memory, places[pin] if pin >= 0 else None)
         entry.alone = alone
         schedule.add(entry)
         if which == 9:
@@ -163,22 +163,22 @@ def test_every_job_runs_once_and_nothing_is_oversubscribed(jobs, slots):
 def simulate(count, jobs, fails, retries=0):
     """A job takes a second, and a failure no time. Returns who was condemned, and who failed."""
     schedule, *places = devices(count)
-    blame, condemned, failed = Blame(places), [], []
+    blame, condemned, failed = Quarantine(places), [], []
     index = {add(schedule): i for i in range(jobs)}
     now, ends = 0.0, []
     while schedule.waiting or ends:
         for entry in schedule.take(now):
-            bad = fails(index[entry], entry.place.name)
+            bad = fails(index[entry], entry.device.name)
             heapq.heappush(
                 ends, (now + (0 if bad else 1 + index[entry] % 7 / 50), index[entry], bad, entry)
             )
-        rests = [place.rests_until for place in schedule.places if place.rests_until > now]
+        rests = [place.rests_until for place in schedule.devices if place.rests_until > now]
         if rests and (not ends or min(rests) < ends[0][0]):
             now = min(rests)
             continue
         now, _, bad, entry = heapq.heappop(ends)
         schedule.finish(entry)
-        place = entry.place
+        place = entry.device
         for guilty in blame.failed(entry, place, now) if bad else blame.succeeded(entry, place):
             condemned.append(guilty.name)
             schedule.retire(guilty)

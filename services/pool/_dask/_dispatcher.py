@@ -18,14 +18,14 @@ from ....actors import ClosedError, WorkerLostError
 from ....actors.lowlevel import as_call_failure, detach
 from ...gpu._devices import find_device
 from .. import _generators
+from .._executors import AttemptResult
 from .._job import Job, Options
-from .._lifecycle import Engine, no_device_left
-from .._local._executors import Fate
-from .._stats import Account, DeviceReport
+from .._lifecycle import Dispatcher, no_device_left
+from .._stats import DeviceCounters, DeviceReport
 from . import _worker
 
 # How often to ask which workers there are, and how long to wait for the scheduler to say.
-_ROLL_CALL, _PATIENCE = 0.5, 5.0
+_REFRESH_INTERVAL, _PATIENCE = 0.5, 5.0
 _INSTEAD = {
     "device": "Use broadcast to reach every worker.",
     "memory": "Start the workers with one thread each, so that a job has its device to itself.",
@@ -46,7 +46,7 @@ class _Attempt:
             self.future.release()
 
 
-class DaskEngine(Engine):
+class DaskDispatcher(Dispatcher):
     def __init__(
         self,
         client: Any,
@@ -81,7 +81,7 @@ class DaskEngine(Engine):
         self._threads: dict[str, int] = {}  # Of each worker that is there.
         self._identities: dict[str, str] = {}  # Of the workers that have faulted, by address.
         self._left = False  # Whether one has gone since the confined jobs were looked at.
-        self._next_roll_call = 0.0
+        self._next_refresh = 0.0
         self._sent = 0
 
     def __str__(self) -> str:
@@ -103,7 +103,7 @@ class DaskEngine(Engine):
 
     def report(self) -> dict[str, DeviceReport]:
         closed = self.closed._done()
-        return {name: one.report(0, closed, None) for name, one in self.accounts.copy().items()}
+        return {name: one.report(0, closed, None) for name, one in self.counters.copy().items()}
 
     def running(self) -> list[Job]:
         return []  # Dask does not tell a client when a task starts.
@@ -114,7 +114,7 @@ class DaskEngine(Engine):
     # On the dispatcher.
 
     def _open(self) -> None:
-        self._call_roll()
+        self._refresh_workers()
         answers = self._client.run(_worker.prepare, self._token, self._recipe)
         _worker.raise_first(answers.values())
         self.ready._resolve(None)
@@ -146,7 +146,7 @@ class DaskEngine(Engine):
         watcher.add_done_callback(lambda _: self.post(self._attempted, job, attempt))
 
     def _workers_for(self, job: Job) -> list[str] | None:
-        usable = [name for name in self._threads if self.accounts[name].reason is None]
+        usable = [name for name in self._threads if self.counters[name].reason is None]
         if (pin := job.options.device) is not None:
             if pin not in usable:
                 raise self._why_not(pin, job)
@@ -154,18 +154,18 @@ class DaskEngine(Engine):
         if self._threads and not usable and self._take_in_replacements():
             return self._workers_for(job)
         if self._threads and not usable:
-            raise no_device_left(job, {name: self.accounts[name] for name in self._threads})
-        usable = [name for name in usable if name != job.device] or usable
+            raise no_device_left(job, {name: self.counters[name] for name in self._threads})
+        usable = [name for name in usable if name != job.last_device] or usable
         return usable if len(usable) < len(self._threads) else None
 
     def _take_in_replacements(self) -> bool:
         """Whether a worker that was out of use has been replaced since the last roll call."""
-        self._call_roll()
-        return any(self.accounts[name].reason is None for name in self._threads)
+        self._refresh_workers()
+        return any(self.counters[name].reason is None for name in self._threads)
 
     def _why_not(self, worker: str, job: Job) -> BaseException:
         if worker in self._threads:
-            return no_device_left(job, {worker: self.accounts[worker]})
+            return no_device_left(job, {worker: self.counters[worker]})
         return WorkerLostError(f"the Dask worker {worker} left before {job} had ended there")
 
     def _attempted(self, job: Job, attempt: _Attempt) -> None:
@@ -186,32 +186,32 @@ class DaskEngine(Engine):
             self.end(job, None, detach(reply))
 
     def _answered(self, job: Job, reply: _worker.Reply) -> None:
-        if reply.worker not in self.accounts:
-            self._call_roll()
-        account, now = self.accounts.setdefault(reply.worker, Account()), time.monotonic()
+        if reply.worker not in self.counters:
+            self._refresh_workers()
+        counters, now = self.counters.setdefault(reply.worker, DeviceCounters()), time.monotonic()
         value, error, fault = reply.unpack(job)
         self.discards.append((job, value, job.task.fn, job.task.args, job.task.kwargs))
         self.run_time += reply.seconds
         self.wait_time += max(now - job.since - reply.seconds, 0)
         job.since = now
-        account.add_busy_time(reply.seconds)
-        if fault is not None and account.reason is None:
-            account.health, account.reason = "faulted", fault
+        counters.add_busy_time(reply.seconds)
+        if fault is not None and counters.reason is None:
+            counters.health, counters.reason = "faulted", fault
             self._identities[reply.worker] = reply.identity
-        if reply.fate is Fate.WRONGED:
+        if reply.result is AttemptResult.RETRY_FREE:
             self._enqueue(job)
             return
-        account.jobs += 1
-        job.attempts, job.device = job.attempts + 1, reply.worker
+        counters.jobs += 1
+        job.attempts, job.last_device = job.attempts + 1, reply.worker
         if error is None:
             self.end(job, value, None)
         else:
-            account.failures += 1
+            counters.failures += 1
             job.devices_lost += fault is not None
             self._failed(job, error)
 
     def _failed(self, job: Job, error: BaseException) -> None:
-        usable = any(self.accounts[name].reason is None for name in self._threads)
+        usable = any(self.counters[name].reason is None for name in self._threads)
         if self.may_retry(job) and usable:
             self._enqueue(job)
         else:
@@ -227,9 +227,9 @@ class DaskEngine(Engine):
             attempt.drop()
 
     def _advance(self) -> float | None:
-        if self.stopped or time.monotonic() < self._next_roll_call:
-            return _ROLL_CALL
-        self._call_roll()
+        if self.stopped or time.monotonic() < self._next_refresh:
+            return _REFRESH_INTERVAL
+        self._refresh_workers()
         if self._client.status != "running":
             for job in list(self.jobs):
                 self._drop(job)
@@ -242,29 +242,29 @@ class DaskEngine(Engine):
                 if confined and self._threads.keys().isdisjoint(confined):
                     self._drop(job)
                     self._enqueue(job)
-        return _ROLL_CALL
+        return _REFRESH_INTERVAL
 
-    def _call_roll(self) -> None:
+    def _refresh_workers(self) -> None:
         threads = None
         if self._client.status == "running":
             with contextlib.suppress(OSError, RuntimeError):  # The next call will tell.
                 threads = self._client.nthreads(callback_timeout=_PATIENCE)
-        self._next_roll_call = time.monotonic() + _ROLL_CALL
+        self._next_refresh = time.monotonic() + _REFRESH_INTERVAL
         if threads is None:
             return
         replaced = self._replaced([name for name in self._identities if name in threads])
         for name in threads:
-            account = self.accounts.setdefault(name, Account())
-            if (account.health == "closed" and name not in self._identities) or name in replaced:
-                account.health, account.reason = "healthy", None
+            counters = self.counters.setdefault(name, DeviceCounters())
+            if (counters.health == "closed" and name not in self._identities) or name in replaced:
+                counters.health, counters.reason = "healthy", None
                 self._identities.pop(name, None)
-            elif account.health == "closed":
-                account.health = "faulted"  # It was only out of touch.
-        for name, account in self.accounts.items():
-            if name not in threads and account.health != "closed":
-                account.health = "closed"
-                if account.reason is None:
-                    account.reason = WorkerLostError(f"{name} left the cluster")
+            elif counters.health == "closed":
+                counters.health = "faulted"  # It was only out of touch.
+        for name, counters in self.counters.items():
+            if name not in threads and counters.health != "closed":
+                counters.health = "closed"
+                if counters.reason is None:
+                    counters.reason = WorkerLostError(f"{name} left the cluster")
                 self._left = True
         self._threads = threads
 

@@ -27,7 +27,7 @@ from ....actors.lowlevel import (
 )
 from ...gpu._job_scope import is_out_of_memory
 from .. import _generators
-from .._local._executors import Fate, ThreadSite, choose
+from .._executors import AttemptResult, ThreadExecutor, find_devices
 
 _CAUSE = vars(BaseException)["__cause__"]  # The exception's class may override the attribute.
 
@@ -37,7 +37,7 @@ class Reply:
     worker: str
     identity: str  # Unlike its address, this is new when the worker is replaced.
     seconds: float
-    fate: Fate
+    result: AttemptResult
     value: bytes | None
     error: bytes | None
     fault: bytes | None  # What has put the worker's device out of use.
@@ -56,17 +56,19 @@ class Reply:
         return value, error, fault
 
 
-class _Lodging:
+class _WorkerDevice:
     """One pool's device on one worker, opened by whoever needs it first."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.site: ThreadSite | None = None
+        self.executor: ThreadExecutor | None = None
 
 
 # By pool and worker: one process may hold several workers.
-_lodgings: dict[tuple[str, str], _Lodging] = {}
-_ran_out: weakref.WeakSet[ThreadSite] = weakref.WeakSet()  # Where the last job ran out of memory.
+_devices: dict[tuple[str, str], _WorkerDevice] = {}
+_ran_out: weakref.WeakSet[ThreadExecutor] = (
+    weakref.WeakSet()
+)  # Where the last job ran out of memory.
 
 
 def pack(value: object, what: object, to: str) -> bytes:
@@ -80,14 +82,14 @@ def pack(value: object, what: object, to: str) -> bytes:
 
 
 async def prepare(token: str, recipe: bytes, dask_worker: Any) -> bytes | None:
-    return await asyncio.to_thread(_failure_of, lambda: _site(token, recipe, dask_worker.id))
+    return await asyncio.to_thread(_failure_of, lambda: _executor(token, recipe, dask_worker.id))
 
 
 async def release(token: str, dask_worker: Any) -> bytes | None:
-    lodging = _lodgings.pop((token, dask_worker.id), None)
-    if lodging is None or lodging.site is None:
+    device = _devices.pop((token, dask_worker.id), None)
+    if device is None or device.executor is None:
         return None
-    return await asyncio.to_thread(_failure_of, lodging.site.close)
+    return await asyncio.to_thread(_failure_of, device.executor.close)
 
 
 def identify(dask_worker: Any) -> str:
@@ -114,24 +116,24 @@ def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
 
     worker, start = get_worker(), time.monotonic()
     packed = fault = None
-    fate = Fate.OWN
+    result = AttemptResult.FINISHED
     try:
-        site = _site(token, recipe, worker.id)
+        executor = _executor(token, recipe, worker.id)
         task = tasks.Task(*pickle.loads(job))
         name, start = task.name, time.monotonic()
-        if site in _ran_out:
-            _ran_out.discard(site)
-            site.release_memory(name, None, 0)
-        value, error, fate = site.attempt(task)
+        if executor in _ran_out:
+            _ran_out.discard(executor)
+            executor.release_memory(name, None, 0)
+        value, error, result = executor.attempt(task)
         if type(value) is _generators.Kept:
             _generators.close(None, value.key)
             error = _generators.refusal(name, "Dask")
         elif error is None:
             packed = pack(value, f"the result of {name}", "the client")
         else:
-            fault = site.broken()
+            fault = executor.fault()
             if is_out_of_memory(error):
-                _ran_out.add(site)
+                _ran_out.add(executor)
     except BaseException as setback:
         error = setback
     seconds = time.monotonic() - start
@@ -139,22 +141,22 @@ def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
         worker.address,
         str(worker.id),
         seconds,
-        fate,
+        result,
         packed,
         _pack_error(error),
         _pack_error(fault),
     )
 
 
-def _site(token: str, recipe: bytes, worker: str) -> ThreadSite:
-    lodging = _lodgings.setdefault((token, worker), _Lodging())
-    with lodging.lock:
-        if lodging.site is None:
-            device, service, args = pickle.loads(recipe)
-            site = ThreadSite(choose([device])[0], 1, service, args)
-            site.open()
-            lodging.site = site
-        return lodging.site
+def _executor(token: str, recipe: bytes, worker: str) -> ThreadExecutor:
+    device = _devices.setdefault((token, worker), _WorkerDevice())
+    with device.lock:
+        if device.executor is None:
+            name, service, args = pickle.loads(recipe)
+            executor = ThreadExecutor(find_devices([name])[0], 1, service, args)
+            executor.open()
+            device.executor = executor
+        return device.executor
 
 
 def _pack_error(error: BaseException | None) -> bytes | None:

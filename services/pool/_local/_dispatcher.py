@@ -31,15 +31,15 @@ from ....actors.lowlevel import (
 )
 from ...backend._protocol import visible_devices
 from ...gpu._job_scope import is_out_of_memory
+from .._executors import Attempt, AttemptResult, Executor, name_of
 from .._generators import Kept
 from .._job import Job, Options
-from .._lifecycle import GRACE, Engine, no_device_left, start_thread
-from .._quarantine import Blame
-from .._schedule import Place, Schedule
-from .._stats import Account, DeviceHealth, DeviceReport
+from .._lifecycle import GRACE, Dispatcher, no_device_left, start_thread
+from .._quarantine import Quarantine
+from .._schedule import DeviceCapacity, Schedule
+from .._stats import DeviceCounters, DeviceHealth, DeviceReport
 from . import _deadlock
-from ._executors import Attempt, Fate, Site, name_of
-from ._stream import run_generator
+from ._iteration import run_generator
 
 # How many jobs may wait in the inbox for a worker, whose device is idle while it takes them in.
 _MOST_UNREAD = 64
@@ -48,9 +48,9 @@ _PROBE_PATIENCE = 1.0
 
 
 class Worker:
-    def __init__(self, station: Station, lane: int) -> None:
-        self.station = station
-        self.lane = lane
+    def __init__(self, device: LocalDevice, slot: int) -> None:
+        self.device = device
+        self.slot = slot
         self.mail: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.thread_state: ThreadState | None = None
         self.job: Job | None = None
@@ -58,19 +58,21 @@ class Worker:
         self.crashes_seen = 0  # The station's, as its job started.
 
 
-class Station(Place):
+class LocalDevice(DeviceCapacity):
     """A device, with its site and its workers."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site.name, site.slots, 0)
-        self.site = site
-        self.account = Account()
-        self.workers = [Worker(self, lane) for lane in range(site.slots)]
+    def __init__(self, executor: Executor) -> None:
+        super().__init__(executor.name, executor.slots, 0)
+        self.executor = executor
+        self.counters = DeviceCounters()
+        self.workers = [Worker(self, slot) for slot in range(executor.slots)]
         self.idle = list(self.workers)
         self.crashes = 0  # Attempts that were in its process when that died.
         self.recovering = 0  # Workers that wait for its next process.
         self.last_error: BaseException | None = None
-        self.ran_out = False  # Whether a job ran out of memory since any was last released.
+        self.ran_out_of_memory = (
+            False  # Whether a job ran out of memory since any was last released.
+        )
         self.awaits_batch = False
 
     def update_readiness(self) -> None:
@@ -91,29 +93,29 @@ class Station(Place):
         )
 
 
-class LocalEngine(Engine):
-    def __init__(self, sites: Sequence[Site], retries: int) -> None:
+class LocalDispatcher(Dispatcher):
+    def __init__(self, executors: Sequence[Executor], retries: int) -> None:
         super().__init__(retries)
-        self.stations = {site.name: Station(site) for site in sites}
-        self.workers = [worker for s in self.stations.values() for worker in s.workers]
-        self.accounts = {name: station.account for name, station in self.stations.items()}
-        self.schedule: Schedule[Job] = Schedule(list(self.stations.values()))
-        self.summary = f"{', '.join(self.stations)}, {sites[0].summary}"
-        self._kills = sites[0].kills
-        self._blame = Blame(self.schedule.places)
+        self.devices = {executor.name: LocalDevice(executor) for executor in executors}
+        self.workers = [worker for s in self.devices.values() for worker in s.workers]
+        self.counters = {name: device.counters for name, device in self.devices.items()}
+        self.schedule: Schedule[Job] = Schedule(list(self.devices.values()))
+        self.summary = f"{', '.join(self.devices)}, {executors[0].summary}"
+        self._kills = executors[0].kills
+        self._quarantine = Quarantine(self.schedule.devices)
         self._threads: dict[Worker, threading.Thread] = {}
         self._gone: set[Worker] = set()
-        self._unopened = len(sites)
-        self._setback: BaseException | None = None  # The first failure to open or close.
+        self._unopened = len(executors)
+        self._close_error: BaseException | None = None  # The first failure to open or close.
         self._dismissed = False
 
     def __str__(self) -> str:
-        return f"the pool of {', '.join(self.stations)}"
+        return f"the pool of {', '.join(self.devices)}"
 
     # On any thread.
 
     def device_name(self, device: Any) -> str:
-        if (name := name_of(device)) not in self.stations:
+        if (name := name_of(device)) not in self.devices:
             visible = f" {visible_devices()}." if name.startswith("cuda") else ""
             raise DeviceNotFoundError(f"{name} is not in {self}. Name one of those.{visible}")
         return name
@@ -129,16 +131,18 @@ class LocalEngine(Engine):
 
     def admit(self) -> None:
         super().admit()
-        if not self.schedule.places:
-            raise no_device_left("another job", self.accounts)
+        if not self.schedule.devices:
+            raise no_device_left("another job", self.counters)
 
     def report(self) -> dict[str, DeviceReport]:
         closed = self.closed._done()
         return {
-            name: station.account.report(
-                station.site.restarts(), closed, None if self.stopped else station.site.broken()
+            name: device.counters.report(
+                device.executor.restarts(),
+                closed,
+                None if self.stopped else device.executor.fault(),
             )
-            for name, station in self.stations.items()
+            for name, device in self.devices.items()
         }
 
     def running(self) -> list[Job]:
@@ -149,34 +153,34 @@ class LocalEngine(Engine):
 
     def is_inside_service(self) -> bool:
         task = this_thread().task
-        sites = [station.site for station in self.stations.values()]
-        return task is not None and any(s.serves(t) for t in task.enclosing() for s in sites)
+        executors = [device.executor for device in self.devices.values()]
+        return task is not None and any(s.serves(t) for t in task.enclosing() for s in executors)
 
     def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
         if self.is_held_up_here():
             return [this_thread()]
         if self._inbox:
-            self.ring()  # The search needs every job taken in, and its caller looks again.
+            self.wake()  # The search needs every job taken in, and its caller looks again.
         if isinstance(call, Job):
             return _deadlock.holders(self, call)
         return [worker.thread_state for worker in self.workers if worker.job is not None]
 
     def _expect_close(self) -> None:
-        for station in self.stations.values():
-            station.site.expect_close()
+        for device in self.devices.values():
+            device.executor.expect_close()
 
     def _can_lie_unread(self, job: Job) -> bool:
         # Beside jobs on threads, which keep the GIL, the dispatcher wakes rarely as it is.
         if not self._kills or len(self._inbox) > _MOST_UNREAD:
             return False
-        if any(station.idle for station in self.stations.values()):
+        if any(device.idle for device in self.devices.values()):
             return False  # A worker becomes idle first, and then reads the inbox.
         may_fail_unrun = job.options.device or job.options.memory or job.needs()
         return not may_fail_unrun
 
     def _too_big(self, options: Options) -> BaseException | None:
-        stations = [s for s in self.stations.values() if options.device in (None, s.name)]
-        largest = max(stations, key=lambda station: station.memory)
+        devices = [s for s in self.devices.values() if options.device in (None, s.name)]
+        largest = max(devices, key=lambda device: device.memory)
         if largest.memory >= options.memory:
             return None
         return OutOfMemoryError(
@@ -188,25 +192,25 @@ class LocalEngine(Engine):
 
     def _enqueue(self, job: Job) -> None:
         if job.options.device is not None:
-            job.pin = self.stations[job.options.device]
+            job.pin = self.devices[job.options.device]
         if not self.schedule.add(job):
-            self.end(job, None, no_device_left(job, self.accounts))
+            self.end(job, None, no_device_left(job, self.counters))
 
     def _recall(self, job: Job) -> None:
         if self.schedule.withdraw(job):
             self.end_cancelled(job)
-        elif isinstance(job.place, Station):
-            job.place.site.recall(job.task)
-            if job.stream is not None:
-                job.stream.wake()
+        elif isinstance(job.device, LocalDevice):
+            job.device.executor.recall(job.task)
+            if job.items is not None:
+                job.items.wake()
 
     def _advance(self) -> float | None:
         now = time.monotonic()
-        for place in self.schedule.places:
-            if place.rests_until <= now:
-                place.rests_until = 0.0
+        for device in self.schedule.devices:
+            if device.rests_until <= now:
+                device.rests_until = 0.0
         self._dispatch(now)
-        rests = [place.rests_until for place in self.schedule.places if place.rests_until]
+        rests = [device.rests_until for device in self.schedule.devices if device.rests_until]
         return min(rests) - now if rests else None
 
     def _dispatch(self, now: float) -> None:
@@ -214,8 +218,8 @@ class LocalEngine(Engine):
         while again:
             again = False
             for job in self.schedule.take(now):
-                station = job.place
-                assert isinstance(station, Station)
+                device = job.device
+                assert isinstance(device, LocalDevice)
                 if not job.call._start() or job.call._cancel_requested:
                     self.schedule.finish(job)
                     self.end_cancelled(job)
@@ -223,93 +227,98 @@ class LocalEngine(Engine):
                     continue
                 self.wait_time += now - job.since
                 job.since = now
-                station.account.occupy(1, now)
-                worker = station.idle.pop()
-                worker.job, worker.crashes_seen = job, station.crashes
+                device.counters.occupy(1, now)
+                worker = device.idle.pop()
+                worker.job, worker.crashes_seen = job, device.crashes
                 worker.mail.put(job)
 
     def _attempted(
-        self, worker: Worker, job: Job, value: object, error: BaseException | None, fate: Fate
+        self,
+        worker: Worker,
+        job: Job,
+        value: object,
+        error: BaseException | None,
+        result: AttemptResult,
     ) -> None:
-        station, now = worker.station, time.monotonic()
+        device, now = worker.device, time.monotonic()
         self.schedule.finish(job)
         self.run_time += now - job.since
-        station.account.occupy(-1, now)
+        device.counters.occupy(-1, now)
         worker.job = None
         if worker.batching is not None:
             worker.batching = None
-            station.awaits_batch = self.schedule.waiting > 0 and station.has_short_batch_due(now)
-            station.update_readiness()
+            device.awaits_batch = self.schedule.waiting > 0 and device.has_short_batch_due(now)
+            device.update_readiness()
         job.since = now
         if error is None:
-            station.account.jobs += 1
-            job.attempts, job.device = job.attempts + 1, station.name
-            if condemned := self._blame.succeeded(job, station):
-                self._quarantine(condemned)
+            device.counters.jobs += 1
+            job.attempts, job.last_device = job.attempts + 1, device.name
+            if condemned := self._quarantine.succeeded(job, device):
+                self._retire_quarantined(condemned)
             self.end(job, value, None)
             return
-        if fate in (Fate.CRASHED, Fate.OVERRAN):
+        if result in (AttemptResult.CRASHED, AttemptResult.TIMED_OUT):
             # If it had company, any of them may be the cause. Each runs again, alone, to find out.
-            others = any(other.job is not None for other in station.workers)
-            shared = others or station.crashes > worker.crashes_seen
-            station.crashes += 1
-            if fate is Fate.CRASHED and shared and not job.alone:
-                job.alone, fate = True, Fate.WRONGED
-        for other in self.stations.values():
-            if (reason := other.site.broken()) is not None:
+            others = any(other.job is not None for other in device.workers)
+            shared = others or device.crashes > worker.crashes_seen
+            device.crashes += 1
+            if result is AttemptResult.CRASHED and shared and not job.alone:
+                job.alone, result = True, AttemptResult.RETRY_FREE
+        for other in self.devices.values():
+            if (reason := other.executor.fault()) is not None:
                 self._retire(other, "faulted", reason)
-        if fate is Fate.WRONGED and job.call._cancel_requested:
+        if result is AttemptResult.RETRY_FREE and job.call._cancel_requested:
             self.end_cancelled(job)
-        elif fate is Fate.WRONGED and not job.can_run_again():
+        elif result is AttemptResult.RETRY_FREE and not job.can_run_again():
             self.end(job, None, error)
-        elif fate is Fate.WRONGED:
+        elif result is AttemptResult.RETRY_FREE:
             self._enqueue(job)
         else:
-            self._failed(station, job, error)
+            self._failed(device, job, error)
 
-    def _failed(self, station: Station, job: Job, error: BaseException) -> None:
-        station.account.jobs += 1
-        job.attempts, job.device = job.attempts + 1, station.name
+    def _failed(self, device: LocalDevice, job: Job, error: BaseException) -> None:
+        device.counters.jobs += 1
+        job.attempts, job.last_device = job.attempts + 1, device.name
         if is_instance(error, CancelledError) and job.call._cancel_requested:
             self.end(job, None, error)
             return
-        station.account.failures += 1
-        job.tried += (station,)
+        device.counters.failures += 1
+        job.tried += (device,)
         if not job.met_shortage:
-            self.discards.append(station.last_error)
-            station.last_error = error
-            self._quarantine(self._blame.failed(job, station, job.since))
-        if station.rests_until > job.since:
-            self.ring()  # The dispatcher keeps the time.
-        job.devices_lost += station.account.health == "faulted"
+            self.discards.append(device.last_error)
+            device.last_error = error
+            self._retire_quarantined(self._quarantine.failed(job, device, job.since))
+        if device.rests_until > job.since:
+            self.wake()  # The dispatcher keeps the time.
+        job.devices_lost += device.counters.health == "faulted"
         if not (self.may_retry(job) and self.schedule.add(job)):
             self.end(job, None, error)
 
-    def _quarantine(self, places: list[Place]) -> None:
-        for place in places:
-            station = self.stations[place.name]
-            assert station.last_error is not None
-            self._retire(station, "quarantined", station.last_error)
+    def _retire_quarantined(self, devices: list[DeviceCapacity]) -> None:
+        for device in devices:
+            device = self.devices[device.name]
+            assert device.last_error is not None
+            self._retire(device, "quarantined", device.last_error)
 
-    def _retire(self, station: Station, health: DeviceHealth, reason: BaseException) -> None:
-        if station.account.reason is not None:
+    def _retire(self, device: LocalDevice, health: DeviceHealth, reason: BaseException) -> None:
+        if device.counters.reason is not None:
             return
-        station.account.health, station.account.reason = health, reason
-        self._blame.forget(station)
+        device.counters.health, device.counters.reason = health, reason
+        self._quarantine.forget(device)
         if not self.aborted:
-            words = "%s is %s, and gets no more jobs: %s: %s", station.name, health
+            words = "%s is %s, and gets no more jobs: %s: %s", device.name, health
             notifier.defer(lambda: notifier.log.warning(*words, type_name(reason), text_of(reason)))
-        for job in self.schedule.retire(station):
-            self.end(job, None, no_device_left(job, self.accounts))
+        for job in self.schedule.retire(device):
+            self.end(job, None, no_device_left(job, self.counters))
 
-    def _recovering(self, station: Station, change: int) -> None:
-        station.recovering += change
-        station.update_readiness()
-        if station.account.reason is None:
-            station.account.health = "restarting" if station.recovering else "healthy"
+    def _recovering(self, device: LocalDevice, change: int) -> None:
+        device.recovering += change
+        device.update_readiness()
+        if device.counters.reason is None:
+            device.counters.health = "restarting" if device.recovering else "healthy"
 
-    def _opened(self, station: Station, error: BaseException | None) -> None:
-        station.memory = station.free_memory = station.site.memory
+    def _opened(self, device: LocalDevice, error: BaseException | None) -> None:
+        device.memory = device.free_memory = device.executor.memory
         self._unopened -= 1
         if error is not None:
             self.ready._fail(as_call_failure(error))
@@ -317,8 +326,8 @@ class LocalEngine(Engine):
             self.ready._resolve(None)
 
     def _kill(self) -> None:
-        for station in self.stations.values():
-            station.site.kill()
+        for device in self.devices.values():
+            device.executor.kill()
 
     def _dismiss(self) -> None:
         if not self._dismissed:
@@ -332,89 +341,95 @@ class LocalEngine(Engine):
             return False
         for thread in self._threads.values():
             thread.join()
-        if self._setback is not None and not self.aborted:
-            self.closed._fail(self._setback, f"closing {self}")
+        if self._close_error is not None and not self.aborted:
+            self.closed._fail(self._close_error, f"closing {self}")
         return True
 
     # The workers.
 
     def _open(self) -> None:
         for worker in self.workers:
-            work, name = functools.partial(self._work, worker), f"pool {worker.station.name}"
+            work, name = functools.partial(self._work, worker), f"pool {worker.device.name}"
             self._threads[worker] = start_thread(work, name)
 
     def _work(self, worker: Worker) -> None:
         me = worker.thread_state = this_thread()
         me.is_library_thread = True
-        station = worker.station
-        monitor = worker is station.workers[0]
+        device = worker.device
+        opens_device = worker is device.workers[0]
         try:
-            if monitor:
-                self.post(self._opened, station, _attempt(station.site.open))
+            if opens_device:
+                self.post(self._opened, device, error_of(device.executor.open))
             while (job := worker.mail.get()) is not None:
                 self._run(worker, job)
                 del job
-            if monitor and (error := _attempt(station.site.close)) is not None:
+            if opens_device and (error := error_of(device.executor.close)) is not None:
                 self.post(self._close_failed, as_call_failure(error))
         except BaseException as error:
             self.fail(error)
-            if monitor:
-                _attempt(station.site.close)
+            if opens_device:
+                error_of(device.executor.close)
         finally:
             self.post(self._gone.add, worker)
 
     def _close_failed(self, error: BaseException) -> None:
-        if self._setback is None:
-            self._setback = error
+        if self._close_error is None:
+            self._close_error = error
 
     def _run(self, worker: Worker, job: Job) -> None:
-        station = worker.station
-        value, error, fate = self._perform(worker, job)
+        device = worker.device
+        value, error, result = self._perform(worker, job)
         if error is not None:
             error = detach(as_call_failure(error))
-            self._examine(station, job, error)
-        if error is None or (fate is Fate.OWN and job.attempts >= self.retries):
+            self._examine(device, job, error)
+        if error is None or (result is AttemptResult.FINISHED and job.attempts >= self.retries):
             job.task.forget()  # So that its waiter finds the arguments' memory released.
-        restarts = error is not None and fate is not Fate.OWN and station.site.kills
+        restarts = (
+            error is not None and result is not AttemptResult.FINISHED and device.executor.kills
+        )
 
         def record() -> None:
-            self._attempted(worker, job, value, error, fate)
+            self._attempted(worker, job, value, error, result)
             if restarts:
-                self._recovering(station, 1)
+                self._recovering(device, 1)
             else:
-                station.idle.append(worker)
+                device.idle.append(worker)
 
         self._locked(record)
         if restarts:
             # No job is given to the device meanwhile: another may be free sooner.
-            _attempt(station.site.recover)
+            error_of(device.executor.recover)
             self.post(self._recovered, worker)
 
     def _perform(self, worker: Worker, job: Job) -> Attempt:
-        station, limit = worker.station, job.options.run_limit
-        if job.memory or job.ran_out or station.ran_out:
-            station.ran_out = False
-            released = station.site.release_memory(job.name, limit, worker.lane)
+        device, limit = worker.device, job.options.run_limit
+        if job.memory or job.ran_out_of_memory or device.ran_out_of_memory:
+            device.ran_out_of_memory = False
+            released = device.executor.release_memory(job.name, limit, worker.slot)
             if released[1] is not None:
                 return released
-        if station.site.has_service:
+        if device.executor.has_service:
             worker.batching = batching_of(job.task.fn)
-        attempt = station.site.attempt(job.task, limit, job.memo, worker.lane)
+        attempt = device.executor.attempt(job.task, limit, job.memo, worker.slot)
         if type(attempt[0]) is Kept:
-            return run_generator(job, attempt[0], station.site, worker.lane)
+            return run_generator(job, attempt[0], device.executor, worker.slot)
         return attempt
 
-    def _examine(self, station: Station, job: Job, error: BaseException) -> None:
+    def _examine(self, device: LocalDevice, job: Job, error: BaseException) -> None:
         """What a failure means for later attempts. Finding out may run the user's code, or wait."""
         job.met_shortage = False
         with contextlib.suppress(BaseException):
             job.met_shortage = shortage_behind(error) not in (None, "memory")
             if is_out_of_memory(error):
-                job.ran_out = station.ran_out = True
-        if not self._kills and station.account.reason is None and station.site.broken() is not None:
+                job.ran_out_of_memory = device.ran_out_of_memory = True
+        if (
+            not self._kills
+            and device.counters.reason is None
+            and device.executor.fault() is not None
+        ):
             # A sticky error ends the whole process's CUDA. No job should be spent on finding that.
             deadline = time.monotonic() + _PROBE_PATIENCE
-            for probe in [other.site.probe() for other in self.stations.values()]:
+            for probe in [other.executor.probe() for other in self.devices.values()]:
                 if probe is not None and probe._wait(max(deadline - time.monotonic(), 0)):
                     probe.exception()
 
@@ -444,14 +459,14 @@ class LocalEngine(Engine):
             pass
 
     def _recovered(self, worker: Worker) -> None:
-        station = worker.station
-        if not self.stopped and (reason := station.site.broken()) is not None:
-            self._retire(station, "faulted", reason)
-        self._recovering(station, -1)
-        station.idle.append(worker)
+        device = worker.device
+        if not self.stopped and (reason := device.executor.fault()) is not None:
+            self._retire(device, "faulted", reason)
+        self._recovering(device, -1)
+        device.idle.append(worker)
 
 
-def _attempt(action: Callable[[], object]) -> BaseException | None:
+def error_of(action: Callable[[], object]) -> BaseException | None:
     try:
         action()
     except BaseException as error:

@@ -10,7 +10,7 @@ import time
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from ....actors import (
+from ...actors import (
     Call,
     ClosedError,
     DeviceFaultError,
@@ -19,7 +19,7 @@ from ....actors import (
     DeviceNotFoundError,
     Error,
 )
-from ....actors.lowlevel import (
+from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
     batching_of,
     is_instance,
@@ -28,35 +28,34 @@ from ....actors.lowlevel import (
     tasks,
     this_thread,
 )
-from ...backend._protocol import visible_devices
-from ...gpu import Gpu
-from ...gpu._devices import device_info, devices, find_device
-from ...gpu._gpu import open_to_lend
-from ...gpu._job_scope import release_unused_memory
-from .._job import Memo
-from .._wrappers import PoolWorker, ServiceJob, WorkerJob, build_service, release_memory, run_fenced
+from ..gpu import Gpu
+from ..gpu._devices import device_info, devices, find_device, visible_devices
+from ..gpu._gpu import open_to_lend
+from ..gpu._job_scope import release_unused_memory
+from ._job import Memo
+from ._wrappers import PoolWorker, ServiceJob, WorkerJob, build_service, release_memory, run_fenced
 
 if TYPE_CHECKING:
-    from ....actors.lowlevel import Supervisor
+    from ...actors.lowlevel import Supervisor
 
 _UNOBSERVED = contextlib.nullcontext()
 # Collecting garbage is not the job's own work, so it gets this much beyond the job's run limit.
 _RELEASE_ALLOWANCE = 3.0
 
 
-class Fate(enum.Enum):
+class AttemptResult(enum.Enum):
     """Whose doing the end of an attempt was."""
 
-    OWN = enum.auto()  # It returned or raised.
-    WRONGED = enum.auto()  # Not its own: it is to run again, free.
+    FINISHED = enum.auto()  # It returned or raised.
+    RETRY_FREE = enum.auto()  # Not its own: it is to run again, free.
     CRASHED = enum.auto()  # Its process died. It, or any job beside it, may be the cause.
-    OVERRAN = enum.auto()  # Its process was killed, because it passed its run limit.
+    TIMED_OUT = enum.auto()  # Its process was killed, because it passed its run limit.
 
 
-Attempt = tuple[Any, BaseException | None, Fate]
+Attempt = tuple[Any, BaseException | None, AttemptResult]
 
 
-def choose(named: list[Any]) -> list[DeviceId]:
+def find_devices(named: list[Any]) -> list[DeviceId]:
     """The devices that were named, each once."""
     chosen: list[DeviceId] = []
     for device in named:
@@ -77,7 +76,7 @@ def name_of(device: Any) -> str:
     return str(find_device(device))
 
 
-class Site(abc.ABC):
+class Executor(abc.ABC):
     """One device. Any number of workers may use it at once; one opens and closes it."""
 
     summary: str
@@ -112,19 +111,19 @@ class Site(abc.ABC):
         task: tasks.Task,
         run_limit: float | None = None,
         memo: Memo | None = None,
-        lane: int = 0,
+        slot: int = 0,
     ) -> Attempt:
         """Run a job to the end of its device work. It does not raise.
 
-        Attempts that name one `lane`, from 0 to `slots - 1`, run on one thread.
+        Attempts that name one `slot`, from 0 to `slots - 1`, run on one thread.
         """
 
     @abc.abstractmethod
-    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+    def release_memory(self, name: str, run_limit: float | None, slot: int) -> Attempt:
         """Free what garbage and caches hold where jobs run, for the job of that name."""
 
     @abc.abstractmethod
-    def broken(self) -> BaseException | None:
+    def fault(self) -> BaseException | None:
         """Why it can never run another job, if it cannot. Any thread may ask."""
 
     @abc.abstractmethod
@@ -173,7 +172,7 @@ class Site(abc.ABC):
         return ServiceJob(task.fn, task.name, alone=self.kills)
 
 
-class ThreadSite(Site):
+class ThreadExecutor(Executor):
     summary = "threads"
     kills = False
     device = None  # It stands in for the slot of its tasks, which are on no device's runner.
@@ -195,10 +194,10 @@ class ThreadSite(Site):
         task: tasks.Task,
         run_limit: float | None = None,
         memo: Memo | None = None,
-        lane: int = 0,
+        slot: int = 0,
     ) -> Attempt:
-        if (reason := self.broken()) is not None:
-            return None, reason, Fate.WRONGED
+        if (reason := self.fault()) is not None:
+            return None, reason, AttemptResult.RETRY_FREE
         me = this_thread()
         task.entry = self  # type: ignore[assignment]
         try:
@@ -212,20 +211,20 @@ class ThreadSite(Site):
                 value = task.context.run(
                     run_fenced, entry, task.fn, gpu, task.args, task.kwargs, own=self.slots > 1
                 )
-            return value, None, Fate.OWN
+            return value, None, AttemptResult.FINISHED
         except BaseException as error:
-            return None, error, Fate.OWN
+            return None, error, AttemptResult.FINISHED
         finally:
             me.task = None
 
-    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+    def release_memory(self, name: str, run_limit: float | None, slot: int) -> Attempt:
         assert self._gpu is not None
         with contextlib.suppress(Exception):  # The job may well fit without it.
             release_unused_memory(self._gpu._context)
-        return None, None, Fate.OWN
+        return None, None, AttemptResult.FINISHED
 
     def probe(self) -> Call[Any] | None:
-        if self._gpu is None or self._gpu._context.is_host or self.broken() is not None:
+        if self._gpu is None or self._gpu._context.ordinal is None or self.fault() is not None:
             return None
         try:
             return self._gpu.zeros(1, "uint8").download()
@@ -238,9 +237,9 @@ class ThreadSite(Site):
     def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
         call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
         error = self._follow(task, call)
-        return call.result() if error is None else None, error, Fate.OWN
+        return call.result() if error is None else None, error, AttemptResult.FINISHED
 
-    def broken(self) -> BaseException | None:
+    def fault(self) -> BaseException | None:
         if self._gpu is None:
             return None
         entry = self._gpu._context.entry
@@ -254,7 +253,7 @@ class ThreadSite(Site):
                 self._handle.close()
 
 
-class ProcessSite(Site):
+class ProcessExecutor(Executor):
     summary = "processes"
     kills = True
     _child: Supervisor | None = None
@@ -285,19 +284,25 @@ class ProcessSite(Site):
         task: tasks.Task,
         run_limit: float | None = None,
         memo: Memo | None = None,
-        lane: int = 0,
+        slot: int = 0,
     ) -> Attempt:
         child = self._child
         assert child is not None
         try:
-            call = self._send(child, task, run_limit, memo, lane)
+            call = self._send(child, task, run_limit, memo, slot)
         except BaseException as refusal:
-            return None, refusal, self._judge(refusal)
+            return None, refusal, self._classify(refusal)
         if (error := self._follow(task, call)) is None:
-            return call.result(), None, Fate.OWN
+            return call.result(), None, AttemptResult.FINISHED
         if child.lost(call):
-            return None, error, Fate.OVERRAN if is_instance(error, TimeoutError) else Fate.CRASHED
-        return None, error, self._judge(error)
+            return (
+                None,
+                error,
+                AttemptResult.TIMED_OUT
+                if is_instance(error, TimeoutError)
+                else AttemptResult.CRASHED,
+            )
+        return None, error, self._classify(error)
 
     def _send(
         self,
@@ -305,7 +310,7 @@ class ProcessSite(Site):
         task: tasks.Task,
         run_limit: float | None,
         memo: Memo | None,
-        lane: int,
+        slot: int,
     ) -> Call[Any]:
         fn = (
             self._for_service(task)
@@ -314,30 +319,34 @@ class ProcessSite(Site):
         )
         return outlast(
             lambda: child.spawn(
-                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, thread=lane
+                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, thread=slot
             ),
             FIRST_START_PATIENCE,
             lambda: not task.call._cancel_requested,
         )
 
-    def release_memory(self, name: str, run_limit: float | None, lane: int) -> Attempt:
+    def release_memory(self, name: str, run_limit: float | None, slot: int) -> Attempt:
         release = functools.partial(release_memory, device_id=self.device_id)
         limit = None if run_limit is None else run_limit + _RELEASE_ALLOWANCE
-        _, error, fate = self.attempt(tasks.Task(release), limit, None, lane)
-        if fate is Fate.OVERRAN:
+        _, error, result = self.attempt(tasks.Task(release), limit, None, slot)
+        if result is AttemptResult.TIMED_OUT:
             error = TimeoutError(
                 f"{name} on {self.name} passed its limit of {run_limit:g} s before it had started: "
                 "its process was stuck while freeing memory for it, and was killed"
             )
-        return None, None if fate is Fate.OWN else error, fate  # The job may fit without it.
+        return (
+            None,
+            None if result is AttemptResult.FINISHED else error,
+            result,
+        )  # The job may fit without it.
 
-    def _judge(self, error: BaseException) -> Fate:
+    def _classify(self, error: BaseException) -> AttemptResult:
         assert self._child is not None
         # Its health says "closing" all through the pool's close, when a job may raise this itself.
         gone = is_instance(error, ClosedError) and self._child.is_closed
         if gone and not self._killed:
             self._reason = error
-        return Fate.WRONGED if gone else Fate.OWN
+        return AttemptResult.RETRY_FREE if gone else AttemptResult.FINISHED
 
     def recover(self) -> None:
         assert self._child is not None
@@ -346,14 +355,14 @@ class ProcessSite(Site):
         try:
             self._child.serving().result()
         except Exception as error:
-            self._judge(error)
+            self._classify(error)
 
     def expect_close(self) -> None:
         self._closing = True
         if self._child is not None:
             self._child.begin_exit()
 
-    def broken(self) -> BaseException | None:
+    def fault(self) -> BaseException | None:
         return self._reason
 
     def restarts(self) -> int:
