@@ -98,6 +98,10 @@ def dask_cluster(workers, **options):
 
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        # This long after a worker dies, the cluster closes its nanny for good if no replacement is
+        # up at that instant. With the default of 15 s, the timer of one test's kill can meet the
+        # restart after a later test's.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         # It walks running threads' frames, which crashes free-threaded Python.
         dask.config.set({"distributed.worker.profile.enabled": False}),
         distributed.LocalCluster(
