@@ -1,7 +1,8 @@
 """Jobs over many devices.
 
-`_schedule` and `_quarantine` decide, and know no thread. `_dispatcher` is a pool's life; `_local` runs its
-jobs on this machine, at the `_sites`, and `_dask` hands them to a cluster.
+`_schedule` and `_quarantine` decide, and know no thread. `_lifecycle` is what every pool's
+dispatcher shares. `_local` runs jobs on this machine and `_dask` on a cluster, both through
+`_executors`; `_isolation` chooses between them.
 """
 
 from ._pool import Pool

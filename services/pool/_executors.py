@@ -8,7 +8,10 @@ import enum
 import functools
 import time
 import uuid
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
+
+import attrs
 
 from ...actors import (
     Call,
@@ -21,6 +24,8 @@ from ...actors import (
 )
 from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
+    PickleMemo,
+    Supervisor,
     batching_of,
     is_instance,
     outlast,
@@ -28,31 +33,51 @@ from ...actors.lowlevel import (
     tasks,
     this_thread,
 )
+from ..backend._protocol import visible_devices
 from ..gpu import Gpu
-from ..gpu._devices import device_info, devices, find_device, visible_devices
+from ..gpu._devices import device_info, devices, find_device
 from ..gpu._gpu import open_to_lend
 from ..gpu._job_scope import release_unused_memory
-from ._job import Memo
-from ._wrappers import PoolWorker, ServiceJob, WorkerJob, build_service, release_memory, run_fenced
+from ._wrappers import FencedJob, PoolWorker, build_service, release_memory, run_fenced
 
-if TYPE_CHECKING:
-    from ...actors.lowlevel import Supervisor
-
+Task = tasks.Task
 _UNOBSERVED = contextlib.nullcontext()
 # Collecting garbage is not the job's own work, so it gets this much beyond the job's run limit.
 _RELEASE_ALLOWANCE = 3.0
 
 
 class AttemptResult(enum.Enum):
-    """Whose doing the end of an attempt was."""
+    """How one run of a job ended."""
 
     FINISHED = enum.auto()  # It returned or raised.
-    RETRY_FREE = enum.auto()  # Not its own: it is to run again, free.
+    RETRY_FREE = enum.auto()  # Something else cut it short, so running it again costs no retry.
     CRASHED = enum.auto()  # Its process died. It, or any job beside it, may be the cause.
     TIMED_OUT = enum.auto()  # Its process was killed, because it passed its run limit.
 
 
-Attempt = tuple[Any, BaseException | None, AttemptResult]
+FINISHED, RETRY_FREE, CRASHED, TIMED_OUT = AttemptResult
+Attempt = tuple[Any, BaseException | None, AttemptResult]  # The value, the error, and how it ended.
+
+
+@attrs.frozen
+class DeviceConfig:
+    """What a pool asks of each of its devices. `slots` is the user's `jobs_per_device`."""
+
+    service: type | None
+    args: tuple[Any, ...]
+    slots: int
+    start_limit: float | None
+
+
+@attrs.frozen
+class JobLocation:
+    """Where a task runs that belongs to no service, and so holds up no device's runner."""
+
+    name: str
+    device = None
+
+    def __str__(self) -> str:
+        return f"a job on {self.name}"
 
 
 def find_devices(named: list[Any]) -> list[DeviceId]:
@@ -72,48 +97,36 @@ def find_devices(named: list[Any]) -> list[DeviceId]:
     return list(dict.fromkeys(chosen))
 
 
-def name_of(device: Any) -> str:
-    return str(find_device(device))
+def error_of(action: Callable[[], object]) -> BaseException | None:
+    try:
+        action()
+    except BaseException as error:  # Even SystemExit, which would end a worker.
+        return error
+    return None
 
 
 class Executor(abc.ABC):
-    """One device. Any number of workers may use it at once; one opens and closes it."""
+    """Runs jobs on one device. Several workers may use it at once; one opens and closes it."""
 
     summary: str
-    kills: bool
+    kills: bool  # Whether it can end a job by force.
 
-    def __init__(
-        self,
-        device_id: DeviceId,
-        slots: int,
-        service: type | None,
-        args: tuple[Any, ...],
-        start_limit: float | None = None,
-    ) -> None:
+    def __init__(self, device_id: DeviceId, config: DeviceConfig) -> None:
         self.device_id = device_id
         self.name = str(device_id)
-        self.slots = slots
+        self.config = config
         self.memory = 0  # Known once it is open.
-        self.has_service = service is not None
-        self._service = service
-        self._args = args
-        self._start_limit = start_limit
-        self._sent: dict[Call[Any], Call[Any]] = {}  # By the call of the job.
-        if service is not None:
-            self.summary += f", {service.__name__}"
+        self.ran_out_of_memory = False  # Whether a job has, since `release_memory`.
+        self._sent: dict[Call[Any], Call[Any]] = {}  # The call on a service, by its job's call.
 
     @abc.abstractmethod
     def open(self) -> None: ...
 
     @abc.abstractmethod
     def attempt(
-        self,
-        task: tasks.Task,
-        run_limit: float | None = None,
-        memo: Memo | None = None,
-        slot: int = 0,
+        self, task: Task, slot: int, limit: float | None, memo: PickleMemo | None
     ) -> Attempt:
-        """Run a job to the end of its device work. It does not raise.
+        """Run a job to the end of its device work, in at most `limit` seconds. It does not raise.
 
         Attempts that name one `slot`, from 0 to `slots - 1`, run on one thread.
         """
@@ -143,21 +156,21 @@ class Executor(abc.ABC):
         """From now on, replace a lost process only for a job. It does not block."""
 
     def probe(self) -> Call[Any] | None:
-        """After a fault beside it: a command whose end shows whether that took this device too."""
+        """After another device's fault: a command that fails if this device was lost too."""
         return None
 
     def kill(self) -> None:  # noqa: B027
         """End its jobs by force, without blocking."""
 
-    def recall(self, task: tasks.Task) -> None:
+    def recall(self, task: Task) -> None:
         """Pass a cancellation on."""
         if (call := self._sent.get(task.call)) is not None:
             call.cancel()
 
-    def _follow(self, task: tasks.Task, call: Call[Any]) -> BaseException | None:
+    def _follow(self, task: Task, call: Call[Any]) -> BaseException | None:
         self._sent[task.call] = call
         try:
-            if task.call._cancel_requested:  # Read after the entry, so `recall` misses none.
+            if task.call._cancel_requested:  # Read after the store, so `recall` misses none.
                 call.cancel()
             if self.kills:
                 call._wait(None)  # No thread here can hold a child up: skip the search for cycles.
@@ -165,55 +178,48 @@ class Executor(abc.ABC):
         finally:
             del self._sent[task.call]
 
-    def _for_service(self, task: tasks.Task) -> Any:
+    def _for_service(self, task: Task) -> Any:
         # Calls gather into a batch by their function, so that must go as it is.
         if batching_of(task.fn) is not None:
             return task.fn
-        return ServiceJob(task.fn, task.name, alone=self.kills)
+        return FencedJob(task.fn, task.name, alone=self.kills)
 
 
 class ThreadExecutor(Executor):
     summary = "threads"
     kills = False
-    device = None  # It stands in for the slot of its tasks, which are on no device's runner.
     _gpu: Gpu | None = None
     _handle: DeviceHandle[Any] | None = None
 
-    def __str__(self) -> str:
-        return f"a job on {self.name}"
-
     def open(self) -> None:
+        self._location = JobLocation(self.name)
         self._gpu = open_to_lend(self.device_id)
         self.memory = self._gpu.memory
-        if self._service is not None:
+        if (service := self.config.service) is not None:
             name = f"pool {uuid.uuid4().hex[:12]}"
-            self._handle = build_service(self._service, self.device_id, self._args, name)
+            self._handle = build_service(service, self.device_id, self.config.args, name)
 
     def attempt(
-        self,
-        task: tasks.Task,
-        run_limit: float | None = None,
-        memo: Memo | None = None,
-        slot: int = 0,
+        self, task: Task, slot: int, limit: float | None, memo: PickleMemo | None
     ) -> Attempt:
         if (reason := self.fault()) is not None:
-            return None, reason, AttemptResult.RETRY_FREE
+            return None, reason, RETRY_FREE
         me = this_thread()
-        task.entry = self  # type: ignore[assignment]
+        task.entry = self._location  # type: ignore[assignment]
         try:
             me.task = task
             if self._handle is not None:
                 return task.context.run(self._on_service, self._handle, task)
             assert self._gpu is not None
-            gpu, entry = self._gpu, self._gpu._context.entry
+            gpu, entry, own = self._gpu, self._gpu._context.entry, self.config.slots > 1
             task.started_at, observer = time.monotonic_ns(), tasks.observer
             with observer(task) if observer else _UNOBSERVED:
                 value = task.context.run(
-                    run_fenced, entry, task.fn, gpu, task.args, task.kwargs, own=self.slots > 1
+                    run_fenced, entry, task.fn, gpu, task.args, task.kwargs, own=own
                 )
-            return value, None, AttemptResult.FINISHED
+            return value, None, FINISHED
         except BaseException as error:
-            return None, error, AttemptResult.FINISHED
+            return None, error, FINISHED
         finally:
             me.task = None
 
@@ -221,10 +227,10 @@ class ThreadExecutor(Executor):
         assert self._gpu is not None
         with contextlib.suppress(Exception):  # The job may well fit without it.
             release_unused_memory(self._gpu._context)
-        return None, None, AttemptResult.FINISHED
+        return None, None, FINISHED
 
     def probe(self) -> Call[Any] | None:
-        if self._gpu is None or self._gpu._context.ordinal is None or self.fault() is not None:
+        if self._gpu is None or self._gpu._context.is_host or self.fault() is not None:
             return None
         try:
             return self._gpu.zeros(1, "uint8").download()
@@ -234,18 +240,15 @@ class ThreadExecutor(Executor):
     def serves(self, task: tasks.RunningTask) -> bool:
         return self._handle is not None and task.entry is self._handle._target
 
-    def _on_service(self, handle: DeviceHandle[Any], task: tasks.Task) -> Attempt:
+    def _on_service(self, handle: DeviceHandle[Any], task: Task) -> Attempt:
         call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
         error = self._follow(task, call)
-        return call.result() if error is None else None, error, AttemptResult.FINISHED
+        return call.result() if error is None else None, error, FINISHED
 
     def fault(self) -> BaseException | None:
-        if self._gpu is None:
+        if self._gpu is None or not (context := self._gpu._context).is_closed:
             return None
-        entry = self._gpu._context.entry
-        if not (entry.device.fault_call._done() or entry.closed._done()):
-            return None
-        return entry.device.fault or ClosedError(f"{self.name} was closed while a pool had it")
+        return context.fault or ClosedError(f"{self.name} was closed while a pool had it")
 
     def close(self) -> None:
         if self._handle is not None:
@@ -261,16 +264,17 @@ class ProcessExecutor(Executor):
     _reason: BaseException | None = None
 
     def open(self) -> None:
+        service = self.config.service
         # A service is promised one call at a time. A bare job gets a thread, off the runner.
         child = self._child = start_supervisor(
-            self._service or PoolWorker,
+            service or PoolWorker,
             self.device_id,
-            self._args,
+            self.config.args,
             restarts=None,
-            threads=None if self._service else self.slots,
+            threads=None if service else self.config.slots,
             owned=True,
-            start_limit=self._start_limit,
-            build=build_service if self._service else None,
+            start_limit=self.config.start_limit,
+            build=build_service if service else None,
         )
         if self._closing:
             child.begin_exit()
@@ -280,73 +284,48 @@ class ProcessExecutor(Executor):
         child.ready.result()
 
     def attempt(
-        self,
-        task: tasks.Task,
-        run_limit: float | None = None,
-        memo: Memo | None = None,
-        slot: int = 0,
+        self, task: Task, slot: int, limit: float | None, memo: PickleMemo | None
     ) -> Attempt:
         child = self._child
         assert child is not None
         try:
-            call = self._send(child, task, run_limit, memo, slot)
+            if self.config.service:
+                fn = self._for_service(task)
+            else:
+                fn = FencedJob(task.fn, task.name, alone=self.config.slots == 1)
+            call = outlast(
+                lambda: child.spawn(
+                    fn, task.args, task.kwargs, run_limit=limit, memo=memo, thread=slot
+                ),
+                FIRST_START_PATIENCE,
+                lambda: not task.call._cancel_requested,
+            )
         except BaseException as refusal:
             return None, refusal, self._classify(refusal)
         if (error := self._follow(task, call)) is None:
-            return call.result(), None, AttemptResult.FINISHED
+            return call.result(), None, FINISHED
         if child.lost(call):
-            return (
-                None,
-                error,
-                AttemptResult.TIMED_OUT
-                if is_instance(error, TimeoutError)
-                else AttemptResult.CRASHED,
-            )
+            return None, error, TIMED_OUT if is_instance(error, TimeoutError) else CRASHED
         return None, error, self._classify(error)
-
-    def _send(
-        self,
-        child: Supervisor,
-        task: tasks.Task,
-        run_limit: float | None,
-        memo: Memo | None,
-        slot: int,
-    ) -> Call[Any]:
-        fn = (
-            self._for_service(task)
-            if self._service
-            else WorkerJob(task.fn, task.name, self.slots == 1)
-        )
-        return outlast(
-            lambda: child.spawn(
-                fn, task.args, task.kwargs, run_limit=run_limit, memo=memo, thread=slot
-            ),
-            FIRST_START_PATIENCE,
-            lambda: not task.call._cancel_requested,
-        )
 
     def release_memory(self, name: str, run_limit: float | None, slot: int) -> Attempt:
         release = functools.partial(release_memory, device_id=self.device_id)
         limit = None if run_limit is None else run_limit + _RELEASE_ALLOWANCE
-        _, error, result = self.attempt(tasks.Task(release), limit, None, slot)
-        if result is AttemptResult.TIMED_OUT:
+        _, error, result = self.attempt(Task(release), slot, limit, None)
+        if result is TIMED_OUT:
             error = TimeoutError(
                 f"{name} on {self.name} passed its limit of {run_limit:g} s before it had started: "
                 "its process was stuck while freeing memory for it, and was killed"
             )
-        return (
-            None,
-            None if result is AttemptResult.FINISHED else error,
-            result,
-        )  # The job may fit without it.
+        return None, None if result is FINISHED else error, result  # The job may fit without it.
 
     def _classify(self, error: BaseException) -> AttemptResult:
         assert self._child is not None
-        # Its health says "closing" all through the pool's close, when a job may raise this itself.
+        # A job may raise ClosedError itself, so ask whether the child really has closed.
         gone = is_instance(error, ClosedError) and self._child.is_closed
         if gone and not self._killed:
             self._reason = error
-        return AttemptResult.RETRY_FREE if gone else AttemptResult.FINISHED
+        return RETRY_FREE if gone else FINISHED
 
     def recover(self) -> None:
         assert self._child is not None

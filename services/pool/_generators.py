@@ -1,20 +1,22 @@
 """Generators that jobs have returned. Each stays in the process that made it.
 
 The pool's worker gets a `Kept` in its place, and has it advanced and closed by further attempts at
-the same site. So every step runs where a job does, and ends when its device work has.
+the same executor. So every step runs where a job does, and ends when its device work has.
 """
 
 from __future__ import annotations
 
 import contextvars
+import queue
+import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import attrs
 
-from ...actors import WorkerLostError
-from ...actors.lowlevel import type_name
+from ...actors import Call, WorkerLostError
+from ...actors.lowlevel import Feed, type_name
 
 _kept: dict[int, tuple[Generator[Any, None, Any], contextvars.Context]] = {}
 
@@ -22,6 +24,26 @@ _kept: dict[int, tuple[Generator[Any, None, Any], contextvars.Context]] = {}
 @attrs.frozen
 class Kept:
     key: int  # Random, so that it means nothing to a process that has replaced the generator's.
+
+
+class ItemQueue:
+    """Carries a generator's items from its worker to its consumer, who grants room for more."""
+
+    def __init__(self, call: Call[Any], pool: object = None) -> None:
+        self._pool = pool  # Kept from being dropped, which would close it.
+        self.granted = 0  # Only the consumer writes this and `last_read`.
+        self.last_read = time.monotonic()
+        self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.feed = Feed(call, stop=call.cancel, grant=self._grant)
+
+    def wake(self) -> None:
+        if self.wakeups.empty():
+            self.wakeups.put(None)
+
+    def _grant(self, count: int) -> None:
+        self.granted += count
+        self.last_read = time.monotonic()
+        self.wake()
 
 
 def keep(generator: Generator[Any, None, Any]) -> Kept:

@@ -4,32 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import attrs
 
 from gpuactors._native import CallBase
 
 from ...actors import Call, CancelledError
-from ...actors.lowlevel import (
-    IterableCall,
-    PickleMemo,
-    ThreadState,
-    derive,
-    is_instance,
-    notifier,
-    tasks,
-    this_thread,
-)
+from ...actors.lowlevel import IterableCall, PickleMemo, ThreadState, derive, is_instance, tasks
+from ._generators import ItemQueue
 from ._schedule import ScheduledJob
 
-if TYPE_CHECKING:
-    from ._lifecycle import Dispatcher
-    from ._local._iteration import ItemQueue
-
 T_co = TypeVar("T_co", covariant=True)
-Memo = PickleMemo
-"""Where the jobs of one map keep their function's pickle."""
+
+
+class JobOwner(Protocol):
+    """What a job needs of its dispatcher. Any thread may use it."""
+
+    def cancel(self, job: Job) -> None: ...
+    def blockers(self, call: Job) -> Iterable[ThreadState | None]: ...
 
 
 @attrs.frozen(kw_only=True)
@@ -65,54 +58,37 @@ class Job(ScheduledJob):
     """Made by the sender; from then on, only the pool's threads write to it."""
 
     __slots__ = (
-        *(
-            "attempts",
-            "call",
-            "last_device",
-            "devices_lost",
-            "dispatcher",
-            "memo",
-            "name",
-            "on_end",
-        ),
-        *(
-            "only_result_for",
-            "options",
-            "ran_out_of_memory",
-            "remote",
-            "since",
-            "items",
-            "task",
-            "unmet",
-        ),
-        "met_shortage",
+        *("attempts", "call", "devices_lost", "dispatcher", "has_yielded", "items", "last_device"),
+        *("memo", "met_shortage", "name", "on_end", "only_result_for", "options"),
+        *("ran_out_of_memory", "remote", "since", "task", "unmet"),
     )
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        dispatcher: JobOwner,
         options: Options,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        memo: Memo | None = None,
+        memo: PickleMemo | None = None,
         only_result_for: str | None = None,
     ) -> None:
         super().__init__(options.priority, options.memory)
         self.dispatcher = dispatcher
         self.options = options
-        self.memo = memo
+        self.memo = memo  # Shared by the jobs of one map, so their function is pickled once.
         self.only_result_for = only_result_for  # The method that cannot take a generator from it.
         self.call: Call[Any] = PoolCall(self)
         self.task = tasks.Task(fn, args, kwargs)  # What `check_cancelled` finds.
         self.task.call = self.call
         self.name = self.task.name
         self.since = time.monotonic()  # When it began to wait, or to run.
-        self.attempts = 0  # Those that count against its retries.
-        self.devices_lost = 0  # Those that faulted under it for good.
-        self.last_device: str | None = None  # Of the last attempt.
-        self.ran_out_of_memory = False  # Whether an attempt ran out of memory.
-        self.met_shortage = False  # Whether the last lacked descriptors or threads.
+        self.attempts = 0  # The runs that count against its retries.
+        self.devices_lost = 0  # How many faulted for good while it ran.
+        self.last_device: str | None = None
+        self.ran_out_of_memory = False  # In any attempt.
+        self.met_shortage = False  # Whether the last attempt lacked descriptors or threads.
+        self.has_yielded = False  # If so it cannot run again, since items would repeat.
         self.unmet: dict[int, Call[Any]] = {}  # Its arguments that have not ended, by their ids.
         self.items: ItemQueue | None = None  # Where its items go, if it is an iteration.
         self.remote: Any = None  # Its attempt, while Dask has one.
@@ -142,24 +118,21 @@ class Job(ScheduledJob):
         task.kwargs = {name: _value_of(value) for name, value in task.kwargs.items()}
         return None
 
-    def can_run_again(self) -> bool:
-        return self.items is None or not self.items.has_yielded
+    def was_cancelled_by(self, error: BaseException) -> bool:
+        return is_instance(error, CancelledError) and self.call._cancel_requested
 
     def end(self, value: object, error: BaseException | None) -> None:
         """Settle its call, unless that has been done. The error has been through `detach`."""
         call = self.call
-        # Nobody need be told of a cancellation that they asked for.
-        news = error is not None and not (
-            is_instance(error, CancelledError) and call._cancel_requested
-        )
-        what = f"{self} on {self.last_device or self.dispatcher}" if news else None
         self.task.forget()
         if error is None:
             call._resolve(value)
+        elif self.was_cancelled_by(error):
+            call._fail(error, None, detached=(error,))  # Not logged if unread: it was asked for.
         else:
-            call._fail(error, what, detached=(error,))
+            call._fail(error, f"{self} on {self.last_device or self.dispatcher}", detached=(error,))
         if self.items is not None:
-            self.items.end()
+            self.items.feed.end()
         on_end = self.on_end
         call._owner = self.remote = self.on_end = self.items = self.memo = None
         if on_end is not None:
@@ -174,13 +147,9 @@ class Job(ScheduledJob):
     # As the owner of its call. Any thread may use these.
 
     def cancelled(self) -> None:
-        self.dispatcher.post(self.dispatcher.withdraw, self)
+        self.dispatcher.cancel(self)
 
     def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
-        if self.dispatcher.is_held_up_here():
-            return [this_thread()]
-        if self.unmet:
-            return notifier.Notifier().blockers(call)  # That is who tells the pool of their ends.
         return self.dispatcher.blockers(self)
 
     def depends_on(self, call: CallBase) -> Iterable[CallBase]:

@@ -1,11 +1,11 @@
 """The life of a pool, wherever its jobs run: intake, dependencies, closing and exit.
 
-Invariant: only the pool's own threads take its lock. Everyone else appends to the inbox and rings
-a bell, and neither can block or be left half done, so Ctrl-C, a finaliser or a signal handler may
-come at any instant.
+Invariant: only the pool's own threads take its lock. Everyone else appends to the inbox and wakes
+the dispatcher. Neither step can block or be left half done, so Ctrl-C, a finaliser or a signal
+handler may come at any instant.
 
-Invariant: the user's objects are not dropped under the lock, nor on the dispatcher, since their
-finalisers may block. They go to `discards`.
+Invariant: the user's objects are not dropped under the lock, nor on the dispatcher's thread, since
+their finalisers may block. They go to `discards`.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ import contextlib
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpuactors._native import CallBase
 
-from ...actors import Call, CancelledError, ClosedError, DeviceFaultError
+from ...actors import Call, CancelledError, ClosedError
 from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
     ThreadState,
@@ -47,7 +47,7 @@ _MOST_DEVICES_LOST = 2
 
 
 class Dispatcher(abc.ABC):
-    """One thread, the dispatcher, lives as long as the pool. Subclasses may add workers."""
+    """Accepts a pool's jobs and sees each to its end, on one thread. Subclasses may add workers."""
 
     summary: str  # Its devices and isolation, for a repr.
 
@@ -59,7 +59,7 @@ class Dispatcher(abc.ABC):
         self.ready: Call[None] = Call()
         self.closed: Call[None] = Call(self)
         self.closed._start()
-        self.refusing = False  # Of jobs from outside.
+        self.refusing = False  # Whether it refuses jobs from threads that are not the library's.
         self.closing = False  # Whether to stop once no job is left.
         self.aborted = False
         self.stopped = False  # Whether it is too late for any job.
@@ -101,16 +101,14 @@ class Dispatcher(abc.ABC):
         """Whether the calling thread is running a call on one of its services."""
         return False
 
-    def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
-        """The threads that must move before a job, or the close, can end."""
+    def _busy_workers(self, job: Job | None) -> Iterable[ThreadState | None]:
+        """The workers that the job cannot end without, or with None, the close."""
         return ()
 
     def _expect_close(self) -> None:  # noqa: B027
         """From now on, replace a lost worker only for a job."""
 
-    def _can_lie_unread(self, job: Job) -> bool:
-        """Whether nothing could become of it before a thread next reads the inbox unasked."""
-        return False
+    # The second group is for the pool's own threads.
 
     @abc.abstractmethod
     def _open(self) -> None:
@@ -126,14 +124,13 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def _advance(self) -> float | None:
-        """Start what can start, and say how soon to do so again if no news comes."""
+        """Start what can start, and say how soon to do so again if no message comes."""
 
     @abc.abstractmethod
     def _stop(self) -> bool:
-        """Release the devices, and say whether that is done. Repeated at each piece of news."""
+        """Release the devices, and say whether that is done. Repeated after each message."""
 
-    @abc.abstractmethod
-    def _kill(self) -> None:
+    def _kill(self) -> None:  # noqa: B027
         """End the running jobs by force, if there is a way."""
 
     def _dismiss(self) -> None:  # noqa: B027
@@ -173,10 +170,14 @@ class Dispatcher(abc.ABC):
         if self.closed._inherited:
             raise forked(self)
 
-    def is_held_up_here(self) -> bool:
-        """Whether no job can move until this thread does, as when it collects garbage mid-turn."""
+    def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
+        """The threads that must move before a job, or the close, can end."""
         me = this_thread()
-        return me is self.holder or me is self._thread_state
+        if me is self.holder or me is self._thread_state:
+            return [me]  # A finaliser is waiting in the middle of the pool's own work.
+        if isinstance(call, Job) and call.unmet:
+            return notifier.Notifier().blockers(call.call)  # It reports the ends of arguments.
+        return self._busy_workers(call if isinstance(call, Job) else None)
 
     def admit(self) -> None:
         """Raise unless this thread may add a job. Accepted work may, while the pool drains."""
@@ -199,9 +200,8 @@ class Dispatcher(abc.ABC):
     def submit(self, job: Job) -> None:
         self.admit()
         self._inbox.append(job)
-        # Both are asked after the append, so a last look at the inbox sees it or is seen here.
-        if not self._can_lie_unread(job):
-            self.wake()
+        self.wake()
+        # Checked after the append: either the last read of the inbox finds the job, or this does.
         if self.stopped and job.call._cancel():
             raise self._refusal()
 
@@ -210,6 +210,9 @@ class Dispatcher(abc.ABC):
         if not self.closed._inherited:
             self._expect_close()
         self.wake()
+
+    def cancel(self, job: Job) -> None:
+        self.post(self._withdraw, job)
 
     def cancel_all(self) -> None:
         self.post(self._cancel_all)
@@ -229,11 +232,10 @@ class Dispatcher(abc.ABC):
 
     def stats(self) -> PoolStats:
         self.check_process()
-        running = self.running()
-        arriving = sum(isinstance(news, Job) for news in self._inbox.copy())
+        running, arriving = self.running(), self._arriving()
         return PoolStats(
             health=self.health(),
-            pending=max(len(self.jobs) + arriving - len(running), 0),
+            pending=max(len(self.jobs) + len(arriving) - len(running), 0),
             running=tuple(job.name for job in running),
             jobs=self.ended,
             failures=self.failed,
@@ -256,6 +258,10 @@ class Dispatcher(abc.ABC):
         self.refusing = True
         self._expect_close()
 
+    def is_settled(self) -> bool:
+        """Whether it has acted on every message sent to it."""
+        return not self._inbox and not self.lock.locked()
+
     def is_idle(self) -> bool:
         return self.is_settled() and not self.jobs
 
@@ -264,15 +270,18 @@ class Dispatcher(abc.ABC):
         if self.closed._wait(timeout):
             return []
         stats = self.stats()
-        for job in self._unended():
-            job.abandon(ClosedError(f"{job} was abandoned: the process is exiting"))
+        self._abandon_all(lambda job: ClosedError(f"{job} was abandoned: the process is exiting"))
         self.abort()
         doing = f"running {', '.join(stats.running)}" if stats.running else "not closed"
         return [f"{self}: {doing}, with {stats.pending} jobs waiting"]
 
-    def _unended(self) -> list[Job]:
-        arriving = [news for news in self._inbox.copy() if isinstance(news, Job)]
-        return [*self.jobs.copy(), *arriving]
+    def _arriving(self) -> list[Job]:
+        return [message for message in self._inbox.copy() if isinstance(message, Job)]
+
+    def _abandon_all(self, error_for: Callable[[Job], BaseException]) -> None:
+        arriving = self._arriving()  # First, since jobs move from there to `jobs`.
+        for job in [*self.jobs.copy(), *arriving]:
+            job.abandon(error_for(job))
 
     def fail(self, error: BaseException) -> None:
         """One of its threads has met an error of the pool's own, so its state cannot be trusted.
@@ -284,8 +293,7 @@ class Dispatcher(abc.ABC):
         self.failure = detach(error)
         self.refusing = self.closing = self.stopped = True
         try:
-            for job in self._unended():
-                job.abandon(self._refusal())
+            self._abandon_all(lambda _: self._refusal())
             self._kill()
             self._dismiss()
         finally:
@@ -295,17 +303,13 @@ class Dispatcher(abc.ABC):
 
     # On the pool's threads, with the lock.
 
-    def is_settled(self) -> bool:
-        """Whether it has acted on all its news. It needs no lock."""
-        return not self._inbox and not self.lock.locked()
-
     def read_inbox(self) -> None:
         inbox = self._inbox
         while inbox:
-            if isinstance(news := inbox.popleft(), Job):
-                self._accept(news)
+            if isinstance(message := inbox.popleft(), Job):
+                self._accept(message)
             else:
-                news()
+                message()
 
     def take_discards(self) -> list[object]:
         discards, self.discards = self.discards, []
@@ -330,9 +334,9 @@ class Dispatcher(abc.ABC):
 
     def may_retry(self, job: Job) -> bool:
         allowed = job.attempts <= self.retries and job.devices_lost < _MOST_DEVICES_LOST
-        return allowed and job.can_run_again() and not job.call._cancel_requested
+        return allowed and not job.has_yielded and not job.call._cancel_requested
 
-    def withdraw(self, job: Job) -> None:
+    def _withdraw(self, job: Job) -> None:
         if job not in self.jobs:
             self.discards.append(job)
         elif job.unmet:
@@ -368,7 +372,7 @@ class Dispatcher(abc.ABC):
     def _cancel_all(self) -> None:
         for job in list(self.jobs):
             job.call._cancel()
-            self.withdraw(job)
+            self._withdraw(job)
 
     def _abort(self) -> None:
         self.aborted = True
@@ -421,22 +425,3 @@ class Dispatcher(abc.ABC):
 def start_thread(work: Callable[[], None], name: str) -> threading.Thread:
     """Start one of a pool's threads, waiting out a passing shortage of them."""
     return outlast(lambda: notifier.start_thread(work, name), FIRST_START_PATIENCE)
-
-
-def no_device_left(
-    what: object, counters: Mapping[str, DeviceCounters | DeviceReport]
-) -> BaseException:
-    """The error of a job whose every device is out of use."""
-    reasons = {name: counters for name, counters in counters.items() if counters.reason is not None}
-    message = f"no device is left for {what}. " + "; ".join(
-        f"{name} is {counters.health}: {type_name(counters.reason)}: {text_of(counters.reason)}"
-        for name, counters in reasons.items()
-    )
-    cause = next((counters.reason for counters in reasons.values()), None)
-    error = (
-        DeviceFaultError(message, cause.cause, cause.suspects)
-        if type(cause) is DeviceFaultError
-        else ClosedError(message)
-    )
-    error.__cause__ = cause
-    return error

@@ -24,6 +24,7 @@ from ...actors import Call, DeadlockError
 from ...actors.lowlevel import (
     IterableCall,
     Iteration,
+    PickleMemo,
     batching_of,
     check_function,
     check_timeout,
@@ -36,13 +37,11 @@ from ...actors.lowlevel import (
     whole_number,
 )
 from . import _generators
-from ._executors import ProcessExecutor, ThreadExecutor, find_devices
-from ._job import Broadcast, IterablePoolCall, Job, Memo, Options
-from ._lifecycle import GRACE, Dispatcher, no_device_left
-from ._local._dispatcher import LocalDispatcher
-from ._local._iteration import ItemQueue
+from ._isolation import make_dispatcher
+from ._job import Broadcast, IterablePoolCall, Job, Options
+from ._lifecycle import GRACE, Dispatcher
 from ._results import JobFailure, Results
-from ._stats import DeviceReport, PoolStats
+from ._stats import DeviceReport, PoolStats, no_device_left
 
 if TYPE_CHECKING:
     from ..gpu import Gpu
@@ -119,43 +118,11 @@ class Pool(Generic[S]):
         jobs_per_device: int = 1,
         start_limit: float | None = None,
     ) -> None:
-        retries = whole_number("retries", retries, 0)
-        slots = whole_number("jobs_per_device", jobs_per_device, 1)
-        if start_limit is not None:
-            start_limit = seconds("start_limit", start_limit)
-            if isolation == "thread" or hasattr(isolation, "scheduler_info"):
-                raise ValueError(
-                    'start_limit needs isolation="process": a constructor on a thread or on a Dask '
-                    "worker cannot be killed. Leave it out, or use processes."
-                )
-        if not isinstance(service, type | None):
-            raise TypeError(f"service is a class, which is built on each device, not {service!r}")
-        if not isinstance(args, tuple | list):
-            raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
-        if args and service is None:
-            raise TypeError("args go to a service's constructor. Name the service too.")
-        several = isinstance(devices, Iterable) and not isinstance(devices, str)
-        named: list[Any] = list(devices) if several else [devices]  # type: ignore[arg-type]
-        if not named:
-            raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
-        dispatcher: Dispatcher
-        if isolation in ("thread", "process"):
-            executor = ThreadExecutor if isolation == "thread" else ProcessExecutor
-            executors = [
-                executor(device, slots, service, tuple(args), start_limit)
-                for device in find_devices(named)
-            ]
-            dispatcher = LocalDispatcher(executors, retries)
-        elif hasattr(isolation, "scheduler_info"):
-            from ._dask._dispatcher import DaskDispatcher
-
-            dispatcher = DaskDispatcher(isolation, named, slots, service, tuple(args), retries)
-        else:
-            raise ValueError(
-                f'isolation is "thread", "process" or a distributed.Client, not {isolation!r}'
-            )
-        self._dispatcher, self._options = dispatcher, Options()
-        dispatcher.start()
+        self._options = Options()
+        self._dispatcher = make_dispatcher(
+            devices, service, args, isolation, retries, jobs_per_device, start_limit
+        )
+        self._dispatcher.start()
 
     # Jobs.
 
@@ -198,7 +165,7 @@ class Pool(Generic[S]):
         self._dispatcher.admit()
         job = Job(self._dispatcher, self._options, fn, args, kwargs)
         job.name = job.task.name = name
-        job.items = ItemQueue(job, self)
+        job.items = _generators.ItemQueue(job.call, self)
         items: Iteration[Any] = Iteration(job.items.feed, None)
         self._dispatcher.submit(job)
         return items
@@ -264,7 +231,7 @@ class Pool(Generic[S]):
         _check_gives_result(fn, "map")
         dispatcher = self._dispatcher
         dispatcher.admit()
-        memo = Memo()
+        memo = PickleMemo()
         return Results(
             dispatcher,
             lambda item: Job(dispatcher, self._options, fn, (item,), {}, memo, "map"),
@@ -286,17 +253,10 @@ class Pool(Generic[S]):
         if self._options.device is not None:
             raise ValueError("broadcast runs on every device. Leave the device option out.")
         self._dispatcher.admit()
+        pinned = {name: attrs.evolve(self._options, device=name) for name in self.devices}
         jobs = {
-            name: Job(
-                self._dispatcher,
-                attrs.evolve(self._options, device=name),
-                fn,
-                a,
-                k,
-                None,
-                "broadcast",
-            )
-            for name in self.devices
+            name: Job(self._dispatcher, options, fn, a, k, None, "broadcast")
+            for name, options in pinned.items()
         }
         if not jobs:
             raise no_device_left("a broadcast", self.report())
@@ -403,7 +363,7 @@ class Pool(Generic[S]):
         if cancel:
             self._dispatcher.cancel_all()
         self._dispatcher.begin_close()
-        # The worker that follows a service's call may be the one to find the cycle, and fail it.
+        # Waiting inside a service's call could fail its job: that job's worker may find the cycle.
         return not self._dispatcher.is_inside_service()
 
     def __enter__(self) -> Self:
@@ -446,9 +406,8 @@ class Pool(Generic[S]):
         )
 
     def __reduce__(self) -> Any:
-        raise TypeError(
-            f"{self._dispatcher} belongs to this process, and cannot be sent to another"
-        )
+        pool = self._dispatcher
+        raise TypeError(f"{pool} belongs to this process, and cannot be sent to another")
 
 
 def _interrupts(error: BaseException | None) -> bool:

@@ -1,9 +1,9 @@
 """Telling a bad device from bad jobs. Like the schedule, it knows no thread or clock.
 
-A run of failures proves nothing, since the jobs may be at fault. A failure is a strike against its
-device only if work succeeded elsewhere: the same job afterwards, or a job no older than the run
-since the last strike. One success on the device wipes out its strikes. It is condemned when they
-are too many to be luck, given how often jobs fail on devices that work.
+A streak of failures proves nothing, since the jobs may be at fault. A failure is a strike against
+its device only if work succeeded elsewhere: the same job afterwards, or, since the last strike, a
+job newer than the streak. One success on the device wipes out its strikes. It is quarantined when
+they are too many to be luck, given how often jobs fail on devices that work.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _FailureStreak:
 
 
 class Quarantine:
-    """Each method returns the devices that its news condemns."""
+    """`succeeded` and `failed` return the devices that are to be quarantined as a result."""
 
     def __init__(self, devices: Sequence[DeviceCapacity]) -> None:
         self._devices = set(devices)

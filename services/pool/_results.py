@@ -102,7 +102,8 @@ class Results(Generic[T_co]):
         self._dispatcher = dispatcher
         self._make: Callable[[Any], Job] | None = make  # It keeps the pool open.
         self._items: Iterator[Any] | AsyncIterator[Any] | None
-        self._items = iter(items) if _is_sync(items) else aiter(items)  # type: ignore[arg-type]
+        only_async = isinstance(items, AsyncIterable) and not isinstance(items, Iterable)
+        self._items = aiter(items) if only_async else iter(items)  # type: ignore[arg-type]
         self._ahead = ahead
         self._return_failures = return_failures
         # Each job that has been sent and not yielded, with its item, oldest first.
@@ -277,10 +278,6 @@ class Results(Generic[T_co]):
         self._yielded += 1
         del self._held[job]
         return cast(T_co, value)
-
-
-def _is_sync(items: object) -> bool:
-    return isinstance(items, Iterable) or not isinstance(items, AsyncIterable)
 
 
 def _bar(progress: bool | str, items: object) -> Any:

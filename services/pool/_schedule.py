@@ -4,8 +4,8 @@ Invariants, after every `take`:
 - No device has more jobs than slots, or has promised more memory than it has.
 - A waiting job could not start, or is kept out only so that an earlier job can.
 
-Jobs that may go to the same devices share a lane, so a decision looks at the head of each lane and
-its cost does not grow with the length of the queue.
+Jobs that may go to the same devices share a queue, so a decision looks at the head of each queue
+and its cost does not grow with the length of the queue.
 """
 
 from __future__ import annotations
@@ -46,13 +46,14 @@ class ScheduledJob:
         self.pin = pin
         self.alone = False  # Whether it needs all of a device's slots.
         self.tried: tuple[DeviceCapacity, ...] = ()  # Where it has failed, in order.
-        self.number = -1  # Its turn, which it keeps when it runs again.
+        self.number = -1  # Its order of arrival, which it keeps when it runs again.
         self.waits_for: tuple[DeviceCapacity, ...] = ()  # Empty unless it is waiting.
         self.device: DeviceCapacity | None = None  # Where it runs, or last ran.
 
 
 J = TypeVar("J", bound=ScheduledJob)
-# The devices that its jobs may go to, whether they asked for one, and whether they need room.
+# The devices that a queue's jobs may go to, whether they asked for one, and whether they need
+# more than a slot: memory, or the device to themselves.
 _QueueKey = tuple[tuple[DeviceCapacity, ...], bool, bool]
 _SPARE_TOMBSTONES = 64
 
@@ -134,7 +135,7 @@ class Schedule(Generic[J]):
             self.waiting -= 1
             if needs_room and not (usable := [p for p in usable if _fits(job, p)]):
                 rest = [device for device in devices if device.ready and device not in held]
-                held[max(rest, key=_slots_left if job.alone else _memory_left)] = job
+                held[max(rest, key=lambda d: d.free_slots if job.alone else d.free_memory)] = job
                 passed.append(job)
                 continue
             device = usable[0] if len(usable) == 1 else min(usable, key=_load)
@@ -180,11 +181,3 @@ def _fits(job: ScheduledJob, device: DeviceCapacity) -> bool:
 
 def _load(device: DeviceCapacity) -> tuple[int, int]:
     return device.slots - device.free_slots, device.last_start
-
-
-def _slots_left(device: DeviceCapacity) -> int:
-    return device.free_slots
-
-
-def _memory_left(device: DeviceCapacity) -> int:
-    return device.free_memory

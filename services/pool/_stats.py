@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from typing import Literal
 
 import attrs
+
+from ...actors import ClosedError, DeviceFaultError
+from ...actors.lowlevel import text_of, type_name
 
 DeviceHealth = Literal["healthy", "restarting", "quarantined", "faulted", "closed"]
 PoolHealth = Literal["healthy", "degraded", "faulted", "closing", "closed"]
@@ -63,7 +67,7 @@ class DeviceCounters:
         self.health: DeviceHealth = "healthy"
         self.reason: BaseException | None = None
         self.jobs = self.failures = 0
-        self._busy = 0.0, 0, 0.0  # Seconds so far, jobs now, and since when: read as one.
+        self._busy = 0.0, 0, 0.0  # Busy seconds, running jobs, and last change. Read atomically.
 
     def occupy(self, change: int, now: float) -> None:
         total, jobs, since = self._busy
@@ -88,3 +92,20 @@ class DeviceCounters:
             restarts=restarts,
             busy_time=total + (time.monotonic() - since if jobs else 0),
         )
+
+
+def no_device_left(
+    what: object, devices: Mapping[str, DeviceCounters | DeviceReport]
+) -> BaseException:
+    """The error of a job whose every device is out of use."""
+    lost = {name: device for name, device in devices.items() if device.reason is not None}
+    message = f"no device is left for {what}. " + "; ".join(
+        f"{name} is {device.health}: {type_name(device.reason)}: {text_of(device.reason)}"
+        for name, device in lost.items()
+    )
+    cause = next((device.reason for device in lost.values()), None)
+    error: BaseException = ClosedError(message)
+    if type(cause) is DeviceFaultError:
+        error = DeviceFaultError(message, cause.cause, cause.suspects)
+    error.__cause__ = cause
+    return error

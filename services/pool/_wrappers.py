@@ -25,7 +25,7 @@ def run_fenced(
     own: bool = False,
     alone: bool = False,
 ) -> Any:
-    """Call `fn(held, ...)`, then wait for the slot's device and raise what failed there.
+    """Call `fn(held, ...)`, then wait for the entry's device and raise what failed there.
 
     A generator that it returns is kept here, unstarted, and a `Kept` is returned in its place.
 
@@ -58,9 +58,8 @@ def _is_plain(service: type) -> bool:
 
 def _fence(entry: ServiceEntry, own: bool) -> BaseException | None:
     # A fence costs several times what the rest of a job does.
-    if not isinstance(
-        context := entry.device.background_work, DeviceContext
-    ) or not context.needs_fence(own):
+    context = entry.device.background_work
+    if not isinstance(context, DeviceContext) or not context.needs_fence(own):
         return None
     try:
         return context.fence(own).exception()
@@ -86,7 +85,7 @@ def build_service(
 
 
 def release_memory(held: object, device_id: DeviceId) -> None:
-    """The job that goes before one that needs the memory."""
+    """Runs in a child, ahead of a job that needs the memory."""
     release_unused_memory(open_to_lend(device_id)._context)
 
 
@@ -97,8 +96,8 @@ class PoolWorker:
         self.gpu = open_to_lend(device_id)
 
 
-class _Wrapped:
-    """A job's function, under its own name so that messages about it make sense."""
+class FencedJob:
+    """A job's function as a call on a service. It keeps the function's name, for messages."""
 
     def __init__(self, fn: Callable[..., Any], name: str, alone: bool) -> None:
         self.fn = fn
@@ -108,15 +107,10 @@ class _Wrapped:
     def __reduce__(self) -> Any:
         return type(self), (self.fn, self.__qualname__, self.alone)  # Faster than the default.
 
-
-class WorkerJob(_Wrapped):
-    def __call__(self, worker: PoolWorker, /, *args: Any, **kwargs: Any) -> Any:
-        gpu = worker.gpu
-        return run_fenced(gpu._context.entry, self.fn, gpu, args, kwargs, alone=self.alone)
-
-
-class ServiceJob(_Wrapped):
     def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
+        if type(service) is PoolWorker:
+            gpu = service.gpu
+            return run_fenced(gpu._context.entry, self.fn, gpu, args, kwargs, alone=self.alone)
         task = this_thread().task
         assert task is not None
         return run_fenced(task.entry, self.fn, service, args, kwargs, alone=self.alone)

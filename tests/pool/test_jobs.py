@@ -1,9 +1,7 @@
-"""Calls, options and services, on threads."""
+"""Jobs on threads: placement, options, dependencies, cancelling and statistics."""
 
 import asyncio
 import contextvars
-import gc
-import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,24 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import trio
+from pool.sample_jobs import Plain, boom, until_cancelled, where
 
 import gpuactors as ga
-from gpuactors.actors.lowlevel import this_thread
-from gpuactors.services.pool._executors import Executor
-from support import PATIENCE, finish_drops, gpu_count, until
-
-
-def where(gpu, *_):
-    return str(gpu.device_id)
-
-
-def boom(gpu, *_):
-    raise KeyError("boom")
-
-
-def until_cancelled(gpu, started):
-    started.set()
-    until(ga.check_cancelled)
+from support import PATIENCE, finish_drops, until
 
 
 def test_eight_devices_work_at_once(make):
@@ -135,11 +119,6 @@ def test_cancelled_job_never_starts_and_lets_go_of_its_arguments(make, gate):
     assert (pool.report()["host:0"].jobs, pool.stats().failures) == (1, 0)
 
 
-class Plain:
-    def __init__(self, device_id):
-        self.device_id = device_id
-
-
 @pytest.mark.parametrize("service", [None, Plain])
 def test_running_job_sees_its_cancellation_and_is_not_retried(make, service):
     pool, started = make(2, retries=3, service=service), threading.Event()
@@ -215,107 +194,6 @@ async def test_cancelling_run_cancels_the_job(make, gate):
     assert pool.report()["host:0"].jobs == 1
 
 
-class Counter(ga.DeviceService):
-    def __init__(self, device_id, log):
-        self.device_id, self.log, self.count = device_id, log, 0
-        log.append(f"built {device_id}")
-
-    def add(self, k):
-        self.count += k
-        return self.count
-
-    def close(self):
-        self.log.append(f"closed {self.device_id}")
-
-
-def test_service_is_built_once_per_device_and_is_the_pools_own(make):
-    log = []
-    pool, other = make(2, service=Counter, args=(log,)), make(1, service=Counter, args=([],))
-    list(pool.map(Counter.add, [1] * 40))
-    assert sum(pool.broadcast(Counter.add, 0).result().values()) == 40
-    assert other.spawn(Counter.add, 0).result() == 0
-    assert ga.DeviceHandle(Counter, "host:0", args=([],)).submit_blocking(Counter.add, 0) == 0
-    pool.close()
-    assert sorted(log) == ["built host:0", "built host:1", "closed host:0", "closed host:1"]
-
-
-def test_service_that_cannot_be_built_fails_the_pool_and_closes_the_rest():
-    class Picky(Counter):
-        def __init__(self, device_id, log):
-            if device_id.index == 1:
-                raise OSError("no weights")
-            super().__init__(device_id, log)
-
-    log = []
-    with pytest.raises(OSError, match="no weights"):
-        ga.Pool(["host:0", "host:1"], service=Picky, args=(log,))
-    assert log == ["built host:0", "closed host:0"]
-
-
-def test_close_raises_what_a_services_close_does():
-    class Stubborn(Plain):
-        def close(self):
-            raise OSError("disk full")
-
-    with pytest.raises(OSError, match="disk full"), ga.Pool("host:0", service=Stubborn):
-        pass
-
-
-def test_pool_fills_the_batches_of_a_batched_method(make):
-    class Model(Plain):
-        @ga.batched(max_size=4, max_wait=PATIENCE)
-        def double(self, items):
-            return [(2 * item, len(items)) for item in items]
-
-    pool = make(1, service=Model, jobs_per_device=4)
-    assert list(pool.map(Model.double, range(8))) == [(2 * n, 4) for n in range(8)]
-
-
-WAYS_TO_WAIT = {
-    "result": lambda pool: pool.spawn(where).result(),
-    "join_all": lambda pool: ga.join_all([pool.spawn(where)]).result()[0],
-    "dependency": lambda pool: pool.spawn(where, pool.spawn(where)).result(),
-    "map": lambda pool: next(pool.map(where, [0])),
-    "unordered": lambda pool: next(pool.map(where, [0], ordered=False)),
-    "await": lambda pool: trio.run(pool.run, where),
-}
-
-
-@pytest.mark.parametrize("way", WAYS_TO_WAIT)
-@pytest.mark.parametrize("service", [None, Plain])
-def test_job_may_wait_for_its_own_pool_only_if_there_is_room(make, way, service):
-    full, roomy = make(1, service=service), make(2, service=service)
-    with pytest.raises(ga.DeadlockError):
-        full.spawn(lambda _: WAYS_TO_WAIT[way](full)).result(PATIENCE)
-    assert roomy.spawn(lambda _: WAYS_TO_WAIT[way](roomy)).result(PATIENCE).startswith("host")
-
-
-def test_when_every_worker_waits_for_the_pool_one_is_told(make):
-    pool, together = make(4), threading.Barrier(4)
-
-    def parent(gpu):
-        together.wait(PATIENCE)
-        return pool.spawn(where).result()
-
-    errors = [call.exception(PATIENCE) for call in [pool.spawn(parent) for _ in range(4)]]
-    assert "raise jobs_per_device" in str(next(filter(None, errors)))
-
-
-def test_waiting_for_memory_that_the_waiter_holds_is_a_deadlock(make):
-    greedy = make(1, jobs_per_device=2).options(memory=ga.open("host:0").memory)
-    with pytest.raises(ga.DeadlockError):
-        greedy.spawn(lambda _: greedy.spawn(where).result()).result(PATIENCE)
-
-
-def test_nested_waits_with_one_worker_to_spare_are_never_called_deadlocks(make):
-    pool = make(4)
-
-    def parent(gpu):
-        return sum(pool.spawn(lambda _: 1).result() for _ in range(300))
-
-    assert ga.join_all([pool.spawn(parent) for _ in range(3)]).result(PATIENCE) == [300] * 3
-
-
 def test_stats_and_repr_answer_while_every_worker_is_busy(make, gate):
     pool = make(2)
     calls = [pool.spawn(gate) for _ in range(5)]
@@ -347,149 +225,3 @@ def test_a_worker_that_finds_the_lock_taken_leaves_its_jobs_end_to_the_holder(ma
 
 def test_duplicates_are_one_device(make):
     assert make(["host:1", ga.DeviceId("host", 1), "host:0"]).devices == ["host:1", "host:0"]
-
-
-def test_all_without_a_gpu_says_what_to_do():
-    if gpu_count():
-        pytest.skip("there is a GPU")
-    with pytest.raises(ga.DeviceNotFoundError, match="host:0"):
-        ga.Pool()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "words"),
-    [
-        ({"devices": []}, ValueError, "needs a device"),
-        ({"devices": "nonsense"}, ga.DeviceNotFoundError, "nonsense"),
-        ({"isolation": "fork"}, ValueError, "isolation"),
-        ({"retries": -1}, ValueError, "retries"),
-        ({"jobs_per_device": 1.5}, TypeError, "jobs_per_device"),
-        ({"service": Plain(None)}, TypeError, "is a class"),
-        ({"args": (1,)}, TypeError, "service"),
-        ({"service": Plain, "args": 1}, TypeError, "tuple"),
-    ],
-)
-def test_bad_pool_is_refused(arguments, error, words):
-    with pytest.raises(error, match=words):
-        ga.Pool(**{"devices": "host:0", **arguments})
-
-
-@pytest.mark.parametrize(
-    ("misuse", "error", "words"),
-    [
-        (lambda pool: pool.spawn(3), TypeError, "callable"),
-        (lambda pool: pool.spawn(trio.sleep), TypeError, "async"),
-        (lambda pool: pool.spawn(lambda _: trio.sleep(0)).result(), TypeError, "async"),
-        (lambda pool: pool.map(where, 3), TypeError, "iterable"),
-        (lambda pool: pool.map(where, [], ahead=0), ValueError, "ahead"),
-        (lambda pool: pool.options(run_limit=1), ValueError, "cannot be killed"),
-        (lambda pool: pool.options(run_limit=0), ValueError, "above 0"),
-        (lambda pool: pool.options(priority=float("nan")), ValueError, "finite"),
-        (lambda pool: pool.options(memory="8G"), TypeError, "whole number"),
-        (lambda pool: pool.options(device="host:5"), ga.DeviceNotFoundError, "not in the pool"),
-        (lambda pool: pool.options(device="host:0").broadcast(where), ValueError, "every device"),
-        (pickle.dumps, TypeError, "this process"),
-    ],
-)
-def test_misuse_is_refused_and_the_pool_goes_on(make, misuse, error, words):
-    pool = make(1)
-    with pytest.raises(error, match=words):
-        misuse(pool)
-    assert pool.spawn(where).result() == "host:0"
-
-
-def test_close_finishes_accepted_jobs_and_what_they_spawn(make, gate):
-    pool = make(1)
-    call = pool.spawn(lambda gpu: gate(gpu) or pool.spawn(where))
-    with pytest.raises(TimeoutError, match="not closed yet"):
-        pool.close(0)
-    with pytest.raises(ga.ClosedError):
-        pool.spawn(where)
-    gate.open()
-    pool.close()
-    assert call.result(0).result(0) == "host:0"
-
-
-def test_close_can_cancel(make):
-    pool, started = make(1), threading.Event()
-    calls = [pool.spawn(until_cancelled, started) for _ in range(3)]
-    assert started.wait(PATIENCE)
-    pool.close(cancel=True)
-    assert [type(call.exception(0)) for call in calls] == [ga.CancelledError] * 3
-
-
-@pytest.mark.parametrize(
-    "close",
-    [ga.Pool.close, lambda pool: trio.run(pool.aclose), lambda pool: asyncio.run(pool.aclose())],
-    ids=["blocking", "trio", "asyncio"],
-)
-@pytest.mark.parametrize("service", [None, Plain])
-def test_job_can_close_its_own_pool_and_the_accepted_jobs_still_run(make, service, close, gate):
-    pool = make(1, service=service)
-    calls = [pool.spawn(lambda gpu: gate(gpu) or close(pool)), pool.spawn(where)]
-    gate.open()
-    assert [call.result(PATIENCE) for call in calls] == [None, "host:0"]
-    until(lambda: pool.stats().health == "closed")
-
-
-def test_service_job_can_close_its_pool_before_its_worker_waits_for_it(make, monkeypatch):
-    follow, thread_state = Executor._follow, []
-
-    def follow_late(site, task, call):
-        until(lambda: call.done() or (thread_state and thread_state[0].waiting is not None))
-        return follow(site, task, call)
-
-    monkeypatch.setattr(Executor, "_follow", follow_late)
-    pool = make(1, service=Plain)
-    pool.spawn(lambda _: (thread_state.append(this_thread()), pool.close())).result(PATIENCE)
-    until(lambda: pool.stats().health == "closed")
-
-
-def test_close_racing_with_senders_leaves_no_call_unended(make):
-    def send(pool, calls):
-        with pytest.raises(ga.ClosedError):  # noqa: PT012
-            while True:
-                calls.append(pool.spawn(where))
-                calls[-1].exception(PATIENCE)
-
-    for _ in range(20):
-        pool, calls = make(2), []
-        with ThreadPoolExecutor(3) as threads:
-            senders = [threads.submit(send, pool, calls) for _ in range(3)]
-            until(calls.copy)
-            pool.close()
-        assert [sender.result() for sender in senders] == [None] * 3
-        assert all(call.done() for call in calls)
-
-
-async def test_cancelled_block_cancels_the_jobs_without_waiting(gate):
-    with trio.CancelScope() as scope:
-        async with ga.Pool("host:0") as pool:
-            running, queued = pool.spawn(gate, 1), pool.spawn(boom)
-            gate.reached()
-            scope.cancel()
-            await running
-    assert isinstance(queued.exception(PATIENCE), ga.CancelledError)
-    gate.open()
-    assert running.result(PATIENCE) == 1
-    pool.close()
-
-
-def test_dropped_pool_finishes_its_jobs_and_closes(gate):
-    log = []
-    call = ga.Pool("host:0", service=Counter, args=(log,)).options(priority=1).spawn(gate, 5)
-    gc.collect()
-    gate.open()
-    assert call.result() == 5
-    until(lambda: "closed host:0" in log)
-
-
-@pytest.mark.parametrize("isolation", ["thread", "process"])
-@pytest.mark.parametrize("service", [None, ga.GpuService])
-def test_a_with_block_in_a_job_does_not_close_the_pools_device(make, isolation, service):
-    def job(given):
-        with getattr(given, "gpu", given) as gpu:
-            return gpu.zeros(1, "int8").download().result().tolist()
-
-    pool = make(1, isolation=isolation, service=service)
-    assert [pool.spawn(job).result(PATIENCE) for _ in range(2)] == [[0], [0]]

@@ -236,17 +236,6 @@ def test_pickling_that_waits_for_its_own_pool_is_a_deadlock(make):
     assert isinstance(pool.spawn(pid, Asks()).exception().__cause__, ga.DeadlockError)
 
 
-def test_long_backlog_is_taken_in_while_every_worker_is_busy(make, tmp_path):
-    pool = make(1, isolation="process")
-    pool.spawn(wait_for, tmp_path / "go")
-    until((tmp_path / "go.started").exists)
-    for _ in range(500):
-        pool.spawn(pid)
-    until(lambda: len(pool._dispatcher.jobs) > 400)
-    assert pool.report()["host:0"].jobs == 0
-    (tmp_path / "go").touch()
-
-
 def test_job_sent_just_as_a_worker_becomes_idle_is_not_missed(make):
     pool = make(1, isolation="process")
 

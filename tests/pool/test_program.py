@@ -131,28 +131,31 @@ def test_ctrl_c_at_any_instant_leaves_the_pool_working():
                 return trace
             sys.settrace(trace)
 
-        def use():
-            first = pool.options(priority=1, memory=1).spawn(same, 1)
-            pool.spawn(same, first).cancel()
-            pool.stats()
-            pool.broadcast(same, 1).result()
+        def map_two():
             assert sorted(pool.map(same, range(2), ordered=False)) == [0, 1]
 
-        same = lambda gpu, n: n
+        def spawn_two():
+            first = pool.options(priority=1, memory=1).spawn(same, 1)
+            pool.spawn(same, first).cancel()
+
+        same, instants = lambda gpu, n: n, 0
         sys.unraisablehook = lambda _: None
         with ga.Pool(["host:0", "host:1"]) as pool:
-            for nth in range(1, 100_000, 3):
-                try:
-                    interrupt(nth)
-                    use()
-                    if sys.gettrace():
-                        break
-                except KeyboardInterrupt:
-                    pass
-                finally:
-                    sys.settrace(None)
-                assert pool.spawn(same, nth).result(60) == nth
-        print(nth)
+            # One use at a time, since the cost grows with the square of a use's length.
+            for use in spawn_two, pool.stats, lambda: pool.broadcast(same, 1).result(), map_two:
+                for nth in range(1, 100_000, 3):
+                    try:
+                        interrupt(nth)
+                        use()
+                        if sys.gettrace():
+                            break
+                    except KeyboardInterrupt:
+                        pass
+                    finally:
+                        sys.settrace(None)
+                    assert pool.spawn(same, nth).result(60) == nth
+                instants += nth
+        print(instants)
         """
     )
     assert 500 < int(done.stdout) < 99_000

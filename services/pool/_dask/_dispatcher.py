@@ -1,6 +1,6 @@
 """A pool on a Dask cluster. Dask places and carries the jobs; this turns its futures into Calls.
 
-Only the dispatcher uses the client, so Ctrl-C never lands inside it.
+Only the dispatcher's thread uses the client, so Ctrl-C never lands inside it.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from ....actors import ClosedError, WorkerLostError
 from ....actors.lowlevel import as_call_failure, detach
 from ...gpu._devices import find_device
 from .. import _generators
-from .._executors import AttemptResult
+from .._executors import RETRY_FREE, DeviceConfig
 from .._job import Job, Options
-from .._lifecycle import Dispatcher, no_device_left
-from .._stats import DeviceCounters, DeviceReport
+from .._lifecycle import Dispatcher
+from .._stats import DeviceCounters, DeviceReport, no_device_left
 from . import _worker
 
 # How often to ask which workers there are, and how long to wait for the scheduler to say.
@@ -47,15 +47,7 @@ class _Attempt:
 
 
 class DaskDispatcher(Dispatcher):
-    def __init__(
-        self,
-        client: Any,
-        devices: list[Any],
-        slots: int,
-        service: type | None,
-        args: tuple[Any, ...],
-        retries: int,
-    ) -> None:
+    def __init__(self, client: Any, devices: list[Any], config: DeviceConfig, retries: int) -> None:
         if client.asynchronous:
             raise ValueError("a pool needs a Client made without asynchronous=True")
         if client.status != "running":
@@ -65,20 +57,19 @@ class DaskDispatcher(Dispatcher):
                 f"on Dask, name the one device that each worker is to open, not {devices!r}. "
                 "Start a worker for each GPU, as dask-cuda does."
             )
-        if slots != 1:
+        if config.slots != 1:
             raise ValueError(
                 "jobs_per_device does not carry over to Dask: a worker runs a job on each of its "
                 "threads. Set threads_per_worker instead."
             )
         super().__init__(retries)
-        device = _portable(devices[0])
+        # What a string or None names depends on the machine, so each worker resolves those.
+        device = devices[0] if isinstance(devices[0], str | None) else find_device(devices[0])
         self.summary = f"{device} on Dask"
         self._client = client
-        self._recipe = _worker.pack(
-            (device, service, args), "the service and its args", "a Dask worker"
-        )
+        self._recipe = _worker.pack((device, config), "the service and its args", "a Dask worker")
         self._token = uuid.uuid4().hex
-        self._threads: dict[str, int] = {}  # Of each worker that is there.
+        self._threads: dict[str, int] = {}  # The thread count of each worker, by address.
         self._identities: dict[str, str] = {}  # Of the workers that have faulted, by address.
         self._left = False  # Whether one has gone since the confined jobs were looked at.
         self._next_refresh = 0.0
@@ -111,7 +102,7 @@ class DaskDispatcher(Dispatcher):
     def width(self) -> int:
         return max(sum(self._threads.values()), 1)
 
-    # On the dispatcher.
+    # On the dispatcher's thread.
 
     def _open(self) -> None:
         self._refresh_workers()
@@ -145,28 +136,25 @@ class DaskDispatcher(Dispatcher):
         attempt = job.remote = _Attempt(future, watcher, workers)
         watcher.add_done_callback(lambda _: self.post(self._attempted, job, attempt))
 
+    def _usable(self) -> list[str]:
+        return [name for name in self._threads if self.counters[name].reason is None]
+
     def _workers_for(self, job: Job) -> list[str] | None:
-        usable = [name for name in self._threads if self.counters[name].reason is None]
+        """The workers that the job is confined to, or None if any will do."""
+        usable = self._usable()
         if (pin := job.options.device) is not None:
+            if pin not in self._threads:
+                raise WorkerLostError(f"the Dask worker {pin} left before {job} had ended there")
             if pin not in usable:
-                raise self._why_not(pin, job)
+                raise no_device_left(job, {pin: self.counters[pin]})
             return [pin]
-        if self._threads and not usable and self._take_in_replacements():
-            return self._workers_for(job)
+        if self._threads and not usable:
+            self._refresh_workers()  # A faulted worker may have been replaced since the last time.
+            usable = self._usable()
         if self._threads and not usable:
             raise no_device_left(job, {name: self.counters[name] for name in self._threads})
         usable = [name for name in usable if name != job.last_device] or usable
         return usable if len(usable) < len(self._threads) else None
-
-    def _take_in_replacements(self) -> bool:
-        """Whether a worker that was out of use has been replaced since the last roll call."""
-        self._refresh_workers()
-        return any(self.counters[name].reason is None for name in self._threads)
-
-    def _why_not(self, worker: str, job: Job) -> BaseException:
-        if worker in self._threads:
-            return no_device_left(job, {worker: self.counters[worker]})
-        return WorkerLostError(f"the Dask worker {worker} left before {job} had ended there")
 
     def _attempted(self, job: Job, attempt: _Attempt) -> None:
         if job.remote is not attempt:
@@ -198,7 +186,7 @@ class DaskDispatcher(Dispatcher):
         if fault is not None and counters.reason is None:
             counters.health, counters.reason = "faulted", fault
             self._identities[reply.worker] = reply.identity
-        if reply.result is AttemptResult.RETRY_FREE:
+        if reply.result is RETRY_FREE:
             self._enqueue(job)
             return
         counters.jobs += 1
@@ -211,8 +199,7 @@ class DaskDispatcher(Dispatcher):
             self._failed(job, error)
 
     def _failed(self, job: Job, error: BaseException) -> None:
-        usable = any(self.counters[name].reason is None for name in self._threads)
-        if self.may_retry(job) and usable:
+        if self.may_retry(job) and self._usable():
             self._enqueue(job)
         else:
             self.end(job, None, error)
@@ -247,7 +234,7 @@ class DaskDispatcher(Dispatcher):
     def _refresh_workers(self) -> None:
         threads = None
         if self._client.status == "running":
-            with contextlib.suppress(OSError, RuntimeError):  # The next call will tell.
+            with contextlib.suppress(OSError, RuntimeError):  # The next refresh will tell.
                 threads = self._client.nthreads(callback_timeout=_PATIENCE)
         self._next_refresh = time.monotonic() + _REFRESH_INTERVAL
         if threads is None:
@@ -269,25 +256,17 @@ class DaskDispatcher(Dispatcher):
         self._threads = threads
 
     def _replaced(self, faulted: list[str]) -> list[str]:
-        """Those whose address a new worker now has. That can happen between two roll calls."""
-        if not faulted:
-            return []
-        try:
-            now = self._client.run(
-                _worker.identify,
-                workers=faulted,
-                on_error="ignore",
-                callback_timeout=_PATIENCE,
-            )
-        except (OSError, RuntimeError):
-            return []  # The next call will tell.
+        """Those whose address a new worker now has. That can happen between two refreshes."""
+        now = {}
+        if faulted:
+            with contextlib.suppress(OSError, RuntimeError):  # The next refresh will tell.
+                now = self._client.run(
+                    _worker.identify, workers=faulted, on_error="ignore", callback_timeout=_PATIENCE
+                )
         return [name for name, identity in now.items() if identity != self._identities[name]]
 
     def _gone(self, job: Job) -> ClosedError:
         return ClosedError(f"the Dask client closed or restarted before {job} had ended")
-
-    def _kill(self) -> None:
-        pass
 
     def _stop(self) -> bool:
         if self._client.status == "running":
@@ -299,13 +278,6 @@ class DaskDispatcher(Dispatcher):
                 if not self.aborted:
                     self.closed._fail(error, f"closing {self}")
         return True
-
-
-def _portable(device: Any) -> Any:
-    """Check a device's name here, but leave what depends on the machine for each worker to find."""
-    if isinstance(device, str) or device is None:
-        return device
-    return find_device(device)
 
 
 async def _result(future: Any) -> object:

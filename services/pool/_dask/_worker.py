@@ -10,7 +10,6 @@ import asyncio
 import pickle
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,7 +26,7 @@ from ....actors.lowlevel import (
 )
 from ...gpu._job_scope import is_out_of_memory
 from .. import _generators
-from .._executors import AttemptResult, ThreadExecutor, find_devices
+from .._executors import FINISHED, AttemptResult, ThreadExecutor, error_of, find_devices
 
 _CAUSE = vars(BaseException)["__cause__"]  # The exception's class may override the attribute.
 
@@ -45,9 +44,9 @@ class Reply:
     def unpack(self, job: object) -> tuple[Any, BaseException | None, BaseException | None]:
         try:
             value = None if self.value is None else pickle.loads(self.value)
-        except BaseException as setback:
-            add_note(setback, f"while reading the outcome of {job} from {self.worker}")
-            return None, detach(as_call_failure(setback)), None
+        except BaseException as failure:
+            add_note(failure, f"while reading the outcome of {job} from {self.worker}")
+            return None, detach(as_call_failure(failure)), None
         error, fault = (
             None if part is None else load_error(part) for part in (self.error, self.fault)
         )
@@ -66,9 +65,6 @@ class _WorkerDevice:
 
 # By pool and worker: one process may hold several workers.
 _devices: dict[tuple[str, str], _WorkerDevice] = {}
-_ran_out: weakref.WeakSet[ThreadExecutor] = (
-    weakref.WeakSet()
-)  # Where the last job ran out of memory.
 
 
 def pack(value: object, what: object, to: str) -> bytes:
@@ -82,14 +78,14 @@ def pack(value: object, what: object, to: str) -> bytes:
 
 
 async def prepare(token: str, recipe: bytes, dask_worker: Any) -> bytes | None:
-    return await asyncio.to_thread(_failure_of, lambda: _executor(token, recipe, dask_worker.id))
+    return await _in_thread(lambda: _executor(token, recipe, dask_worker.id))
 
 
 async def release(token: str, dask_worker: Any) -> bytes | None:
     device = _devices.pop((token, dask_worker.id), None)
     if device is None or device.executor is None:
         return None
-    return await asyncio.to_thread(_failure_of, device.executor.close)
+    return await _in_thread(device.executor.close)
 
 
 def identify(dask_worker: Any) -> str:
@@ -103,12 +99,8 @@ def raise_first(answers: Iterable[bytes | BaseException | None]) -> None:
             raise load_error(answer) if isinstance(answer, bytes) else answer
 
 
-def _failure_of(action: Callable[[], object]) -> bytes | None:
-    try:
-        action()
-    except BaseException as error:  # SystemExit would end the worker.
-        return _pack_error(error)
-    return None
+async def _in_thread(action: Callable[[], object]) -> bytes | None:
+    return await asyncio.to_thread(lambda: _pack_error(error_of(action)))
 
 
 def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
@@ -116,15 +108,15 @@ def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
 
     worker, start = get_worker(), time.monotonic()
     packed = fault = None
-    result = AttemptResult.FINISHED
+    result = FINISHED
     try:
         executor = _executor(token, recipe, worker.id)
         task = tasks.Task(*pickle.loads(job))
         name, start = task.name, time.monotonic()
-        if executor in _ran_out:
-            _ran_out.discard(executor)
+        if executor.ran_out_of_memory:
+            executor.ran_out_of_memory = False
             executor.release_memory(name, None, 0)
-        value, error, result = executor.attempt(task)
+        value, error, result = executor.attempt(task, 0, None, None)
         if type(value) is _generators.Kept:
             _generators.close(None, value.key)
             error = _generators.refusal(name, "Dask")
@@ -133,27 +125,19 @@ def attempt(token: str, recipe: bytes, job: bytes) -> Reply:
         else:
             fault = executor.fault()
             if is_out_of_memory(error):
-                _ran_out.add(executor)
-    except BaseException as setback:
-        error = setback
-    seconds = time.monotonic() - start
-    return Reply(
-        worker.address,
-        str(worker.id),
-        seconds,
-        result,
-        packed,
-        _pack_error(error),
-        _pack_error(fault),
-    )
+                executor.ran_out_of_memory = True
+    except BaseException as failure:
+        error = failure
+    seconds, errors = time.monotonic() - start, (_pack_error(error), _pack_error(fault))
+    return Reply(worker.address, str(worker.id), seconds, result, packed, *errors)
 
 
 def _executor(token: str, recipe: bytes, worker: str) -> ThreadExecutor:
     device = _devices.setdefault((token, worker), _WorkerDevice())
     with device.lock:
         if device.executor is None:
-            name, service, args = pickle.loads(recipe)
-            executor = ThreadExecutor(find_devices([name])[0], 1, service, args)
+            name, config = pickle.loads(recipe)
+            executor = ThreadExecutor(find_devices([name])[0], config)
             executor.open()
             device.executor = executor
         return device.executor

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,13 +15,12 @@ from typing import Any
 
 from gpuactors._native import CallBase
 
-from ....actors import CancelledError, DeviceNotFoundError, OutOfMemoryError
+from ....actors import DeviceNotFoundError, OutOfMemoryError
 from ....actors.lowlevel import (
     ThreadState,
     as_call_failure,
     batching_of,
     detach,
-    is_instance,
     notifier,
     shortage_behind,
     text_of,
@@ -30,83 +28,40 @@ from ....actors.lowlevel import (
     type_name,
 )
 from ...backend._protocol import visible_devices
+from ...gpu._devices import find_device
 from ...gpu._job_scope import is_out_of_memory
-from .._executors import Attempt, AttemptResult, Executor, name_of
+from .._executors import CRASHED, FINISHED, RETRY_FREE, TIMED_OUT, Attempt, Executor, error_of
 from .._generators import Kept
 from .._job import Job, Options
-from .._lifecycle import GRACE, Dispatcher, no_device_left, start_thread
+from .._lifecycle import GRACE, Dispatcher, start_thread
 from .._quarantine import Quarantine
 from .._schedule import DeviceCapacity, Schedule
-from .._stats import DeviceCounters, DeviceHealth, DeviceReport
+from .._stats import DeviceHealth, DeviceReport, no_device_left
 from . import _deadlock
-from ._iteration import run_generator
+from ._iteration import GeneratorRun
+from ._workers import LocalDevice, Worker
 
-# How many jobs may wait in the inbox for a worker, whose device is idle while it takes them in.
-_MOST_UNREAD = 64
 # How long the other GPUs of a thread pool get to show whether a fault has taken them too.
 _PROBE_PATIENCE = 1.0
-
-
-class Worker:
-    def __init__(self, device: LocalDevice, slot: int) -> None:
-        self.device = device
-        self.slot = slot
-        self.mail: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self.thread_state: ThreadState | None = None
-        self.job: Job | None = None
-        self.batching: Any = None  # How its job gathers into batches, if it does.
-        self.crashes_seen = 0  # The station's, as its job started.
-
-
-class LocalDevice(DeviceCapacity):
-    """A device, with its site and its workers."""
-
-    def __init__(self, executor: Executor) -> None:
-        super().__init__(executor.name, executor.slots, 0)
-        self.executor = executor
-        self.counters = DeviceCounters()
-        self.workers = [Worker(self, slot) for slot in range(executor.slots)]
-        self.idle = list(self.workers)
-        self.crashes = 0  # Attempts that were in its process when that died.
-        self.recovering = 0  # Workers that wait for its next process.
-        self.last_error: BaseException | None = None
-        self.ran_out_of_memory = (
-            False  # Whether a job ran out of memory since any was last released.
-        )
-        self.awaits_batch = False
-
-    def update_readiness(self) -> None:
-        self.ready = not (self.recovering or self.awaits_batch)
-
-    def has_short_batch_due(self, now: float) -> bool:
-        """Whether batched jobs are running, or about to, that have slots which a full batch needs.
-
-        If the other slots were refilled meanwhile, their jobs would be overdue by the time these
-        ended, and run as a short batch too. The two halves would then take turns for ever.
-        """
-        return any(
-            (job := worker.job) is not None
-            and (batching := worker.batching) is not None
-            and self.slots <= batching.max_size
-            and now - job.since >= batching.max_wait_nanos / 1e9
-            for worker in self.workers
-        )
 
 
 class LocalDispatcher(Dispatcher):
     def __init__(self, executors: Sequence[Executor], retries: int) -> None:
         super().__init__(retries)
         self.devices = {executor.name: LocalDevice(executor) for executor in executors}
-        self.workers = [worker for s in self.devices.values() for worker in s.workers]
+        self.workers = [worker for device in self.devices.values() for worker in device.workers]
         self.counters = {name: device.counters for name, device in self.devices.items()}
         self.schedule: Schedule[Job] = Schedule(list(self.devices.values()))
         self.summary = f"{', '.join(self.devices)}, {executors[0].summary}"
+        if (service := executors[0].config.service) is not None:
+            self.summary += f", {service.__name__}"
+        self._executors = {executor.name: executor for executor in executors}
         self._kills = executors[0].kills
         self._quarantine = Quarantine(self.schedule.devices)
         self._threads: dict[Worker, threading.Thread] = {}
         self._gone: set[Worker] = set()
         self._unopened = len(executors)
-        self._close_error: BaseException | None = None  # The first failure to open or close.
+        self._close_errors: list[BaseException] = []
         self._dismissed = False
 
     def __str__(self) -> str:
@@ -115,7 +70,7 @@ class LocalDispatcher(Dispatcher):
     # On any thread.
 
     def device_name(self, device: Any) -> str:
-        if (name := name_of(device)) not in self.devices:
+        if (name := str(find_device(device))) not in self.devices:
             visible = f" {visible_devices()}." if name.startswith("cuda") else ""
             raise DeviceNotFoundError(f"{name} is not in {self}. Name one of those.{visible}")
         return name
@@ -126,8 +81,13 @@ class LocalDispatcher(Dispatcher):
                 'run_limit needs isolation="process", because a thread cannot be killed. '
                 "To only stop waiting, use result(timeout) and cancel()."
             )
-        if options.memory and (error := self._too_big(options)) is not None:
-            raise error
+        allowed = [d for d in self.devices.values() if options.device in (None, d.name)]
+        largest = max(allowed, key=lambda device: device.memory)
+        if options.memory > largest.memory:
+            raise OutOfMemoryError(
+                f"a job that needs {options.memory:,} bytes could never start: the largest device "
+                f"it may use, {largest}, has {largest.memory:,}. Ask for less, or split the job."
+            )
 
     def admit(self) -> None:
         super().admit()
@@ -137,12 +97,10 @@ class LocalDispatcher(Dispatcher):
     def report(self) -> dict[str, DeviceReport]:
         closed = self.closed._done()
         return {
-            name: device.counters.report(
-                device.executor.restarts(),
-                closed,
-                None if self.stopped else device.executor.fault(),
+            name: self.counters[name].report(
+                e.restarts(), closed, None if self.stopped else e.fault()
             )
-            for name, device in self.devices.items()
+            for name, e in self._executors.items()
         }
 
     def running(self) -> list[Job]:
@@ -153,40 +111,17 @@ class LocalDispatcher(Dispatcher):
 
     def is_inside_service(self) -> bool:
         task = this_thread().task
-        executors = [device.executor for device in self.devices.values()]
-        return task is not None and any(s.serves(t) for t in task.enclosing() for s in executors)
+        tasks = () if task is None else task.enclosing()
+        return any(executor.serves(t) for t in tasks for executor in self._executors.values())
 
-    def blockers(self, call: Job | CallBase) -> Iterable[ThreadState | None]:
-        if self.is_held_up_here():
-            return [this_thread()]
-        if self._inbox:
-            self.wake()  # The search needs every job taken in, and its caller looks again.
-        if isinstance(call, Job):
-            return _deadlock.holders(self, call)
+    def _busy_workers(self, job: Job | None) -> Iterable[ThreadState | None]:
+        if job is not None:
+            return _deadlock.holders(self, self.workers, job)
         return [worker.thread_state for worker in self.workers if worker.job is not None]
 
     def _expect_close(self) -> None:
         for device in self.devices.values():
             device.executor.expect_close()
-
-    def _can_lie_unread(self, job: Job) -> bool:
-        # Beside jobs on threads, which keep the GIL, the dispatcher wakes rarely as it is.
-        if not self._kills or len(self._inbox) > _MOST_UNREAD:
-            return False
-        if any(device.idle for device in self.devices.values()):
-            return False  # A worker becomes idle first, and then reads the inbox.
-        may_fail_unrun = job.options.device or job.options.memory or job.needs()
-        return not may_fail_unrun
-
-    def _too_big(self, options: Options) -> BaseException | None:
-        devices = [s for s in self.devices.values() if options.device in (None, s.name)]
-        largest = max(devices, key=lambda device: device.memory)
-        if largest.memory >= options.memory:
-            return None
-        return OutOfMemoryError(
-            f"a job that needs {options.memory:,} bytes could never start: the largest device it "
-            f"may use, {largest}, has {largest.memory:,}. Ask for less, or split the job."
-        )
 
     # With the lock.
 
@@ -232,14 +167,8 @@ class LocalDispatcher(Dispatcher):
                 worker.job, worker.crashes_seen = job, device.crashes
                 worker.mail.put(job)
 
-    def _attempted(
-        self,
-        worker: Worker,
-        job: Job,
-        value: object,
-        error: BaseException | None,
-        result: AttemptResult,
-    ) -> None:
+    def _attempted(self, worker: Worker, job: Job, attempt: Attempt) -> None:
+        value, error, result = attempt
         device, now = worker.device, time.monotonic()
         self.schedule.finish(job)
         self.run_time += now - job.since
@@ -250,36 +179,34 @@ class LocalDispatcher(Dispatcher):
             device.awaits_batch = self.schedule.waiting > 0 and device.has_short_batch_due(now)
             device.update_readiness()
         job.since = now
-        if error is None:
+        if result in (CRASHED, TIMED_OUT):
+            # Any job in that process may be the cause. Each runs again, alone, to find out.
+            others = any(other.job is not None for other in device.workers)
+            shared = others or device.crashes > worker.crashes_seen
+            device.crashes += 1
+            if result is CRASHED and shared and not job.alone:
+                job.alone, result = True, RETRY_FREE
+        if result is not RETRY_FREE:
             device.counters.jobs += 1
             job.attempts, job.last_device = job.attempts + 1, device.name
+        if error is None:
             if condemned := self._quarantine.succeeded(job, device):
                 self._retire_quarantined(condemned)
             self.end(job, value, None)
             return
-        if result in (AttemptResult.CRASHED, AttemptResult.TIMED_OUT):
-            # If it had company, any of them may be the cause. Each runs again, alone, to find out.
-            others = any(other.job is not None for other in device.workers)
-            shared = others or device.crashes > worker.crashes_seen
-            device.crashes += 1
-            if result is AttemptResult.CRASHED and shared and not job.alone:
-                job.alone, result = True, AttemptResult.RETRY_FREE
         for other in self.devices.values():
-            if (reason := other.executor.fault()) is not None:
-                self._retire(other, "faulted", reason)
-        if result is AttemptResult.RETRY_FREE and job.call._cancel_requested:
-            self.end_cancelled(job)
-        elif result is AttemptResult.RETRY_FREE and not job.can_run_again():
-            self.end(job, None, error)
-        elif result is AttemptResult.RETRY_FREE:
-            self._enqueue(job)
-        else:
+            self._retire(other, "faulted", other.executor.fault())
+        if result is not RETRY_FREE:
             self._failed(device, job, error)
+        elif job.call._cancel_requested:
+            self.end_cancelled(job)
+        elif job.has_yielded:
+            self.end(job, None, error)
+        else:
+            self._enqueue(job)
 
     def _failed(self, device: LocalDevice, job: Job, error: BaseException) -> None:
-        device.counters.jobs += 1
-        job.attempts, job.last_device = job.attempts + 1, device.name
-        if is_instance(error, CancelledError) and job.call._cancel_requested:
+        if job.was_cancelled_by(error):
             self.end(job, None, error)
             return
         device.counters.failures += 1
@@ -289,19 +216,20 @@ class LocalDispatcher(Dispatcher):
             device.last_error = error
             self._retire_quarantined(self._quarantine.failed(job, device, job.since))
         if device.rests_until > job.since:
-            self.wake()  # The dispatcher keeps the time.
+            self.wake()  # Only the dispatcher's thread waits with a time-out.
         job.devices_lost += device.counters.health == "faulted"
         if not (self.may_retry(job) and self.schedule.add(job)):
             self.end(job, None, error)
 
-    def _retire_quarantined(self, devices: list[DeviceCapacity]) -> None:
-        for device in devices:
-            device = self.devices[device.name]
-            assert device.last_error is not None
+    def _retire_quarantined(self, condemned: list[DeviceCapacity]) -> None:
+        for device in (self.devices[one.name] for one in condemned):
             self._retire(device, "quarantined", device.last_error)
 
-    def _retire(self, device: LocalDevice, health: DeviceHealth, reason: BaseException) -> None:
-        if device.counters.reason is not None:
+    def _retire(
+        self, device: LocalDevice, health: DeviceHealth, reason: BaseException | None
+    ) -> None:
+        """Take the device out of use, if there is a reason to and it is still in use."""
+        if reason is None or device.counters.reason is not None:
             return
         device.counters.health, device.counters.reason = health, reason
         self._quarantine.forget(device)
@@ -310,12 +238,6 @@ class LocalDispatcher(Dispatcher):
             notifier.defer(lambda: notifier.log.warning(*words, type_name(reason), text_of(reason)))
         for job in self.schedule.retire(device):
             self.end(job, None, no_device_left(job, self.counters))
-
-    def _recovering(self, device: LocalDevice, change: int) -> None:
-        device.recovering += change
-        device.update_readiness()
-        if device.counters.reason is None:
-            device.counters.health = "restarting" if device.recovering else "healthy"
 
     def _opened(self, device: LocalDevice, error: BaseException | None) -> None:
         device.memory = device.free_memory = device.executor.memory
@@ -341,8 +263,8 @@ class LocalDispatcher(Dispatcher):
             return False
         for thread in self._threads.values():
             thread.join()
-        if self._close_error is not None and not self.aborted:
-            self.closed._fail(self._close_error, f"closing {self}")
+        if self._close_errors and not self.aborted:
+            self.closed._fail(self._close_errors[0], f"closing {self}")
         return True
 
     # The workers.
@@ -355,8 +277,7 @@ class LocalDispatcher(Dispatcher):
     def _work(self, worker: Worker) -> None:
         me = worker.thread_state = this_thread()
         me.is_library_thread = True
-        device = worker.device
-        opens_device = worker is device.workers[0]
+        device, opens_device = worker.device, worker.slot == 0
         try:
             if opens_device:
                 self.post(self._opened, device, error_of(device.executor.open))
@@ -364,7 +285,7 @@ class LocalDispatcher(Dispatcher):
                 self._run(worker, job)
                 del job
             if opens_device and (error := error_of(device.executor.close)) is not None:
-                self.post(self._close_failed, as_call_failure(error))
+                self.post(self._close_errors.append, as_call_failure(error))
         except BaseException as error:
             self.fail(error)
             if opens_device:
@@ -372,26 +293,20 @@ class LocalDispatcher(Dispatcher):
         finally:
             self.post(self._gone.add, worker)
 
-    def _close_failed(self, error: BaseException) -> None:
-        if self._close_error is None:
-            self._close_error = error
-
     def _run(self, worker: Worker, job: Job) -> None:
         device = worker.device
         value, error, result = self._perform(worker, job)
         if error is not None:
             error = detach(as_call_failure(error))
             self._examine(device, job, error)
-        if error is None or (result is AttemptResult.FINISHED and job.attempts >= self.retries):
+        if error is None or (result is FINISHED and job.attempts >= self.retries):
             job.task.forget()  # So that its waiter finds the arguments' memory released.
-        restarts = (
-            error is not None and result is not AttemptResult.FINISHED and device.executor.kills
-        )
+        restarts = self._kills and result is not FINISHED
 
         def record() -> None:
-            self._attempted(worker, job, value, error, result)
+            self._attempted(worker, job, (value, error, result))
             if restarts:
-                self._recovering(device, 1)
+                device.add_recovering(1)
             else:
                 device.idle.append(worker)
 
@@ -402,42 +317,39 @@ class LocalDispatcher(Dispatcher):
             self.post(self._recovered, worker)
 
     def _perform(self, worker: Worker, job: Job) -> Attempt:
-        device, limit = worker.device, job.options.run_limit
-        if job.memory or job.ran_out_of_memory or device.ran_out_of_memory:
-            device.ran_out_of_memory = False
-            released = device.executor.release_memory(job.name, limit, worker.slot)
+        executor, limit = worker.device.executor, job.options.run_limit
+        if job.memory or job.ran_out_of_memory or executor.ran_out_of_memory:
+            executor.ran_out_of_memory = False
+            released = executor.release_memory(job.name, limit, worker.slot)
             if released[1] is not None:
                 return released
-        if device.executor.has_service:
+        if executor.config.service is not None:
             worker.batching = batching_of(job.task.fn)
-        attempt = device.executor.attempt(job.task, limit, job.memo, worker.slot)
+        attempt = executor.attempt(job.task, worker.slot, limit, job.memo)
         if type(attempt[0]) is Kept:
-            return run_generator(job, attempt[0], device.executor, worker.slot)
+            return GeneratorRun(self, job, attempt[0], executor, worker.slot).run()
         return attempt
 
     def _examine(self, device: LocalDevice, job: Job, error: BaseException) -> None:
-        """What a failure means for later attempts. Finding out may run the user's code, or wait."""
+        """Note what a failure means for later attempts. This may run the user's code, or wait."""
         job.met_shortage = False
         with contextlib.suppress(BaseException):
             job.met_shortage = shortage_behind(error) not in (None, "memory")
             if is_out_of_memory(error):
-                job.ran_out_of_memory = device.ran_out_of_memory = True
-        if (
-            not self._kills
-            and device.counters.reason is None
-            and device.executor.fault() is not None
-        ):
-            # A sticky error ends the whole process's CUDA. No job should be spent on finding that.
-            deadline = time.monotonic() + _PROBE_PATIENCE
-            for probe in [other.executor.probe() for other in self.devices.values()]:
-                if probe is not None and probe._wait(max(deadline - time.monotonic(), 0)):
-                    probe.exception()
+                job.ran_out_of_memory = device.executor.ran_out_of_memory = True
+        if self._kills or device.counters.reason is not None or device.executor.fault() is None:
+            return
+        # A sticky error ends the whole process's CUDA. No job should be spent on finding that.
+        deadline = time.monotonic() + _PROBE_PATIENCE
+        for probe in [executor.probe() for executor in self._executors.values()]:
+            if probe is not None and probe._wait(max(deadline - time.monotonic(), 0)):
+                probe.exception()
 
     def _locked(self, action: Callable[[], None]) -> None:
-        """Have it done under the lock, without ever queueing for that.
+        """Run `action` under the lock if that is free, and otherwise have its holder run it.
 
-        A worker that queued would get the lock before the GIL, and so make the next one queue,
-        for as long as there were jobs.
+        A worker that blocked on the lock would get it before the GIL, and so make the next one
+        block too, for as long as there were jobs: a lock convoy.
         """
         if self.lock.acquire(blocking=False):
             try:
@@ -454,21 +366,13 @@ class LocalDispatcher(Dispatcher):
         done = CallBase()
         self.post(action)
         self.post(done._settle, None, None)
-        # So that this thread is the last to hold the job, and runs finalisers.
+        # Wait, so that this thread is the last to hold the job, and the one to run finalisers.
         while not done._wait(GRACE) and self.failure is None:
             pass
 
     def _recovered(self, worker: Worker) -> None:
         device = worker.device
-        if not self.stopped and (reason := device.executor.fault()) is not None:
-            self._retire(device, "faulted", reason)
-        self._recovering(device, -1)
+        if not self.stopped:
+            self._retire(device, "faulted", device.executor.fault())
+        device.add_recovering(-1)
         device.idle.append(worker)
-
-
-def error_of(action: Callable[[], object]) -> BaseException | None:
-    try:
-        action()
-    except BaseException as error:
-        return error
-    return None

@@ -1,0 +1,50 @@
+"""Checking a new pool's arguments, and choosing the dispatcher and executors for its isolation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...actors.lowlevel import seconds, whole_number
+from ._executors import DeviceConfig, ProcessExecutor, ThreadExecutor, find_devices
+from ._lifecycle import Dispatcher
+from ._local._dispatcher import LocalDispatcher
+
+
+def make_dispatcher(
+    devices: Any,
+    service: Any,
+    args: Any,
+    isolation: Any,
+    retries: int,
+    slots: int,
+    start_limit: float | None,
+) -> Dispatcher:
+    retries = whole_number("retries", retries, 0)
+    slots = whole_number("jobs_per_device", slots, 1)
+    if start_limit is not None:
+        start_limit = seconds("start_limit", start_limit)
+        if isolation == "thread" or hasattr(isolation, "scheduler_info"):
+            raise ValueError(
+                'start_limit needs isolation="process": a constructor on a thread or on a Dask '
+                "worker cannot be killed. Leave it out, or use processes."
+            )
+    if not isinstance(service, type | None):
+        raise TypeError(f"service is a class, which is built on each device, not {service!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
+    if args and service is None:
+        raise TypeError("args go to a service's constructor. Name the service too.")
+    several = isinstance(devices, Iterable) and not isinstance(devices, str)
+    named = list(devices) if several else [devices]
+    if not named:
+        raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
+    config = DeviceConfig(service, tuple(args), slots, start_limit)
+    if isolation in ("thread", "process"):
+        executor = ThreadExecutor if isolation == "thread" else ProcessExecutor
+        return LocalDispatcher([executor(one, config) for one in find_devices(named)], retries)
+    if hasattr(isolation, "scheduler_info"):
+        from ._dask._dispatcher import DaskDispatcher
+
+        return DaskDispatcher(isolation, named, config, retries)
+    raise ValueError(f'isolation is "thread", "process" or a distributed.Client, not {isolation!r}')

@@ -1,0 +1,112 @@
+"""Closing and dropping a pool."""
+
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trio
+from pool.sample_jobs import Counter, Plain, boom, until_cancelled, where
+
+import gpuactors as ga
+from gpuactors.actors.lowlevel import this_thread
+from gpuactors.services.pool._executors import Executor
+from support import PATIENCE, until
+
+
+def test_close_finishes_accepted_jobs_and_what_they_spawn(make, gate):
+    pool = make(1)
+    call = pool.spawn(lambda gpu: gate(gpu) or pool.spawn(where))
+    with pytest.raises(TimeoutError, match="not closed yet"):
+        pool.close(0)
+    with pytest.raises(ga.ClosedError):
+        pool.spawn(where)
+    gate.open()
+    pool.close()
+    assert call.result(0).result(0) == "host:0"
+
+
+def test_close_can_cancel(make):
+    pool, started = make(1), threading.Event()
+    calls = [pool.spawn(until_cancelled, started) for _ in range(3)]
+    assert started.wait(PATIENCE)
+    pool.close(cancel=True)
+    assert [type(call.exception(0)) for call in calls] == [ga.CancelledError] * 3
+
+
+@pytest.mark.parametrize(
+    "close",
+    [ga.Pool.close, lambda pool: trio.run(pool.aclose), lambda pool: asyncio.run(pool.aclose())],
+    ids=["blocking", "trio", "asyncio"],
+)
+@pytest.mark.parametrize("service", [None, Plain])
+def test_job_can_close_its_own_pool_and_the_accepted_jobs_still_run(make, service, close, gate):
+    pool = make(1, service=service)
+    calls = [pool.spawn(lambda gpu: gate(gpu) or close(pool)), pool.spawn(where)]
+    gate.open()
+    assert [call.result(PATIENCE) for call in calls] == [None, "host:0"]
+    until(lambda: pool.stats().health == "closed")
+
+
+def test_service_job_can_close_its_pool_before_its_worker_waits_for_it(make, monkeypatch):
+    follow, thread_state = Executor._follow, []
+
+    def follow_late(site, task, call):
+        until(lambda: call.done() or (thread_state and thread_state[0].waiting is not None))
+        return follow(site, task, call)
+
+    monkeypatch.setattr(Executor, "_follow", follow_late)
+    pool = make(1, service=Plain)
+    pool.spawn(lambda _: (thread_state.append(this_thread()), pool.close())).result(PATIENCE)
+    until(lambda: pool.stats().health == "closed")
+
+
+def test_close_racing_with_senders_leaves_no_call_unended(make):
+    def send(pool, calls):
+        with pytest.raises(ga.ClosedError):  # noqa: PT012
+            while True:
+                calls.append(pool.spawn(where))
+                calls[-1].exception(PATIENCE)
+
+    for _ in range(20):
+        pool, calls = make(2), []
+        with ThreadPoolExecutor(3) as threads:
+            senders = [threads.submit(send, pool, calls) for _ in range(3)]
+            until(calls.copy)
+            pool.close()
+        assert [sender.result() for sender in senders] == [None] * 3
+        assert all(call.done() for call in calls)
+
+
+async def test_cancelled_block_cancels_the_jobs_without_waiting(gate):
+    with trio.CancelScope() as scope:
+        async with ga.Pool("host:0") as pool:
+            running, queued = pool.spawn(gate, 1), pool.spawn(boom)
+            gate.reached()
+            scope.cancel()
+            await running
+    assert isinstance(queued.exception(PATIENCE), ga.CancelledError)
+    gate.open()
+    assert running.result(PATIENCE) == 1
+    pool.close()
+
+
+def test_dropped_pool_finishes_its_jobs_and_closes(gate):
+    log = []
+    call = ga.Pool("host:0", service=Counter, args=(log,)).options(priority=1).spawn(gate, 5)
+    gc.collect()
+    gate.open()
+    assert call.result() == 5
+    until(lambda: "closed host:0" in log)
+
+
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize("service", [None, ga.GpuService])
+def test_a_with_block_in_a_job_does_not_close_the_pools_device(make, isolation, service):
+    def job(given):
+        with getattr(given, "gpu", given) as gpu:
+            return gpu.zeros(1, "int8").download().result().tolist()
+
+    pool = make(1, isolation=isolation, service=service)
+    assert [pool.spawn(job).result(PATIENCE) for _ in range(2)] == [[0], [0]]
