@@ -6,10 +6,9 @@ import abc
 import contextlib
 import enum
 import functools
-import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -25,7 +24,6 @@ from ...actors import (
 from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
     PickleMemo,
-    Supervisor,
     batching_of,
     is_instance,
     outlast,
@@ -40,8 +38,10 @@ from ..gpu._gpu import open_to_lend
 from ..gpu._job_scope import release_unused_memory
 from ._wrappers import FencedJob, PoolWorker, build_service, release_memory, run_fenced
 
+if TYPE_CHECKING:
+    from ...actors.lowlevel import Supervisor
+
 Task = tasks.Task
-_UNOBSERVED = contextlib.nullcontext()
 # Collecting garbage is not the job's own work, so it gets this much beyond the job's run limit.
 _RELEASE_ALLOWANCE = 3.0
 
@@ -67,17 +67,6 @@ class DeviceConfig:
     args: tuple[Any, ...]
     slots: int
     start_limit: float | None
-
-
-@attrs.frozen
-class JobLocation:
-    """Where a task runs that belongs to no service, and so holds up no device's runner."""
-
-    name: str
-    device = None
-
-    def __str__(self) -> str:
-        return f"a job on {self.name}"
 
 
 def find_devices(named: list[Any]) -> list[DeviceId]:
@@ -185,14 +174,16 @@ class Executor(abc.ABC):
         return FencedJob(task.fn, task.name, alone=self.kills)
 
 
-class ThreadExecutor(Executor):
+class ThreadExecutor(Executor, tasks.TaskPlace):
     summary = "threads"
     kills = False
     _gpu: Gpu | None = None
     _handle: DeviceHandle[Any] | None = None
 
+    def __str__(self) -> str:
+        return f"a job on {self.name}"
+
     def open(self) -> None:
-        self._location = JobLocation(self.name)
         self._gpu = open_to_lend(self.device_id)
         self.memory = self._gpu.memory
         if (service := self.config.service) is not None:
@@ -204,24 +195,23 @@ class ThreadExecutor(Executor):
     ) -> Attempt:
         if (reason := self.fault()) is not None:
             return None, reason, RETRY_FREE
-        me = this_thread()
-        task.entry = self._location  # type: ignore[assignment]
+        task.entry = self
         try:
-            me.task = task
-            if self._handle is not None:
-                return task.context.run(self._on_service, self._handle, task)
-            assert self._gpu is not None
-            gpu, entry, own = self._gpu, self._gpu._context.entry, self.config.slots > 1
-            task.started_at, observer = time.monotonic_ns(), tasks.observer
-            with observer(task) if observer else _UNOBSERVED:
-                value = task.context.run(
-                    run_fenced, entry, task.fn, gpu, task.args, task.kwargs, own=own
-                )
-            return value, None, FINISHED
+            # A service's own call is the one that a trace shows.
+            attempt: Attempt = task.perform(this_thread(), observed=self._handle is None)[0]
         except BaseException as error:
             return None, error, FINISHED
-        finally:
-            me.task = None
+        return attempt
+
+    def invoke(self, task: Task) -> tuple[Attempt, None]:
+        if self._handle is not None:
+            call = self._handle.spawn(self._for_service(task), *task.args, **task.kwargs)
+            error = self._follow(task, call)
+            return (call.result() if error is None else None, error, FINISHED), None
+        gpu, own = self._gpu, self.config.slots > 1
+        assert gpu is not None
+        value = run_fenced(gpu._context.entry, task.fn, gpu, task.args, task.kwargs, own=own)
+        return (value, None, FINISHED), None
 
     def release_memory(self, name: str, run_limit: float | None, slot: int) -> Attempt:
         assert self._gpu is not None
@@ -239,11 +229,6 @@ class ThreadExecutor(Executor):
 
     def serves(self, task: tasks.RunningTask) -> bool:
         return self._handle is not None and task.entry is self._handle._target
-
-    def _on_service(self, handle: DeviceHandle[Any], task: Task) -> Attempt:
-        call = handle.spawn(self._for_service(task), *task.args, **task.kwargs)
-        error = self._follow(task, call)
-        return call.result() if error is None else None, error, FINISHED
 
     def fault(self) -> BaseException | None:
         if self._gpu is None or not (context := self._gpu._context).is_closed:

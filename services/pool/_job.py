@@ -8,10 +8,16 @@ from typing import Any, Protocol, TypeVar
 
 import attrs
 
-from gpuactors._native import CallBase
-
 from ...actors import Call, CancelledError
-from ...actors.lowlevel import IterableCall, PickleMemo, ThreadState, derive, is_instance, tasks
+from ...actors.lowlevel import (
+    CallBase,
+    IterableCall,
+    PickleMemo,
+    ThreadState,
+    derive,
+    is_instance,
+    tasks,
+)
 from ._generators import ItemQueue
 from ._schedule import ScheduledJob
 

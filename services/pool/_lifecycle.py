@@ -19,11 +19,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuactors._native import CallBase
-
 from ...actors import Call, CancelledError, ClosedError
 from ...actors.lowlevel import (
     FIRST_START_PATIENCE,
+    CallBase,
     ThreadState,
     detach,
     exit_hooks,
@@ -139,19 +138,14 @@ class Dispatcher(abc.ABC):
     # On any thread.
 
     def start(self) -> None:
-        exit_hooks.check_open("a new pool")
         notifier.refuse_green_modules("a pool", "queue")
-        exit_hooks.arm()
         try:
-            exit_hooks.clients[self] = None
-            exit_hooks.check_open("a new pool")  # Again: the exit either sees it or is seen here.
-            outlast(lambda: notifier.retain(self), FIRST_START_PATIENCE)
+            outlast(lambda: exit_hooks.register(self, "a new pool"), FIRST_START_PATIENCE)
             self._thread = start_thread(self._serve, "pool")
             self.ready.result()
         except BaseException:
             if self.ready._cancel():  # The dispatcher has not begun, and now never will.
-                exit_hooks.clients.pop(self, None)
-                notifier.release(self, 0)
+                exit_hooks.unregister(self)
             else:
                 self.abort()
                 self.join(GRACE)
@@ -182,10 +176,8 @@ class Dispatcher(abc.ABC):
     def admit(self) -> None:
         """Raise unless this thread may add a job. Accepted work may, while the pool drains."""
         self.check_process()
-        if self.refusing:
-            me = this_thread()
-            if self.stopped or self.aborted or (me.task is None and not me.is_library_thread):
-                raise self._refusal()
+        if self.refusing and (self.stopped or self.aborted or this_thread().is_outside):
+            raise self._refusal()
 
     def _refusal(self) -> ClosedError:
         if (failure := self.failure) is None:
@@ -397,9 +389,8 @@ class Dispatcher(abc.ABC):
         finally:
             self.closed._resolve(None)
             self.closed._owner = None
-            exit_hooks.clients.pop(self, None)
             # At exit the drain waits for done-callbacks, under its one deadline.
-            notifier.release(self, 0 if exit_hooks.is_draining() else GRACE)
+            exit_hooks.unregister(self, 0 if exit_hooks.is_draining() else GRACE)
 
     def _turn(self) -> bool:
         if self.failure is not None:

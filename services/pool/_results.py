@@ -11,10 +11,9 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
-from gpuactors._native import CallBase
-
 from ...actors import Call
 from ...actors.lowlevel import (
+    CallBase,
     ThreadState,
     detach,
     is_instance,

@@ -13,10 +13,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpuactors._native import CallBase
-
 from ....actors import DeviceNotFoundError, OutOfMemoryError
 from ....actors.lowlevel import (
+    CallBase,
     ThreadState,
     as_call_failure,
     batching_of,
@@ -243,7 +242,7 @@ class LocalDispatcher(Dispatcher):
         device.memory = device.free_memory = device.executor.memory
         self._unopened -= 1
         if error is not None:
-            self.ready._fail(as_call_failure(error))
+            self.ready._fail(error)
         elif not self._unopened:
             self.ready._resolve(None)
 
@@ -285,7 +284,7 @@ class LocalDispatcher(Dispatcher):
                 self._run(worker, job)
                 del job
             if opens_device and (error := error_of(device.executor.close)) is not None:
-                self.post(self._close_errors.append, as_call_failure(error))
+                self.post(self._close_errors.append, error)
         except BaseException as error:
             self.fail(error)
             if opens_device:
