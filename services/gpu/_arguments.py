@@ -98,12 +98,8 @@ class Packer:
         self.uses: list[tuple[Buffer, int, int]] = []
         self.untracked = False
         self.shared_bytes = shared_bytes  # Tiles go after what the launch asked for itself.
-        self._context, self._signature, self._offsets, self._checked = (
-            context,
-            signature,
-            offsets,
-            checked,
-        )
+        self._context, self._signature = context, signature
+        self._offsets, self._checked = offsets, checked
 
     def pack_all(self, args: Sequence[object]) -> None:
         parameters = self._signature.parameters

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import time
 from collections.abc import Iterable
@@ -163,13 +164,11 @@ class DeviceContext:
 
     def raise_refused(self, since: int) -> None:
         """Raise the first unobserved failure among the commands that this thread has issued."""
-        if failures := self.failures(_native.thread_serial()):
-            records = [
-                UnreadError.of_command(when, failure) for when, failure in failures if when >= since
-            ]
-            if records and (error := records[0].error) is not None:
-                claim_first(records)
-                raise error
+        failures = self.failures(_native.thread_serial())
+        records = [UnreadError.of_command(*failure) for failure in failures if failure[0] >= since]
+        if records and (error := records[0].error) is not None:
+            claim_first(records)
+            raise error
 
     def _send_slowly(self, call: Call[Any]) -> None:
         me = this_thread()
@@ -209,15 +208,11 @@ class DeviceContext:
 
     def unload_unused(self) -> None:
         """Unloading may wait for the whole device, so it is done only where loading might too."""
-        while True:
-            try:
-                library = self.unused.popleft()
-                self.libraries.remove(library)
-            except IndexError:
-                return
-            except KeyError:
-                continue
-            library.unload()
+        with contextlib.suppress(IndexError):
+            while library := self.unused.popleft():
+                with contextlib.suppress(KeyError):  # A close has unloaded it already.
+                    self.libraries.remove(library)
+                    library.unload()
 
     def close(self) -> None:
         self.client.quiesce()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -148,11 +149,8 @@ def _check_whole(path: object, code: bytes) -> None:
     """The driver is told no length, so it would read past the end of a file that was cut short."""
     size = 1
     if code.startswith(b"\x7fELF"):
-        header = np.frombuffer(code[:64].ljust(64, b"\xff"), "<u8, <u8, <u8, <u8, <u8, <u8, 8<u2")[
-            0
-        ]
-        programs, sections, counts = int(header[4]), int(header[5]), header[6].tolist()
-        size = max(programs + counts[3] * counts[4], sections + counts[5] * counts[6])
+        header = struct.unpack("<32x2Q6x4H2x", code[:64].ljust(64, b"\xff"))
+        size = max(header[0] + header[2] * header[3], header[1] + header[4] * header[5])
     elif code.startswith(b"\x50\xed\x55\xba"):
         size = 16 + int.from_bytes(code[8:16], "little")
     if len(code) < size:

@@ -193,23 +193,11 @@ class Buffer(View):
 
     # Other libraries.
 
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        """Share the memory, once `stream` waits for earlier work (on the host, after it)."""
-        return _export.to_dlpack(self, stream, max_version, dl_device, copy)
+    __dlpack__ = _export.to_dlpack
+    __cuda_array_interface__ = property(_export.to_interface)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._context.backend.dlpack_device
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return _export.to_interface(self)
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"{self!r} is device memory. Use buffer.download().result().")
@@ -233,7 +221,8 @@ class Buffer(View):
             raise OutOfMemoryError(f"{context.device_id} has no room for {nbytes} bytes")
         buffer = cls.__new__(cls)
         View.__init__(buffer, context.client, kind, address, nbytes, number_of(dtype), keep)
-        buffer._context, buffer._shape, buffer._dtype, buffer._origin = context, shape, dtype, None
+        buffer._context, buffer._origin = context, None
+        buffer._shape, buffer._dtype = shape, dtype
         return buffer
 
     def _like(self) -> Buffer:
@@ -242,12 +231,8 @@ class Buffer(View):
     def _part(self, start: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
         part = Buffer.__new__(Buffer)
         View.__init__(part, self, start, math.prod(shape) * dtype.itemsize, number_of(dtype))
-        part._context, part._shape, part._dtype, part._origin = (
-            self._context,
-            shape,
-            dtype,
-            self._origin,
-        )
+        part._context, part._origin = self._context, self._origin
+        part._shape, part._dtype = shape, dtype
         return part
 
     def _send_upload(self, work: Work, source: NDArray[Any], borrow: bool) -> Call[None]:

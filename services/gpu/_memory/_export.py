@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,7 @@ class _LoanBesideJax:
     """JAX may let go of an array while its work on it is still queued."""
 
     def __init__(self, loan: Loan, backend: Backend) -> None:
-        self._end = functools.partial(_end_after_jax, loan, backend)
+        self._end = lambda loan=loan: _frameworks.follow_jax(backend)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Not from here: JAX drops arrays while it holds locks of its own.
@@ -35,25 +34,23 @@ class _LoanBesideJax:
             notifier.defer(self._end)
 
 
-def _end_after_jax(loan: Loan, backend: Backend) -> None:
-    _frameworks.follow_jax(backend)
-
-
 def to_dlpack(
-    buffer: Buffer,
-    stream: int | None,
-    max_version: tuple[int, int] | None,
-    dl_device: tuple[int, int] | None,
-    copy: bool | None,
+    self: Buffer,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
 ) -> Any:
-    device, dtype = buffer._context.backend.dlpack_device, buffer.dtype
+    """Share the memory, once `stream` waits for earlier work (on the host, after it)."""
+    device, dtype = self._context.backend.dlpack_device, self.dtype
     if copy or (dl_device is not None and tuple(dl_device) != device):
         raise BufferError("a Buffer is shared where it is, never copied. Use download or copy_to.")
     if (code := KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
         raise BufferError(f"DLPack has no type for {dtype}. Export a view of another dtype.")
-    loan = _lend(buffer, [] if stream == -1 else [_frameworks.portable(stream)])
-    address = buffer._base + buffer._offset
-    offer = dlpack_offer(loan, address, buffer.shape, code, 8 * dtype.itemsize, *device)
+    loan = _lend(self, [] if stream == -1 else [_frameworks.portable(stream)])
+    address = self._base + self._offset
+    offer = dlpack_offer(loan, address, self.shape, code, 8 * dtype.itemsize, *device)
     return offer.__dlpack__(max_version=max_version)
 
 

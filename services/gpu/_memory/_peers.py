@@ -49,7 +49,6 @@ class CopyBetween:
 
 
 def _are_peers(source: Buffer, target: Buffer) -> bool:
-    giver, taker = source._context, target._context
     if os.environ.get("GPUACTORS_PEER_COPIES", "").strip().lower() in ("0", "no", "off", "false"):
         return False
-    return giver.backend.share_with(taker.backend)
+    return source._context.backend.share_with(target._context.backend)
