@@ -9,7 +9,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *(?:([KMGT])(?:I?B)?|(B))?")
-# No job needs less. A smaller number with no unit was meant as gigabytes or, as in Slurm, megabytes.
+# A smaller number with no unit was meant as gigabytes or, as in Slurm, megabytes.
 _FEWEST_BARE_BYTES = 1_000_000
 
 
