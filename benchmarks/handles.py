@@ -1,6 +1,7 @@
 """What a message costs: by handle kind, by threads, by queue depth, and on busy cores."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def blocking_calls(bench, call):
     def calls():
         expect([call(value) for value in values], values, "what the calls returned")
 
-    return bench.median(lambda: microseconds_each(len(values), calls))
+    return microseconds_each(len(values), calls)
 
 
 def by_handle(bench, handle):
@@ -59,12 +60,13 @@ def by_handle(bench, handle):
 
 
 def against_executor(bench, row):
-    with ga.DeviceHandle(Counter, bench.device) as handle:
-        bench.add(row, OURS, by_handle(bench, handle))
-    ga.shutdown()
-    with ThreadPoolExecutor(1) as executor:
-        took = blocking_calls(bench, lambda value: executor.submit(echo, None, value).result())
-        bench.add(row, "executor", took)
+    with ga.DeviceHandle(Counter, bench.device) as handle, ThreadPoolExecutor(1) as executor:
+
+        def by_executor():
+            return blocking_calls(bench, lambda value: executor.submit(echo, None, value).result())
+
+        contenders = {OURS: lambda: by_handle(bench, handle), "executor": by_executor}
+        bench.compare(row, contenders, rounds=15)
 
 
 def blocking(bench):
@@ -93,7 +95,8 @@ def kinds(bench):
             bench.add("By kind: sustained launches", kind, launches.sustained(bench, lane))
             bench.add("By kind: launch and wait", kind, np.median(launches.latencies(bench, lane)))
             handle = ga.DeviceHandle(Counter, bench.device)
-            bench.add("By kind: submit_blocking", kind, by_handle(bench, handle))
+            took = bench.median(functools.partial(by_handle, bench, handle))
+            bench.add("By kind: submit_blocking", kind, took)
     with afresh(bench, batching=False) as gpu:
         bench.add(table.ONE_KERNEL, table.UNBATCHED, launches.sustained(bench, lanes.ours(gpu)()))
 

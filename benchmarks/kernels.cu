@@ -1,4 +1,4 @@
-// Every contender's work, on one block. Each kernel leaves y a multiple of x that depends on every
+// Every contender's work. Each kernel leaves y a multiple of x that depends on every
 // argument it was given, so a lost, repeated or stale launch shows in the result.
 using Word = unsigned long long;  // Sums may wrap.
 
@@ -34,5 +34,5 @@ extern "C" __global__ void slow(long long nanos, long long a, const long long* x
     for (long long start = nanoseconds(); nanoseconds() - start < nanos;) {
     }
   }
-  update(blockDim.x, 1, a, x, y);
+  if (blockIdx.x == 0) update(blockDim.x, 1, a, x, y);
 }

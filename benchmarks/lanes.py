@@ -46,21 +46,21 @@ class Lane:
 
 
 class Ours(Lane):
-    def __init__(self, gpu, module, kernels=ONE, first=N):
-        self.kernels, self.first = kernels, first
+    def __init__(self, gpu, module, kernels=ONE, first=N, grid=1):
+        self.kernels, self.first, self.grid = kernels, first, grid
         self.loaded = [module.kernel(name) for name in kernels]
         self.x, self.y = gpu.upload(X), gpu.zeros(N, "int64")
         self.last = gpu.fence()
         self.wait()
 
     def send(self, count):
-        kernel, n, x, y = self.loaded[0], self.first, self.x, self.y
+        kernel, n, x, y, grid = self.loaded[0], self.first, self.x, self.y, self.grid
         if len(self.loaded) == 1:
             for a in range(1, count + 1):
-                call = kernel.launch(n, a, x, y, grid=1, block=N)
+                call = kernel.launch(n, a, x, y, grid=grid, block=N)
         else:
             for a, kernel in zip(range(1, count + 1), itertools.cycle(self.loaded)):
-                call = kernel.launch(n, a, x, y, grid=1, block=N)
+                call = kernel.launch(n, a, x, y, grid=grid, block=N)
         self.last = call
 
     def round_trip(self, a):

@@ -19,7 +19,8 @@ import gpuactors as ga
 BURST = 512  # Fits in the mailbox, and in the driver's own queue.
 SUSTAINED = 12_288
 SLOW_NANOS = 100_000
-PEER_LAUNCHES_BESIDE_BUSY = 32
+PEER_SUSTAINED = 3072  # A Python peer issues each launch as it goes, so it is steady sooner.
+PEER_LAUNCHES_BESIDE_BUSY = 16
 
 
 def caller_time(bench, lane):
@@ -42,8 +43,8 @@ def sustained(bench, lane, count=SUSTAINED):
     return bench.median(one_round)
 
 
-def from_threads(bench, make, threads):
-    count = max(bench.scaled(SUSTAINED) // threads, 1)
+def from_threads(bench, make, threads, total=SUSTAINED):
+    count = max(bench.scaled(total) // threads, 1)
     with contextlib.closing(Team(threads, make)) as team:
 
         def one_round():
@@ -81,14 +82,14 @@ def after_idling(bench, lane):
     return statistics.median(found) / 1000
 
 
-def common_rows(bench, name, make):
+def common_rows(bench, name, make, count=SUSTAINED):
     lane = make()
     bench.add(table.CALLER, name, caller_time(bench, lane))
-    bench.add(table.ONE_KERNEL, name, sustained(bench, lane))
+    bench.add(table.ONE_KERNEL, name, sustained(bench, lane, count))
     found = latencies(bench, lane)
     bench.add(table.WAIT, name, np.median(found))
     bench.add("Launch and wait, p99", name, np.percentile(found, 99))
-    bench.add(table.THREADS, name, from_threads(bench, make, 8))
+    bench.add(table.THREADS, name, from_threads(bench, make, 8, count))
     return lane
 
 
@@ -118,7 +119,7 @@ def c(bench):
 
 
 def python_peer(bench, name, function):
-    lane = common_rows(bench, name, getattr(peers, function)(bench.ordinal))
+    lane = common_rows(bench, name, getattr(peers, function)(bench.ordinal), PEER_SUSTAINED)
     count = bench.scaled(PEER_LAUNCHES_BESIDE_BUSY)
     bench.add(table.BUSY, name, beside_busy_thread(bench, lane, count))
     bench.note(f"The busy-thread row is per launch; peers do {count}, and no final wait.")

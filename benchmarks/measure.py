@@ -59,6 +59,18 @@ class Bench:
             found.append(one_round())
         return statistics.median(found)
 
+    def compare(self, row, contenders, unit="µs", rounds=5):
+        """Add the median of what each contender returns, in rounds where they take turns.
+
+        Taking turns spreads the machine's slow spells over all of them. The first round warms up.
+        """
+        found = {name: [] for name in contenders}
+        for _ in range(1 + self.scaled(rounds)):
+            for name, one_round in contenders.items():
+                found[name].append(one_round())
+        for name, values in found.items():
+            self.add(row, name, statistics.median(values[1:]), unit)
+
     def _write(self, **record):
         print(json.dumps(record), file=self.records, flush=True)
 

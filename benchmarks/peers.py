@@ -202,35 +202,41 @@ def c(ordinal, chained=False):
 _thread = threading.local()
 
 
-def cupy_stream(ordinal):
-    """This thread's own stream, which is CuPy's current one from the first call on."""
+def new_cupy_stream(ordinal, urgent=False):
+    """Give this thread a stream of its own, as CuPy's current one."""
     import cupy
 
+    cupy.cuda.Device(ordinal).use()
+    options = {"priority": -1} if urgent else {}  # To CUDA, lower is more urgent.
+    _thread.stream = cupy.cuda.Stream(non_blocking=True, **options)
+    _thread.stream.use()
+
+
+def cupy_stream(ordinal):
     if not hasattr(_thread, "stream"):
-        cupy.cuda.Device(ordinal).use()
-        _thread.stream = cupy.cuda.Stream(non_blocking=True)
-        _thread.stream.use()
+        new_cupy_stream(ordinal)
     return _thread.stream
 
 
 def cupy(ordinal):
     import cupy
 
-    kernel = cupy.RawKernel(SOURCE, "add")
-
     class CupyLane(Lane):
-        def __init__(self):
-            self.kernel, self.wait = kernel, cupy_stream(ordinal).synchronize
+        def __init__(self, kernels=ONE, first=N, grid=1):
+            self.kernels, self.first, self.grid = kernels, first, (grid,)
+            self.wait = cupy_stream(ordinal).synchronize
+            self.kernel = cupy.RawKernel(SOURCE, *kernels)
+            self.kernel.compile()
             self.x, self.y = cupy.asarray(X), cupy.zeros(N, "int64")
             self.wait()
 
         def send(self, count):
-            x, y = self.x, self.y
+            kernel, grid, n, x, y = self.kernel, self.grid, self.first, self.x, self.y
             for a in range(1, count + 1):
-                kernel(GRID, BLOCK, (N, a, x, y))
+                kernel(grid, BLOCK, (n, a, x, y))
 
         def round_trip(self, a):
-            kernel(GRID, BLOCK, (N, a, self.x, self.y))
+            self.kernel(GRID, BLOCK, (N, a, self.x, self.y))
             self.wait()
 
         def read(self):

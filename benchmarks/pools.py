@@ -149,7 +149,7 @@ def growth():
     found = []
     with ga.Pool(EIGHT) as pool:
         for way, run in ("map", by_map(pool)), ("spawn", by_spawn(pool)):
-            for count in 10_000, 100_000:
+            for count in 4_000, 40_000:
                 took, blocks = measure_growth(run, count)
                 size = f"{way} of {count:,}"
                 held = (

@@ -22,13 +22,28 @@ def markdown(results, chart):
     lost = [f"Not measured in full: {loss['part']}." for loss in results["losses"]]
     return "\n\n".join(
         [
-            f"![Microseconds per launch, by contender]({chart})",
-            markdown_table(*table.verdict_cells(results)),
-            "Every contender's figure, and the rows that have no target:",
+            table.headline(results),
+            f"![Speed by step, and microseconds per launch by contender]({chart})",
+            *(
+                f"### {title}\n\n{markdown_table(*table.verdict_cells(verdicts))}"
+                for title, verdicts in table.sections(results).items()
+            ),
+            "### Every contender's figure, and the rows that have no target",
             markdown_table(("Row", "Unit", "Figures"), *others),
             "\n".join(f"- {line}" for line in [*table.machine_lines(results), *lost]),
         ]
     )
+
+
+def draw_speeds(axes, speeds):
+    names = sorted(speeds, key=speeds.get)
+    bars = axes.barh(names, [speeds[name] for name in names], color=COLOURS[table.OURS])
+    axes.bar_label(bars, [table.number(speeds[name]) for name in names], padding=3)
+    axes.axvline(1, color="#444", linewidth=0.8)
+    axes.set_xticks([1], ["the peer"])
+    axes.tick_params(length=0)
+    axes.margins(x=0.06, y=0.01)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def draw(results, path):
@@ -36,8 +51,10 @@ def draw(results, path):
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, rows = Figure(figsize=(9, 5.6), layout="constrained"), table.by_row(results["rows"])
-    for axes, row in zip(figure.subplots(2, 2).flat, CHARTED, strict=True):
+    figure, rows = Figure(figsize=(9, 10), layout="constrained"), table.by_row(results["rows"])
+    upper, lower = figure.subfigures(2, height_ratios=(4.4, 5.6))
+    draw_speeds(upper.subplots(), table.marked_speeds(results["verdicts"]))
+    for axes, row in zip(lower.subplots(2, 2).flat, CHARTED, strict=True):
         values = rows.get((row, "µs"), {})
         names = sorted(values, key=values.get, reverse=True)
         colours = [COLOURS.get(name, "#b4b4b4") for name in names]
@@ -49,7 +66,8 @@ def draw(results, path):
         axes.margins(x=0.12, y=0.03)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     where = results["machine"]["gpu"] or "the host backend"
-    figure.suptitle(f"Microseconds per launch on {where}. Shorter is better.")
+    upper.suptitle(f"Speed over CuPy or PyTorch on {where}. Longer is better.")
+    lower.suptitle(f"Microseconds per launch on {where}. Shorter is better.")
     figure.savefig(path, metadata={"Date": None})
 
 

@@ -10,6 +10,7 @@ import faulthandler
 import importlib
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import platform
 import re
@@ -27,6 +28,11 @@ import gpuactors as ga
 
 # A group is a module, a function of it, and that function's further arguments.
 GROUPS = {
+    "steps": ("steps", "ordinary_steps"),
+    "wait": ("steps", "launch_and_wait"),
+    "solver": ("solver", "conjugate_gradient"),
+    "fairness": ("fairness", "sharing_a_card"),
+    "halos": ("halos", "heat_steps"),
     "launches": ("launches", "ours"),
     "c": ("launches", "c"),
     "bindings": ("launches", "python_peer", "cuda.bindings", "bindings"),
@@ -48,16 +54,22 @@ GROUPS = {
     "pools": ("pools", "rows"),
 }
 NEED_A_GPU = {"c", "bindings", "core", "cupy", "torch", "triton", "executor"}
+# Importing PyTorch takes longer than most groups do, so these fork from a process that has.
+WITH_PYTORCH = {"steps", "fairness", "torch", "triton", "serving"}
 FULL_SIZE_ONLY = {"serving", "pools"}
 PACKAGES = "gpuactors numpy trio cuda-bindings cuda-core cupy-cuda12x cupy-cuda13x torch triton"
 
 
-def work(options):
+def work(group, options, path, log):
     """Be one group's process."""
-    module, function, *arguments = GROUPS[options.only[0]]
+    os.setpgid(0, 0)
+    with log.open("w") as output:
+        for descriptor in 1, 2:
+            os.dup2(output.fileno(), descriptor)
+    module, function, *arguments = GROUPS[group]
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    with options.records.open("w") as records:
+    with path.open("w") as records:
         bench = Bench(options.device, options.quick, options.graph, records)
         with bench.part(None):
             measure = getattr(importlib.import_module(module), function)
@@ -72,21 +84,23 @@ def run_group(group, options, folder):
     """The records of a group's process, and one more if it crashed or ran out of time."""
     records, log = Path(folder, f"{group}.jsonl"), Path(folder, f"{group}.log")
     records.touch()
-    command = [sys.executable, __file__, "--records", records, "--only", group]
-    command += ["--device", options.device, *["--quick"] * options.quick]
-    command += ["--graph", options.graph] if options.graph else []
-    with log.open("w") as output:
-        child = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
+    log.touch()
+    processes = multiprocessing.get_context("forkserver" if group in WITH_PYTORCH else "spawn")
+    processes.set_forkserver_preload(["torch"])
+    child = processes.Process(target=work, args=(group, options, records, log))
+    child.start()
     try:
-        ending = (status := child.wait(options.time_limit)) and f"exit status {status}"
-    except subprocess.TimeoutExpired:
-        ending = f"stopped after {options.time_limit:g} s"
-        child.send_signal(signal.SIGUSR1)  # Asks where its threads are.
-        time.sleep(0.2)
+        child.join(options.time_limit)
+        ending = child.exitcode and f"exit status {child.exitcode}"
+        if ending is None:
+            ending = f"stopped after {options.time_limit:g} s"
+            os.kill(child.pid, signal.SIGUSR1)  # Asks where its threads are.
+            time.sleep(0.2)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
+        child.kill()  # It may not have made its process group yet.
+        child.join()
     found = [json.loads(line) for line in records.read_text().splitlines()]
     if ending:
         detail = f"{log.read_text(errors='replace')}\n{ending}"
@@ -163,10 +177,7 @@ def main():
     add("--graph", type=Path, metavar="FILE", help="an edge list; by default a generated grid")
     add("--quick", action="store_true", help="tiny sizes, to see that the benchmarks work")
     add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each group")
-    add("--records", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.records:
-        return work(options)
     if options.graph and not options.graph.is_file():
         parser.error(f"there is no file {options.graph}")
     if options.json and not options.json.parent.is_dir():

@@ -13,14 +13,15 @@ import sys
 import time
 
 import numpy as np
+import table
 
 import gpuactors as ga
 
 CLIENTS = 64
 MAX_SIZE, MAX_WAIT = 64, 0.002
 TOKENS, VOCABULARY, WIDTH, LAYERS = 16, 1000, 128, 4
-WARM_UP_SECONDS, SECONDS = 0.5, 1.5
-ROUNDS, CALLS = 7, 500
+LOAD_ROUNDS, SECONDS = 5, 0.15
+ROUNDS, CALLS = 5, 300
 
 
 def row(name, contender, value, unit):
@@ -103,7 +104,7 @@ async def under_load(ask, requests, expected, seconds):
     await asyncio.gather(*map(client, requests, answers))
     took = time.perf_counter() - start
     for mine, wanted in zip(answers, expected, strict=True):
-        np.testing.assert_allclose(mine, [wanted] * len(mine), atol=1e-2)
+        np.testing.assert_array_less(np.abs(np.array(mine) - wanted), 1e-2)
     return len(times) / took, float(np.percentile(times, 99)) * 1e3
 
 
@@ -128,11 +129,14 @@ def serving(device):
             "ThreadPoolExecutor(1)": singly,
             "hand-written batching": Batcher(encoder, executor).ask,
         }
-        for name, ask in contenders.items():
-            asyncio.run(under_load(ask, requests, expected, WARM_UP_SECONDS))
-            rate, p99 = asyncio.run(under_load(ask, requests, expected, SECONDS))
-            found.append(row(f"a model under {CLIENTS} clients", name, rate, "requests/s"))
-            found.append(row(f"a model under {CLIENTS} clients, p99", name, p99, "ms"))
+        rounds = {name: [] for name in contenders}
+        for _ in range(1 + LOAD_ROUNDS):  # The first warms up.
+            for name, ask in contenders.items():
+                rounds[name].append(asyncio.run(under_load(ask, requests, expected, SECONDS)))
+        for name, figures in rounds.items():
+            rate, p99 = np.median(figures[1:], axis=0)
+            found.append(row(table.BATCHED, name, rate, "requests/s"))
+            found.append(row(f"{table.BATCHED}, p99", name, p99, "ms"))
     return sorted(found, key=lambda one: one["row"])
 
 

@@ -1,6 +1,7 @@
 """The targets, the verdicts that a run's rows earn, and the printed table."""
 
 import operator
+import statistics
 from typing import NamedTuple
 
 OURS = "gpuactors"
@@ -27,8 +28,20 @@ IDLE = "CPU of eight idle devices"
 LONG_WAIT = "CPU while waiting on a 2 s kernel"
 IMPORT = "import gpuactors"
 AFTER_IDLING = "Launch and wait after an idle second"
+MEAN = "Geometric mean of the 20 marked steps"
+WAIT_IN_TURN = "Launch and wait, beside Python peers"
+SOLVE = "Conjugate-gradient solve"
+BATCHED = "A model under 64 clients"
+BESIDE_SLOW = "A small model beside a slow one"
+BESIDE_BACKLOG = "A launch beside 3,000 queued, worst case"
+AT_PRIORITY = "A priority launch on a full card"
+URGENT_CALL = "An urgent call's wait behind 2,000"
+URGENT_ITEM = "An urgent item's wait behind 2,000"
+HEAT = "Heat step in four parts, one thread"
+HEAT_THREADS = "Heat step in four parts, four threads"
 
-MOST_CHARACTERS = 8900
+TRACEBACK_CHARACTERS = 4000  # For all the printed ones together. The JSON has them whole.
+RATES = "GB/s", "requests/s"
 COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
@@ -45,6 +58,72 @@ class Target(NamedTuple):
     unit: str = ""
 
 
+class Step(NamedTuple):
+    """An ordinary step: the method that steps_ours.py and steps_peers.py have for it.
+
+    `speed` is its target. A title that ends in " *" counts towards the geometric mean.
+    """
+
+    method: str
+    row: str
+    speed: float
+    peer: str = "CuPy"
+    kind: str = "channel"
+
+
+STEPS = [
+    Step("fixed", "One kernel, fixed buffers *", 4),
+    Step("in_a_job", "The same, inside a pool's job *", 4),
+    Step("random_kernels", "12 kernels in random order *", 4),
+    Step("int64_for_int", "np.int64 for an int *", 4),
+    Step("every_width", "NumPy integers of every width", 4),
+    Step("half", "A half", 4),
+    Step("vector", "A vector, from a tuple", 4),
+    Step("record", "A struct, from a NumPy record *", 4),
+    Step("struct_from_tuple", "A struct, from a tuple", 4),
+    Step("struct_from_dict", "A struct, from a dict", 4),
+    Step("struct_from_ctypes", "A struct, from ctypes", 4),
+    Step("null", "None for a pointer *", 4),
+    Step("tile", "A tile", 4),
+    Step("raw_pointer", "A raw pointer", 4),
+    Step("keywords", "Keywords from a dict", 4),
+    Step("defaults", "Defaults spelled out", 4),
+    Step("numpy_geometry", "Geometry of NumPy integers", 4),
+    Step("slices", "A slice made for each launch *", 4),
+    Step("rows", "A row made for each launch", 4),
+    Step("empty", "A new output from empty *", 3),
+    Step("zeros", "A new output from zeros *", 3),
+    Step("fill", "Launch, then fill *", 3),
+    Step("copy", "Launch, then copy *", 3),
+    Step("read_one", "Launch, then read one number *", 2),
+    Step("round_trip", "Upload, launch, download *", 2),
+    Step("in_a_service", "Launches inside a GpuService call *", 2),
+    Step("operation", "Build an operation and spawn it *", 1.2),
+    Step("fixed", "The mutex kind *", 1.1, kind="mutex"),
+    Step("fixed", "The reentrant kind *", 1.1, kind="reentrant"),
+    Step("cupy_arrays", "CuPy arrays as arguments *", 1),
+    Step("exported", "An exported Buffer", 1),
+    Step("once_exported", "A Buffer whose export is gone", 4),
+    Step("tensors", "PyTorch tensors as arguments *", 1.3, "PyTorch"),
+    Step("torch_call", "A GpuService call of one PyTorch op *", 1.5, "executor"),
+]
+MEAN_TARGET = Target(MEAN, ("each step's",), ">=", 2.5)
+STEP_TARGETS = [Target(step.row, (step.peer,), ">=", step.speed) for step in STEPS]
+
+PROGRAM_TARGETS = [
+    Target(WAIT_IN_TURN, ("cuda.bindings", "cuda.core", "CuPy"), ">=", 1),
+    Target(AFTER_IDLING, ("C",), ">=", 0.8),
+    Target(SOLVE, ("CuPy",), ">=", 2),
+    Target(BATCHED, ("hand-written batching",), ">=", 1),
+    Target(BESIDE_SLOW, ("two executors",), ">=", 1),
+    Target(BESIDE_BACKLOG, ("CuPy",), "<=", 3),
+    Target(AT_PRIORITY, ("CuPy",), "<=", 1.2),
+    Target(URGENT_CALL, (), "<=", 1, "call"),
+    Target(URGENT_ITEM, (), "<=", 1, "batch"),
+    Target(HEAT, ("CuPy",), "<=", 1.5),
+    Target(HEAT_THREADS, ("CuPy",), "<=", 1.5),
+]
+
 TARGETS = [
     Target(CALLER, PYTHON_PEERS, ">=", 6),
     Target(ONE_KERNEL, ("C",), ">=", 2.5),
@@ -55,7 +134,7 @@ TARGETS = [
     Target(TRIO, ("to_thread",), ">=", 3),
     Target(ASYNCIO, ("run_in_executor",), ">=", 3),
     Target(LONG_KERNELS, ("C",), "<=", 1.02),
-    Target(BLOCKING, ("executor",), ">=", 3),
+    Target(BLOCKING, ("executor",), ">=", 3.5),
     Target(BUSY_CORES, ("executor",), ">=", 1),
     Target(UPLOAD, ("CuPy", CUPY_SET), ">=", 2),
     Target(DOWNLOAD, ("CuPy", CUPY_SET), ">=", 3),
@@ -81,7 +160,7 @@ def judge(target, rows):
     own = [row for row in rows if row["row"] == target.row]
     values = {row["contender"]: row["value"] for row in own}
     unit, ours = own[0]["unit"] if own else "", values.get(OURS)
-    is_rate = unit == "GB/s"
+    is_rate = unit in RATES
     present = [name for name in target.peers if name in values]
     peer = (max if is_rate else min)(present, key=values.get, default=None)
     ratio = None
@@ -108,17 +187,57 @@ def describe(target):
 
 
 def verdicts(rows):
-    return [judge(target, rows) for target in TARGETS]
+    """Each names its section of the report."""
+    steps = [judge(target, rows) for target in STEP_TARGETS]
+    sections = {
+        "Ordinary steps": [*steps, judge_mean(steps)],
+        "Whole programs, and sharing a card": [judge(target, rows) for target in PROGRAM_TARGETS],
+        "Launches, calls, copies and jobs": [judge(target, rows) for target in TARGETS],
+    }
+    return [v | {"section": title} for title, found in sections.items() for v in found]
+
+
+def marked_speeds(verdicts):
+    """{row: speed} for the steps in the mean, or nothing unless all of them were measured."""
+    speeds = {v["row"][:-2]: v["ratio"] for v in verdicts if v["row"].endswith(" *")}
+    return {} if None in speeds.values() else speeds
+
+
+def judge_mean(steps):
+    verdict = judge(MEAN_TARGET, []) | {"missing": []}
+    if speeds := marked_speeds(steps):
+        mean = statistics.geometric_mean(speeds.values())
+        verdict |= {"ratio": mean, "met": mean >= MEAN_TARGET.bound}
+    return verdict
+
+
+def headline(results):
+    if not (speeds := marked_speeds(results["verdicts"])):
+        return "There is no geometric mean: a marked step or its peer was not measured."
+    best, worst = max(speeds, key=speeds.get), min(speeds, key=speeds.get)
+    return (
+        f"Over the {len(speeds)} marked steps, the geometric mean of our speed over the peer's is "
+        f"{number(statistics.geometric_mean(speeds.values()))}. The best is "
+        f"{number(speeds[best])} ({best}), and the worst {number(speeds[worst])} ({worst})."
+    )
+
+
+def sections(results):
+    """{title: verdicts}"""
+    found = {}
+    for verdict in results["verdicts"]:
+        found.setdefault(verdict["section"], []).append(verdict)
+    return found
 
 
 def number(value):
     return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
 
 
-def verdict_cells(results):
+def verdict_cells(verdicts):
     """The table of targets, with its heading."""
     yield "Row", OURS, "Best peer", "Ratio", "Target", "Met"
-    for v in results["verdicts"]:
+    for v in verdicts:
         met = {True: "yes", False: "NO", None: "not measured"}[v["met"]]
         yield (
             v["row"],
@@ -160,11 +279,17 @@ def machine_lines(results):
 
 
 def printed(results):
-    """The whole report, short enough to read at once. Only tracebacks are cut to fit."""
-    cells = list(verdict_cells(results))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    lines += ["", *(f"{row} ({unit}): {listed(v)}" for row, unit, v in other_rows(results)), ""]
+    """The whole report, without the targets that have no figure."""
+    lines = []
+    for title, found in sections(results).items():
+        measured = [v for v in found if v["ours"] is not None or v["ratio"] is not None]
+        cells = list(verdict_cells(measured))
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines += [f"{title}: {len(measured)} of {len(found)} targets have a figure"]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells if measured]
+        lines += [""]
+    lines += [*(f"{row} ({unit}): {listed(v)}" for row, unit, v in other_rows(results)), ""]
+    lines += [headline(results)]
     lines += machine_lines(results)
     took = results["seconds"]
     lines.append(
@@ -175,8 +300,7 @@ def printed(results):
         f"{'ABSENT' if loss['absent'] else 'FAILED'} {loss['part']}, whose remaining rows are lost:"
         for loss in losses
     ]
-    room = MOST_CHARACTERS - len("\n".join(lines + titles))
     for title, loss in zip(titles, losses, strict=True):
-        share, detail = max(room // len(losses) - 4, 0), loss["detail"].strip()
+        share, detail = max(TRACEBACK_CHARACTERS // len(losses), 200), loss["detail"].strip()
         lines += [title, detail if len(detail) <= share else f"...{detail[len(detail) - share :]}"]
-    return "\n".join(lines)[:MOST_CHARACTERS]
+    return "\n".join(lines)

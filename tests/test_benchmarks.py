@@ -24,8 +24,8 @@ def test_a_host_run_reports_every_target_and_says_what_it_left_out(tmp_path):
     assert done.returncode == 0, done.stdout
     assert all(row.keys() == {"row", "contender", "value", "unit"} for row in results["rows"])
     verdicts = {verdict["row"]: verdict for verdict in results["verdicts"]}
-    assert list(verdicts) == [target.row for target in table.TARGETS]
-    assert all(row in done.stdout for row in verdicts)
+    assert verdicts.keys() > {target.row for target in table.TARGETS + table.STEP_TARGETS}
+    assert all(row["row"] in done.stdout for row in results["rows"])
     assert "host backend" in done.stdout
     assert "for want of a GPU: c." in done.stdout
     for row in table.ONE_KERNEL, table.UPLOAD, table.GRAPH:
@@ -33,7 +33,7 @@ def test_a_host_run_reports_every_target_and_says_what_it_left_out(tmp_path):
         assert verdicts[row]["met"] is None
     blocking = verdicts[table.BLOCKING]
     assert blocking["ratio"] == blocking["theirs"] / blocking["ours"]
-    assert blocking["met"] == (blocking["ratio"] >= 3)
+    assert blocking["met"] == (blocking["ratio"] >= 3.5)
 
 
 def test_a_failed_group_costs_only_its_own_rows(tmp_path):
@@ -48,6 +48,32 @@ def test_a_failed_group_costs_only_its_own_rows(tmp_path):
     text = table.printed(results)
     assert len(text) < 9000
     assert text.count("the cause") == 10
+
+
+@pytest.mark.frameworks
+def test_every_step_and_program_gives_the_right_result_on_the_host(tmp_path):
+    pytest.importorskip("torch")
+    done, results = run(tmp_path, "--only", "steps,wait,solver")
+    assert results["losses"] == [], done.stdout
+    wanted = {target.row for target in table.STEP_TARGETS} | {table.WAIT_IN_TURN, table.SOLVE}
+    elsewhere = {table.AFTER_IDLING, table.BATCHED, "CuPy arrays as arguments *"}
+    assert {row["row"] for row in results["rows"]} == wanted - elsewhere
+
+
+def test_the_mean_is_over_all_twenty_marked_steps_or_none():
+    times = {"A half": 1000, "The mutex kind *": 2**-10, "Launch, then fill *": 2**12}
+    rows = [
+        {"row": step.row, "contender": name, "value": value, "unit": "µs"}
+        for step in table.STEPS
+        for name, value in ((table.OURS, 1), (step.peer, times.get(step.row, 2)))
+    ]
+    verdicts = table.verdicts(rows)
+    (mean,) = (verdict for verdict in verdicts if verdict["row"] == table.MEAN)
+    assert (mean["ratio"], mean["met"]) == (pytest.approx(2), False)
+    line = table.headline({"verdicts": verdicts})
+    assert line.startswith("Over the 20 marked")
+    assert "4,096 (Launch, then fill), and the worst 0.000977 (The mutex kind)" in line
+    assert "no geometric mean" in table.headline({"verdicts": table.verdicts(rows[1:])})
 
 
 @pytest.mark.parametrize(
