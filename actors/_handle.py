@@ -41,11 +41,12 @@ class DeviceHandle(Generic[S]):
     `shutdown`; they default to "channel", 4096 and "wait".
     """
 
-    __slots__ = ("__weakref__", "_cast", "_created", "_target", "_timeout")
+    __slots__ = ("__weakref__", "_cast", "_created", "_priority", "_target", "_timeout")
     _target: Target
     _created: int  # The process in which this handle made the service, or 0.
     _cast: Callable[[Any], Any] | None
     _timeout: float | None
+    _priority: int
 
     def __init__(
         self,
@@ -71,7 +72,7 @@ class DeviceHandle(Generic[S]):
         entry, created = _registry.find_or_build(service_id, options, make, given)
         if args is not None and not created:
             _registry.check_args(entry, given)
-        self._target, self._cast, self._timeout = entry, None, None
+        self._target, self._cast, self._timeout, self._priority = entry, None, None, 0
         self._created = os.getpid() if created else 0
         _redefined.note_handle(entry, self)
 
@@ -111,7 +112,7 @@ class DeviceHandle(Generic[S]):
         """
         caller = sys._getframe(1)
         task = self._task(fn, a, k, CALL, False)
-        if is_generator_function(fn) and batching_of(fn) is None:
+        if not task.is_plain and batching_of(fn) is None and is_generator_function(fn):
             raise never_iterated(task.name)
         task.site = caller.f_code.co_filename, caller.f_lineno
         del fn, a, k, caller
@@ -120,7 +121,7 @@ class DeviceHandle(Generic[S]):
     def spawn(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> Call[T]:
         """Send `fn(service, *a, **k)` and return its Call. On the lock kinds it has run by then."""
         task = self._task(fn, a, k, CALL, False)
-        if is_generator_function(fn) and batching_of(fn) is None:
+        if not task.is_plain and batching_of(fn) is None and is_generator_function(fn):
             if is_generator_function(fn, wrapped=False):
                 return IterableCall.of(self._target.iterate(task, self._timeout))
             task.call = IterableCall()
@@ -133,7 +134,7 @@ class DeviceHandle(Generic[S]):
     ) -> T:
         """Run `fn(service, *a, **k)`, and return its result or raise its exception."""
         task = self._task(fn, a, k, CALL, True)
-        if is_generator_function(fn, wrapped=False):
+        if not task.is_plain and is_generator_function(fn, wrapped=False):
             return self._target.iterate(task, self._timeout)  # type: ignore[return-value]
         # A kept exception holds this frame. That must hold neither device memory, nor the call,
         # which would make a cycle that keeps the caller's frames until the next collection.
@@ -147,12 +148,13 @@ class DeviceHandle(Generic[S]):
     async def run(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> T:
         """The async `submit_blocking`. It never blocks the loop; cancelling it cancels the call."""
         task = self._task(fn, a, k, CALL, True)
-        if is_generator_function(fn, wrapped=False):
+        if not task.is_plain and is_generator_function(fn, wrapped=False):
             await _loops.stop_if_cancelled()
             return self._target.iterate(task, self._timeout)  # type: ignore[return-value]
         del fn, a, k
         try:
-            await _loops.stop_if_cancelled()
+            if _loops.in_trio():
+                await _loops.stop_if_cancelled()
             await self._target.run(task, self._timeout)
         except TimeoutError:
             raise
@@ -204,18 +206,22 @@ class DeviceHandle(Generic[S]):
     def _task(
         self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], role: Role, blocking: bool
     ) -> Task:
-        check_function(fn, "a service's call")
-        task = Task(fn, args, kwargs, role, blocking)
-        task.cast, task.timeout = self._cast, self._timeout
-        task.call._place = self._target.service_id
-        if role is CALL and batching_of(fn) is not None:
-            if self.is_blocking:
-                raise TypeError(
-                    f"{task.name} is batched, which needs a runner to gather calls on. "
-                    f'Use kind="channel", not "{self._target.kind}".'
-                )
-            if len(args) != 1 or kwargs:
-                raise TypeError(f"{task.name} is batched: pass it one item, by position.")
+        target = self._target
+        place = target.service_id
+        task = Task(
+            fn, args, kwargs, role, blocking, self._cast, self._timeout, self._priority, place
+        )
+        if task.is_plain:
+            return task
+        if role is not CALL or batching_of(fn) is None:
+            check_function(fn, "a service's call")
+        elif target.kind != "channel":
+            raise TypeError(
+                f"{task.name} is batched, which needs a runner to gather calls on. "
+                f'Use kind="channel", not "{target.kind}".'
+            )
+        elif len(args) != 1 or kwargs:
+            raise TypeError(f"{task.name} is batched: pass it one item, by position.")
         return task
 
     def _send(self, task: Task) -> Call[Any]:
@@ -356,9 +362,15 @@ def handle_of(
     created: bool = False,
     cast: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
+    priority: int = 0,
 ) -> DeviceHandle[Any]:
     handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
-    handle._target, handle._cast, handle._timeout = target, cast, timeout
+    handle._target, handle._cast, handle._timeout, handle._priority = (
+        target,
+        cast,
+        timeout,
+        priority,
+    )
     handle._created = os.getpid() if created else 0
     if isinstance(target, ServiceEntry):
         _redefined.note_handle(target, handle)

@@ -33,23 +33,24 @@ class Call(CallBase, Generic[T_co]):
     A time-out, or cancelling an `await`, ends only that wait.
     """
 
-    __slots__ = ("__weakref__", "_made_error", "_name", "_place")
+    __slots__ = ("__weakref__", "_made_error")
     _made_error: StoredError
-    _name: str  # Its function's name; `_place` is where that runs. Either may be unset.
-    _place: object
 
     def done(self) -> bool:
         """Whether it has ended, in any way. Device work ends when the device has finished it."""
         return self._done() or self._inherited
 
-    def result(self, timeout: float | None = None) -> T_co:
-        """Wait, then return the result or raise the call's own exception.
+    if TYPE_CHECKING:  # The native base has it.
 
-        Raises TimeoutError if it has not ended in time, and DeadlockError if it never could.
-        """
-        if timeout is None and not (self._done() or self._inherited):
-            _waits.wait(self, None)
-        if (timeout is None and self._succeeded) or (error := self.exception(timeout)) is None:
+        def result(self, timeout: float | None = None) -> T_co:
+            """Wait, then return the result or raise the call's own exception.
+
+            Raises TimeoutError if it has not ended in time, and DeadlockError if it never could.
+            """
+
+    def _result(self, timeout: float | None = None) -> T_co:
+        """`result`, when there is a time-out, a failure, or a deadlock to look for."""
+        if (error := self.exception(timeout)) is None:
             value: T_co = self._value
             return value
         try:
@@ -143,9 +144,8 @@ class Call(CallBase, Generic[T_co]):
         owner = self._owner
         if (describe := getattr(owner, "describe", None)) is not None:
             return str(describe(self))
-        if (name := getattr(self, "_name", None)) is not None:
-            place = getattr(self, "_place", None)
-            return f"the call of {name}" + ("" if place is None else f" on {place}")
+        if (name := self._name) is not None:
+            return f"the call of {name}" + ("" if self._place is None else f" on {self._place}")
         if (device := getattr(owner, "device", None)) is not None and hasattr(device, "id"):
             return f"{self._label or 'a device command'} on {device.id}"
         return self._label or "the call"

@@ -34,7 +34,7 @@ def is_generator_function(fn: Any, *, wrapped: bool = True) -> bool:
 
     A wrapper may return something else, such as a list. Without `wrapped`, True is certain.
     """
-    if type(fn) is FunctionType and not fn.__dict__:
+    if type(fn) is FunctionType and not (wrapped and fn.__dict__):
         return bool(fn.__code__.co_flags & inspect.CO_GENERATOR)
     with contextlib.suppress(Exception):
         for _ in range(_MOST_WRAPPERS):

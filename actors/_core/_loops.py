@@ -6,13 +6,14 @@ other thread ever touches the loop, so a loop that ends with calls pending harms
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
+
+import sniffio
 
 from gpuactors._native import CallBase, Waker
 
@@ -23,55 +24,98 @@ if TYPE_CHECKING:
 
 
 class _LoopWaiters:
-    """One loop's sleeping tasks. Only the loop's thread uses it."""
+    """One loop's sleeping tasks. Only the loop's thread uses it.
 
-    def __init__(self) -> None:
+    A sleeper is a future in asyncio, and a task in trio. `wake` resumes one.
+    """
+
+    def __init__(self, wake: Callable[[Any], None]) -> None:
         self.waker = Waker()
         self.open = True
+        self._wake = wake
         # A call is watched once, however often waits for it are cancelled. Holding it here keeps
         # its id, which is the token, from being reused.
-        self._sleepers: dict[int, tuple[CallBase, dict[Callable[[], None], None]]] = {}
+        self._sleepers: dict[int, tuple[CallBase, dict[object, None]]] = {}
 
-    def add(self, call: CallBase, wake: Callable[[], None]) -> None:
-        if id(call) not in self._sleepers:
-            self.waker.watch(call, id(call))
-            self._sleepers[id(call)] = call, {}
-        self._sleepers[id(call)][1][wake] = None
+    def add(self, call: CallBase, sleeper: object) -> None:
+        if (token := id(call)) in self._sleepers:
+            self._sleepers[token][1][sleeper] = None
+        else:
+            self.waker.watch(call, token)
+            self._sleepers[token] = call, {sleeper: None}
 
-    def remove(self, call: CallBase, wake: Callable[[], None]) -> None:
+    def remove(self, call: CallBase, sleeper: object) -> None:
         if entry := self._sleepers.get(id(call)):
-            entry[1].pop(wake, None)
+            entry[1].pop(sleeper, None)
 
     def dispatch(self) -> None:
+        sleepers, wake = self._sleepers, self._wake
         for token in self.waker.take():
             # Ctrl-C in the middle of `add` leaves a token that stands for nothing.
-            if (entry := self._sleepers.get(token)) and entry[0]._done():
-                for wake in self._sleepers.pop(token)[1]:
-                    wake()
+            if (entry := sleepers.get(token)) and entry[0]._done():
+                del sleepers[token]
+                for sleeper in entry[1]:
+                    wake(sleeper)
 
     def close(self) -> None:
         self.open = False
         self.waker.close()
         while self._sleepers:
-            for wake in self._sleepers.popitem()[1][1]:
-                wake()
+            for sleeper in self._sleepers.popitem()[1][1]:
+                self._wake(sleeper)
 
 
-_local = threading.local()
-os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
+class _ThreadLoops(threading.local):
+    def __init__(self) -> None:
+        # The loop alone keeps its waiters alive, so the descriptor goes when the loop does.
+        self.waiters: dict[int, weakref.ref[_LoopWaiters]] = {}
 
 
-def _waiters_of(loop: object, attach: Callable[[_LoopWaiters], object]) -> _LoopWaiters:
-    # The loop alone keeps its waiters alive, so the descriptor goes when the loop does.
-    by_loop: dict[int, weakref.ref[_LoopWaiters]] = _local.__dict__.setdefault("by_loop", {})
-    known = by_loop.get(id(loop))
+_local = _ThreadLoops()
+os.register_at_fork(after_in_child=lambda: _local.waiters.clear())
+
+
+def _waiters_of(loop: object, attach: Callable[[Any], _LoopWaiters]) -> _LoopWaiters:
+    by_loop, key = _local.waiters, id(loop)
+    known = by_loop.get(key)
     waiters = known() if known else None
     if waiters is None or not waiters.open:
-        waiters = _LoopWaiters()
-        attach(waiters)
-        key = id(loop)
+        waiters = attach(loop)
         by_loop[key] = weakref.ref(waiters, lambda _: by_loop.pop(key, None))
     return waiters
+
+
+def _attach_to_asyncio(loop: asyncio.AbstractEventLoop) -> _LoopWaiters:
+    waiters = _LoopWaiters(_resolve)
+    loop.add_reader(waiters.waker.fileno(), waiters.dispatch)
+    return waiters
+
+
+def _attach_to_trio(token: object) -> _LoopWaiters:
+    import trio
+
+    waiters = _LoopWaiters(trio.lowlevel.reschedule)
+    trio.lowlevel.spawn_system_task(_serve_trio, waiters, name="gpuactors")
+    return waiters
+
+
+def wait_from_outside(call: CallBase) -> Awaitable[None]:
+    """`wait`, for a call that an outside thread has just sent and that nobody else can await.
+
+    A server does this for every request, so in asyncio it is a bare future.
+    """
+    if in_trio():
+        return _wait_in_trio(call, None)
+    loop = _running_loop()
+    woken = loop.create_future()
+    _waiters_of(loop, _attach_to_asyncio).add(call, woken)
+    return woken
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    import asyncio
+
+    return asyncio.get_running_loop()
 
 
 async def wait(call: CallBase, timeout: float | None = None) -> bool:
@@ -80,7 +124,7 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
     A small kernel ends in about the time that their turn takes, and in less than the loop takes
     to sleep and wake. So a device command is looked at again before the loop may sleep.
     """
-    me, sleep = this_thread(), _wait_in_trio if _in_trio() else _wait_in_asyncio
+    me, sleep = this_thread(), _wait_in_trio if in_trio() else _wait_in_asyncio
     if me.is_outside:
         await sleep(call, timeout)  # Nobody can be waiting for this thread.
         return call._done()
@@ -95,16 +139,15 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
 
 async def stop_if_cancelled() -> None:
     """Trio starts nothing inside a scope that is already cancelled."""
-    if _in_trio():
+    if in_trio():
         import trio
 
         await trio.lowlevel.checkpoint_if_cancelled()
 
 
-def _in_trio() -> bool:
-    import sniffio
-
-    return sniffio.current_async_library() == "trio"
+def in_trio() -> bool:
+    """Otherwise it is asyncio, or asking asyncio for its loop will raise."""
+    return sniffio.thread_local.name == "trio"
 
 
 async def _wait_in_asyncio(call: CallBase, timeout: float | None) -> None:
@@ -115,15 +158,14 @@ async def _wait_in_asyncio(call: CallBase, timeout: float | None) -> None:
         if call._linger():
             return
     loop = asyncio.get_running_loop()
-    waiters = _waiters_of(loop, lambda new: loop.add_reader(new.waker.fileno(), new.dispatch))
+    waiters = _waiters_of(loop, _attach_to_asyncio)
     woken = loop.create_future()
-    wake = functools.partial(_resolve, woken)
-    timer = None if timeout is None else loop.call_later(timeout, wake)
+    timer = None if timeout is None else loop.call_later(timeout, _resolve, woken)
     try:
-        waiters.add(call, wake)
+        waiters.add(call, woken)
         await woken
     finally:
-        waiters.remove(call, wake)
+        waiters.remove(call, woken)
         if timer is not None:
             timer.cancel()
 
@@ -144,21 +186,18 @@ async def _wait_in_trio(call: CallBase, timeout: float | None) -> None:
         await trio.lowlevel.checkpoint()
         call._linger()
     while not call._done():
-        waiters = _waiters_of(
-            trio.lowlevel.current_trio_token(),
-            lambda new: trio.lowlevel.spawn_system_task(_serve_trio, new, name="gpuactors"),
-        )
-        wake = functools.partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
+        waiters = _waiters_of(trio.lowlevel.current_trio_token(), _attach_to_trio)
+        task = trio.lowlevel.current_task()
 
-        def abort(_: Any, waiters: _LoopWaiters = waiters, wake: Any = wake) -> trio.lowlevel.Abort:
-            waiters.remove(call, wake)
+        def abort(_: Any, waiters: _LoopWaiters = waiters, task: Any = task) -> trio.lowlevel.Abort:
+            waiters.remove(call, task)
             return trio.lowlevel.Abort.SUCCEEDED
 
         try:
-            waiters.add(call, wake)
+            waiters.add(call, task)
             await trio.lowlevel.wait_task_rescheduled(abort)
         finally:
-            waiters.remove(call, wake)  # After a KeyboardInterrupt between the two lines above.
+            waiters.remove(call, task)  # After a KeyboardInterrupt between the two lines above.
 
 
 async def _serve_trio(waiters: _LoopWaiters) -> None:

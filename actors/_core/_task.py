@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextvars
 import enum
-import time
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from types import FunctionType, GeneratorType
+from contextlib import AbstractContextManager, nullcontext
+from types import GeneratorType
 from typing import Any, ClassVar, Protocol
+
+from gpuactors._native import TaskBase, use_task_module
 
 from .._errors import CancelledError
 from ._call import Call
@@ -16,7 +17,7 @@ from ._failures import record_failure
 from ._functions import check_result, nothing
 from ._inspection import is_for_this_thread, is_instance, name_of, type_name
 from ._waits import RunningTask as RunningTask
-from ._waits import ThreadState, this_thread
+from ._waits import ThreadState, this_thread, thread_local
 
 observer: Callable[[Task], AbstractContextManager[object]] | None = None
 """While set, each user's call runs inside the context that this makes for it."""
@@ -45,40 +46,16 @@ class TaskPlace(Protocol):
         return generator
 
 
-class Task:
-    """Made by the sender; from then on, only the thread that runs it writes to it."""
+class Task(TaskBase):
+    """Made by the sender; from then on, only the thread that runs it writes to it.
 
-    __slots__ = (
-        *("args", "blocking", "call", "cast", "context", "entry", "fn", "kwargs", "name", "outer"),
-        *("role", "sender", "sent_at", "site", "started_at", "timeout", "waits_in_send"),
-    )
-    entry: TaskPlace
+    The native base has the fields and `run`. That calls `perform` and `checked`, which a subclass
+    may override, and then the call's `_settle` or `_follow`; or, after an exception, `raised`.
+    """
+
+    __slots__ = ()
     reaches_flush: ClassVar[bool] = True  # Whether the sender's flush raises its unread failure.
     is_closing: ClassVar[bool] = False
-
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-        role: Role = CALL,
-        blocking: bool = True,
-    ) -> None:
-        self.call: Call[Any] = Call()
-        self.fn = fn
-        self.name = self.call._name = fn.__qualname__ if type(fn) is FunctionType else name_of(fn)
-        self.timeout: float | None = None  # Its handle's time-out, for a generator's steps.
-        self.args = args
-        self.kwargs = kwargs or {}
-        self.role = role
-        self.blocking = blocking  # Whether the sender is about to wait for it.
-        self.waits_in_send = False  # Whether `send` may do that waiting, with no time-out.
-        self.cast: Callable[[Any], Any] | None = None
-        self.site: tuple[str, int] | None = None  # Where `submit` was called.
-        self.context = contextvars.copy_context()
-        self.sender = this_thread()
-        self.sent_at = self.started_at = time.monotonic_ns()
-        self.outer: RunningTask | None = None  # The call it runs inside.
 
     def enclosing(self) -> Iterator[RunningTask]:
         """This task and those it runs inside, innermost first."""
@@ -87,22 +64,15 @@ class Task:
             yield task
             task = task.outer
 
-    def run(self, me: ThreadState) -> None:
-        """Run it on the thread that now owns its service, and settle its call."""
-        if not self.call._start():
-            return
-        try:
-            value, device_work = self.perform(me)
-            value = self.checked(value)
-        except BaseException as error:
-            if me.runner is None and is_for_this_thread(error):
-                # Ctrl-C is for the calling thread, even if that only meant to submit.
-                self.forget()
-                self.call._fail(CancelledError(f"the call was ended by {type_name(error)}"))
-                raise
-            self.fail(error)
-        else:
-            self.succeed(value, device_work, me.runner is not None and self.outer is None)
+    def raised(self, error: BaseException, me: ThreadState) -> bool:
+        """End the call with its function's exception. True if that must unwind this thread too."""
+        if me.runner is None and is_for_this_thread(error):
+            # Ctrl-C is for the calling thread, even if that only meant to submit.
+            self.forget()
+            self.call._fail(CancelledError(f"the call was ended by {type_name(error)}"))
+            return True
+        self.fail(error)
+        return False
 
     def checked(self, value: object) -> object:
         """The call's result for what its function returned. A generator stays on the owner."""
@@ -113,27 +83,10 @@ class Task:
             raise never_iterated(self.name)
         return self.entry.adopt(self, value)
 
-    def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
-        """Run `entry.invoke` as this thread's current task, in the sender's context."""
-        self.outer = me.task
-        self.started_at = time.monotonic_ns()
-        try:
-            me.task = self
-            if observer is None or self.role is INTERNAL or not observed:
-                return self.context.run(self.entry.invoke, self)
-            with observer(self):
-                return self.context.run(self.entry.invoke, self)
-        finally:
-            me.task = self.outer
-
-    def succeed(self, value: object, device_work: Call[Any] | None, last: bool = False) -> None:
-        """`last` says that this is a runner, and that it takes its next message right after."""
-        self.forget()
-        if device_work is None:
-            self.call._settle(value, None, last)
-        else:
-            self.call._value = value
-            self.call._follow(device_work)
+    def invoke_observed(self) -> tuple[Any, Call[Any] | None]:
+        """What `perform` does in place of `entry.invoke` while there is an observer."""
+        with nullcontext() if (observe := observer) is None else observe(self):
+            return self.context.run(self.entry.invoke, self)
 
     def fail(self, error: BaseException) -> None:
         entry = self.entry
@@ -145,10 +98,6 @@ class Task:
         stored = record_failure(error, what, sender=sender, device=entry.device, site=self.site)
         self.call._settle(None, stored)
 
-    def forget(self) -> None:
-        """Drop the arguments. Do it before the waiter wakes, which expects their memory back."""
-        self.fn, self.args, self.kwargs = nothing, (), {}
-
 
 class ClosingTask(Task):
     """Closes a service or a generator, so it must run even after its device has faulted."""
@@ -159,6 +108,11 @@ class ClosingTask(Task):
     def __init__(self, close: Callable[[], None], entry: TaskPlace) -> None:
         super().__init__(close, role=INTERNAL)
         self.entry = entry
+
+
+use_task_module(
+    sys.modules[__name__], Call, Task, CALL, INTERNAL, thread_local, this_thread, name_of, nothing
+)
 
 
 def never_iterated(name: str) -> TypeError:

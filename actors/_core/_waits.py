@@ -69,21 +69,21 @@ class Owner(Protocol):
         """Its own threads that must move before the call can end."""
 
 
-_local = threading.local()
+thread_local = threading.local()
 thread_states: weakref.WeakValueDictionary[int, ThreadState] = weakref.WeakValueDictionary()
 
 
 def this_thread() -> ThreadState:
     try:
-        thread_state: ThreadState = _local.thread_state
+        thread_state: ThreadState = thread_local.thread_state
     except AttributeError:
         thread_state = ThreadState()
         thread_states[thread_state.serial] = thread_state
-        _local.thread_state = thread_state
+        thread_local.thread_state = thread_state
     return thread_state
 
 
-os.register_at_fork(after_in_child=lambda: _local.__dict__.clear())
+os.register_at_fork(after_in_child=lambda: thread_local.__dict__.clear())
 
 
 def blockers(call: CallBase) -> list[ThreadState]:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .._core._call import Call
 from .._core._checks import LONGEST_SECONDS, whole_number
 from .._core._functions import check_function
 from .._core._inspection import is_instance
@@ -88,68 +87,97 @@ def batching_of(fn: object) -> Batching | None:
     return batching if type(batching) is Batching and batching.single is fn else None
 
 
+class _Batch:
+    """The items that wait for one method of one service, in the order the runner took them."""
+
+    __slots__ = ("batching", "due", "priority", "tasks")
+
+    def __init__(self, batching: Batching, tasks: list[Task]) -> None:
+        self.batching = batching
+        self.tasks = tasks
+        self.due = min(task.sent_at for task in tasks) + batching.max_wait_nanos
+        self.priority = max(task.priority for task in tasks)
+
+
 class Batches:
     """The batches that one runner is gathering. Only that runner changes them."""
 
     def __init__(self) -> None:
-        self.gathering: dict[tuple[Batching, object, object], list[Task]] = {}
+        self.gathering: dict[object, _Batch] = {}
+        self.next_due = 0  # While any is gathering.
 
     def add(self, task: Task, batching: Batching, me: ThreadState) -> None:
         key = batching, task.entry, id(task.cast)
-        tasks = self.gathering.setdefault(key, [])
-        tasks.append(task)
-        if len(tasks) >= batching.max_size:
-            tasks[:] = [waiting for waiting in tasks if not waiting.call._done()]
-            if len(tasks) >= batching.max_size or not tasks:
-                self._run(key, me)
-        # An overdue batch still takes what is already queued for it; under load, all are overdue.
-        self.run_due(me, task.sent_at, spare=key)
+        if (batch := self.gathering.get(key)) is None:
+            batch = _Batch(batching, [task])
+            self._replace(key, batch)
+        else:
+            batch.tasks.append(task)
+            if task.priority > batch.priority:
+                batch.priority = task.priority
+        if len(self.gathering) > 1:
+            self._run_older(task, batch, me)
+        if len(batch.tasks) >= batching.max_size:
+            self._run_if_full(key, batch, me)
 
-    def next_due(self) -> int:
-        return min(map(self._due, self.gathering))
-
-    def run_due(self, me: ThreadState, now: float = math.inf, spare: object = None) -> None:
-        for key in list(self.gathering):
-            if key != spare and self._due(key) <= now:
+    def run_due(self, me: ThreadState, least_priority: float = -math.inf) -> None:
+        now = time.monotonic_ns()
+        for key, batch in self._by_priority():
+            if batch.due <= now and batch.priority >= least_priority:
                 self._run(key, me)
+
+    def run_all(self, me: ThreadState) -> None:
+        while self.gathering:
+            self._run(self._by_priority()[0][0], me)
 
     def tasks(self) -> list[Task]:
         """Safe from any thread."""
-        return [task for tasks in self.gathering.copy().values() for task in tasks.copy()]
+        return [task for batch in self.gathering.copy().values() for task in batch.tasks.copy()]
 
-    def _due(self, key: tuple[Batching, object, object]) -> int:
-        return self.gathering[key][0].sent_at + key[0].max_wait_nanos
+    def _by_priority(self) -> list[tuple[object, _Batch]]:
+        return sorted(self.gathering.items(), key=lambda item: -item[1].priority)
 
-    def _run(self, key: tuple[Batching, object, object], me: ThreadState) -> None:
-        if tasks := [task for task in self.gathering[key] if task.call._start()]:
-            _run_batch(tasks, key[0], me)
-        del self.gathering[key]  # Only now, so that a drain sees the runner busy.
+    def _run_older(self, task: Task, its_batch: _Batch, me: ThreadState) -> None:
+        """Run the other batches that must not wait for the task's."""
+        # An overdue batch still takes what was queued for it by then; under load, all are overdue.
+        # A more urgent one has had its items, since the mailbox gives those out first.
+        for key, batch in self._by_priority():
+            if batch is not its_batch and batch.priority >= task.priority:
+                is_urgent = batch.priority > task.priority
+                if batch.due <= (time.monotonic_ns() if is_urgent else task.sent_at):
+                    self._run(key, me)
+
+    def _run_if_full(self, key: object, batch: _Batch, me: ThreadState) -> None:
+        batch.tasks = [task for task in batch.tasks if not task.call._done()]
+        if not batch.tasks:
+            self._replace(key, None)
+        elif len(batch.tasks) >= batch.batching.max_size:
+            self._run(key, me)
+
+    def _run(self, key: object, me: ThreadState) -> None:
+        batch = self.gathering[key]
+        if tasks := [task for task in batch.tasks if task.call._start()]:
+            _run_batch(tasks, batch.batching, me, len(tasks))
+        self._replace(key, None)  # Only now, so that a drain sees the runner busy.
+
+    def _replace(self, key: object, batch: _Batch | None) -> None:
+        if batch is None:
+            del self.gathering[key]
+        else:
+            self.gathering[key] = batch
+        self.next_due = min([batch.due for batch in self.gathering.values()], default=0)
 
 
-def _end_with(row: object, task: Task, device_work: Call[Any] | None) -> None:
-    if is_instance(row, Exception):
-        task.fail(row)
-        return
-    try:
-        row = task.checked(row)
-    except BaseException as error:  # Closing a coroutine runs its `finally`.
-        task.fail(error)
-    else:
-        task.succeed(row, device_work)
-
-
-def _run_batch(tasks: list[Task], batching: Batching, me: ThreadState) -> None:
+def _run_batch(tasks: list[Task], batching: Batching, me: ThreadState, requests: int) -> None:
     first = tasks[0]
 
     def rows(service: object) -> list[Any]:
         return batching.rows(service, [task.args[0] for task in tasks])
 
     whole = Task(rows)
-    whole.name = first.name
+    whole.name, whole.requests = first.name, requests
     whole.entry, whole.cast, whole.context = first.entry, first.cast, first.context
     whole.sender, whole.sent_at = first.sender, first.sent_at
-    for task in tasks:
-        task.started_at = time.monotonic_ns()
     try:
         results, device_work = whole.perform(me)
     except BaseException as error:
@@ -159,7 +187,10 @@ def _run_batch(tasks: list[Task], batching: Batching, me: ThreadState) -> None:
             return
     else:
         for task, row in zip(tasks, results, strict=True):
-            _end_with(row, task, device_work)
+            if issubclass(type(row), Exception):  # `isinstance` would ask the row for its class.
+                task.fail(row)
+            else:
+                task.succeed(me, row, device_work)
         return
     for task in tasks:
-        _run_batch([task], batching, me)
+        _run_batch([task], batching, me, 0)

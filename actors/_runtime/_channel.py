@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._core import _loops
 from .._core._call import Call
 from .._core._functions import nothing
 from .._core._task import CALL, EXCLUSIVE, Task
@@ -14,7 +15,7 @@ from .._ids import ServiceId
 from .._service import Stage
 from ._device import Device
 from ._entry import ServiceEntry
-from ._runner import ACCEPTED, OPEN, Runner
+from ._runner import Runner
 
 
 class ChannelEntry(ServiceEntry):
@@ -42,16 +43,9 @@ class ChannelEntry(ServiceEntry):
 
     def send(self, task: Task, timeout: float | None) -> None:
         task.entry = self
+        if task.offer(self.runner, self.runner.mailbox, self.state):
+            return
         me = task.sender
-        if me.task is None and not me.is_library_thread and task.role is CALL:
-            # The usual send, from an outside thread, inlined: the path below is four more calls.
-            call, mailbox = task.call, self.runner.mailbox
-            call._owner = self.runner
-            if task.waits_in_send:
-                if mailbox.ask(call, task, self.state):
-                    return
-            elif mailbox.post(call, task, self.state, OPEN, True, None) == ACCEPTED:
-                return
         if task.role is EXCLUSIVE and self.stage is Stage.UPSTREAM:
             self._send_downstream(task, timeout)
         elif self.runs_inline(task):
@@ -59,6 +53,12 @@ class ChannelEntry(ServiceEntry):
             task.run(me)
         elif (admission := self.post(task.call, task, me)) is not None:
             self.runner.await_room(admission, timeout, task.name)
+
+    def run(self, task: Task, timeout: float | None) -> Awaitable[None]:
+        task.entry = self
+        if timeout is None and task.offer(self.runner, self.runner.mailbox, self.state):
+            return _loops.wait_from_outside(task.call)
+        return super().run(task, timeout)
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
         me = this_thread()

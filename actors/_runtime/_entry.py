@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from gpuactors._native import CallBase, NativeError, ServiceState
@@ -56,7 +56,8 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         self.calls = self.failures = self._waited = self._ran = 0
         self._utilities: object = None
         self._building = False
-        self._plain = True  # Whether calls need no wrapping.
+        self._plain = True  # Whether the service has neither `around_call` nor `_invoke`.
+        self._wraps = False  # Whether it has an `around_call`.
         self._close_begun = False
         # Not a stack: an upstream service's `exclusive` runs beside its calls.
         self._running: dict[Task, None] = {}
@@ -144,7 +145,10 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
     def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
         return Iteration(ServiceGenerator(self, task), timeout)
 
-    async def run(self, task: Task, timeout: float | None) -> None:
+    def run(self, task: Task, timeout: float | None) -> Awaitable[None]:
+        return self._send_and_await(task, timeout)
+
+    async def _send_and_await(self, task: Task, timeout: float | None) -> None:
         task.entry = self
         if self.runs_inline(task):
             self.send(task, timeout)
@@ -190,7 +194,10 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
                 return task.fn(*task.args, **task.kwargs), None
             if self._plain and task.cast is None:
                 return task.fn(self.instance, *task.args, **task.kwargs), None
-            work = functools.partial(self._wrapped, task.fn, task.cast, task.args, task.kwargs)
+            if self._wraps or task.cast is not None:
+                work = functools.partial(self._wrapped, task.fn, task.cast, task.args, task.kwargs)
+            else:
+                work = functools.partial(task.fn, self.instance, *task.args, **task.kwargs)
             value, device_work = self._through_service(work)
             if device_work is not None:  # While it is in `_running`, so that `stats` has no gap.
                 self._note_device_work(task, device_work)
@@ -238,11 +245,9 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
             self.builder = getattr(this_thread().task, "sender", None)
             self.instance = make()
             self._utilities = getattr(self.instance, "utilities", lambda: None)()
-            self._plain = all(
-                getattr(type(self.instance), hook, default) is default
-                for hook in ("around_call", "_invoke")
-                for default in [getattr(DeviceService, hook)]
-            )
+            self._wraps = self._overrides("around_call")
+            self._plain = not (self._wraps or self._overrides("_invoke"))
+            self._wraps |= "around_call" in getattr(self.instance, "__dict__", ())
             self.args = args
             self._build_number = next(_build_order)
             self.built = True
@@ -253,6 +258,10 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         finally:
             self._building = False
         return True
+
+    def _overrides(self, hook: str) -> bool:
+        default = getattr(DeviceService, hook)
+        return getattr(type(self.instance), hook, default) is not default
 
     # Closing.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -169,7 +170,7 @@ class Runner:
         # A call may fork and return. The child must not go on to run its parent's queue.
         while not fault_call._inherited:
             if batches.gathering:
-                task = mailbox.take(0 if self.device.draining else batches.next_due())
+                task = mailbox.take(0 if self.device.draining else batches.next_due)
             else:
                 wake_at = time.monotonic_ns() + _IDLE_WAKE_NANOS if _FREE_THREADED else None
                 if (task := mailbox.take(wake_at)) is None:
@@ -177,12 +178,22 @@ class Runner:
                         self.device.runner_ended(self, me)
                         return
                     _notifier.defer(nothing)
-            if task is not None and (batching := batching_of(task.fn)) and task.role is CALL:
-                batches.add(task, batching, me)
-            else:
+            if (
+                task is None
+                or task.is_plain
+                or task.role is not CALL
+                or (batching := batching_of(task.fn)) is None
+            ):
                 if batches.gathering:
-                    overtakes = not self.device.draining and (task is None or task.role is CALL)
-                    batches.run_due(me, time.monotonic_ns() if overtakes else float("inf"))
+                    self._run_batches_before(task, me)
                 if task is not None:
                     self.run(task, me)
+            else:
+                batches.add(task, batching, me)
             del task
+
+    def _run_batches_before(self, task: Task | None, me: ThreadState) -> None:
+        if self.device.draining or (task is not None and task.role is not CALL):
+            self._batches.run_all(me)
+        else:
+            self._batches.run_due(me, -math.inf if task is None else task.priority)

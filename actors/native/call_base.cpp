@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include "python_layer.h"
+
 namespace ga {
 namespace call_base {
 
@@ -20,6 +22,8 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(of(self).value);
   Py_VISIT(of(self).error);
   Py_VISIT(of(self).owner);
+  Py_VISIT(of(self).name);
+  Py_VISIT(of(self).place);
   return 0;
 }
 
@@ -27,6 +31,8 @@ int clear(PyObject* self) {
   Py_CLEAR(of(self).value);
   Py_CLEAR(of(self).error);
   Py_CLEAR(of(self).owner);
+  Py_CLEAR(of(self).name);
+  Py_CLEAR(of(self).place);
   return 0;
 }
 
@@ -59,6 +65,41 @@ PyObject* succeeded(PyObject* self, void*) {
   return PyBool_FromLong(ended_well && (!of(self).error || of(self).error == Py_None));
 }
 
+// As much of a wait as needs no deadlock detection. False with an error set.
+bool wait_if_safe(PyObject* self) {
+  // A search for a deadlock costs more than most waits, so a thread inside a call waits first.
+  constexpr Nanos kBeforeSearch = 200 * kMicro;
+  CallState& state = call_state(self);
+  if (state.done() || state.origin.inherited()) return true;
+  int safe = state.has(CallState::kIssued);
+  if (!safe) {
+    PyObject* me = this_thread_state();
+    safe = me ? is_outside(me) : -1;
+    Py_XDECREF(me);
+  }
+  return safe >= 0 && state.wait(safe ? kForever : kBeforeSearch) >= 0;
+}
+
+// A success is returned from here. Time-outs, deadlocks and failures are left to `Call._result`.
+PyObject* result(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  if (!keywords && (count == 0 || (count == 1 && args[0] == Py_None))) {
+    if (!wait_if_safe(self)) return nullptr;
+    int has_value = attribute_is(self, GA_NAME("_succeeded"), Py_True);  // A fence overrides it.
+    if (has_value < 0) return nullptr;
+    if (has_value) return Py_NewRef(of(self).value ? of(self).value : Py_None);
+  }
+  PyObject* method = PyObject_GetAttr(self, GA_NAME("_result"));
+  if (!method) return nullptr;
+  PyObject* value = PyObject_Vectorcall(method, args, count, keywords);
+  Py_DECREF(method);
+  return value;
+}
+
+constexpr char kResultDoc[] =
+    "result($self, /, timeout=None)\n--\n\n"
+    "Wait, then return the result or raise the call's own exception.\n\n"
+    "Raises TimeoutError if it has not ended in time, and DeadlockError if it never could.";
+
 PyObject* may_be_brief(PyObject* self, void*) {
   return PyBool_FromLong(of(self).call_state->native || call_state(self).done());
 }
@@ -77,12 +118,7 @@ PyObject* cancel(PyObject* self, PyObject*) {
 
 PyObject* settle(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count < 2) return PyErr_Format(PyExc_TypeError, "_settle takes a value and an error");
-  if (!call_state(self).claim()) Py_RETURN_FALSE;
-  Py_XSETREF(of(self).value, Py_NewRef(args[0]));
-  Py_XSETREF(of(self).error, Py_NewRef(args[1]));
-  announce_handover();
-  call_state(self).publish(nullptr, count > 2 && args[2] == Py_True);
-  Py_RETURN_TRUE;
+  return PyBool_FromLong(settle_call(self, args[0], args[1], count > 2 && args[2] == Py_True));
 }
 
 PyObject* reject(PyObject* self, PyObject* failure) {
@@ -127,6 +163,8 @@ PyObject* inherited(PyObject* self, void*) {
 }
 
 PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
+                         {"result", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(result)),
+                          METH_FASTCALL | METH_KEYWORDS, kResultDoc},
                          {"_wait", wait, METH_O, nullptr},
                          {"_linger", linger, METH_NOARGS, nullptr},
                          {"_start", start, METH_NOARGS, nullptr},
@@ -141,6 +179,8 @@ PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
 PyMemberDef members[] = {{"_value", T_OBJECT, offsetof(CallBase, value), 0, nullptr},
                          {"_error", T_OBJECT, offsetof(CallBase, error), READONLY, nullptr},
                          {"_owner", T_OBJECT, offsetof(CallBase, owner), 0, nullptr},
+                         {"_name", T_OBJECT, offsetof(CallBase, name), 0, nullptr},
+                         {"_place", T_OBJECT, offsetof(CallBase, place), 0, nullptr},
                          {}};
 
 PyGetSetDef properties[] = {
@@ -181,8 +221,20 @@ PyObject* make_call(PyTypeObject* type, Ref<Message> call_state, PyObject* owner
   return self;
 }
 
+bool is_call(PyObject* object) { return PyObject_TypeCheck(object, call_base::type); }
+
+bool settle_call(PyObject* call, PyObject* value, PyObject* error, bool wake_later) {
+  CallBase& base = call_base::of(call);
+  if (!base.call_state->claim()) return false;
+  Py_XSETREF(base.value, Py_NewRef(value));
+  Py_XSETREF(base.error, Py_NewRef(error));
+  announce_handover();
+  base.call_state->publish(nullptr, wake_later);
+  return true;
+}
+
 Message& state_of(nb::handle call) {
-  if (!PyObject_TypeCheck(call.ptr(), call_base::type)) throw nb::type_error("not a Call");
+  if (!is_call(call.ptr())) throw nb::type_error("not a Call");
   return *call_base::of(call.ptr()).call_state;
 }
 

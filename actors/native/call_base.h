@@ -15,7 +15,8 @@ struct CallBase {
   Message* call_state;  // Owned.
   PyObject* value;
   PyObject* error;
-  PyObject* owner;  // Knows which threads the call waits for.
+  PyObject* owner;         // Knows which threads the call waits for.
+  PyObject *name, *place;  // What a time-out calls it. Either may be null.
 };
 
 // Python's view of a failure. nanobind's own conversion to a shared_ptr gives one whose deleter
@@ -28,6 +29,11 @@ void bind_call_base(nb::module_&);
 
 // A new instance of `type`, a subclass of CallBase; or null with an error set.
 PyObject* make_call(PyTypeObject* type, Ref<Message> call_state, PyObject* owner);
+
+bool is_call(PyObject*);
+
+// Ends a call with a value, or with an error that is not None. False if it had ended.
+bool settle_call(PyObject* call, PyObject* value, PyObject* error, bool wake_later);
 
 // Throws TypeError for anything but a CallBase.
 Message& state_of(nb::handle call);

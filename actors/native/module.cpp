@@ -9,6 +9,7 @@
 #include "ending.h"
 #include "fair_lock.h"
 #include "packets.h"
+#include "task.h"
 #include "waker.h"
 
 namespace ga {
@@ -50,18 +51,6 @@ void bind_mailbox(nb::module_& m) {
           },
           "call"_a, "task"_a.none(), "state"_a, "last_admitted_phase"_a, "bounded"_a,
           "admission"_a.none())
-      .def("ask",
-           [](Mailbox& self, nb::handle call, nb::handle task, ServiceState& state) {
-             Message& message = state_of(call);
-             message.keep(Py_NewRef(task.ptr()));
-             announce_handover();
-             if (self.post(message, state, {.rings = false}) != Mailbox::kAccepted) {
-               Py_XDECREF(message.take_kept());
-               return false;
-             }
-             if (self.await_answer(message) < 0) throw nb::python_error();
-             return true;
-           })
       .def("withdraw", [](Mailbox& self, nb::handle a) { return self.withdraw(state_of(a)); })
       .def(
           "take",
@@ -194,6 +183,7 @@ NB_MODULE(_native, m) {
       .def("observe", [](ErrorHandle& self) { return !self.failure->observed.exchange(true); });
   bind_call_base(m);
   bind_mailbox(m);
+  bind_task(m);
   bind_fair_lock(m);
   bind_waker(m);
   bind_notifier(m);

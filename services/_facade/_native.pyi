@@ -1,11 +1,13 @@
 """The native core. Only `_wait`, `take` and what says so give up the GIL."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, Self, overload
 
 from gpuactors.actors._core._call import Call
 from gpuactors.actors._core._failures import StoredError
-from gpuactors.actors._core._task import Task
+from gpuactors.actors._core._task import Role, Task, TaskPlace
+from gpuactors.actors._core._waits import RunningTask, ThreadState
 
 # actors/native
 
@@ -25,6 +27,8 @@ class CallBase:
 
     _value: Any
     _owner: Any
+    _name: str | None  # Its function's name.
+    _place: object  # Where that runs, or None.
     def __new__(cls, owner: object = None, /) -> Self: ...
     @property
     def _error(self) -> StoredError | None: ...
@@ -41,6 +45,7 @@ class CallBase:
     @property
     def _inherited(self) -> bool:
         """Whether it was made before this process was forked."""
+    def result(self, timeout: float | None = None) -> Any: ...
     def _done(self) -> bool: ...
     def _wait(self, timeout: float | None, /) -> bool: ...
     @property
@@ -63,6 +68,58 @@ class CallBase:
     def _notify(self, callback: Callable[[], object], /) -> None:
         """Hand the callback to the notifier when it ends."""
 
+class TaskBase:
+    """The fields of a `Task`, and the steps that every one goes through."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    role: Role
+    blocking: bool  # Whether the sender is about to wait for it.
+    waits_in_send: bool  # Whether `send` may do that waiting, with no time-out.
+    cast: Callable[[Any], Any] | None
+    timeout: float | None  # Its handle's time-out, for a generator's steps.
+    priority: int
+    requests: int  # How many of its service's requests it stands for.
+    is_plain: bool  # Whether `fn` is a function with no attributes, not async and no generator.
+    name: str
+    call: Call[Any]
+    site: tuple[str, int] | None  # Where `submit` was called.
+    context: contextvars.Context
+    sender: ThreadState
+    entry: TaskPlace
+    outer: RunningTask | None  # The call it runs inside.
+    sent_at: int
+    started_at: int
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        role: Role = ...,
+        blocking: bool = True,
+        cast: Callable[[Any], Any] | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        place: object = None,
+    ) -> None: ...
+    def offer(self, runner: object, mailbox: Mailbox, state: ServiceState, /) -> bool:
+        """Post a user's call from an outside thread, if there is room. False if it was not posted.
+
+        With `waits_in_send`, it then waits for the call to end.
+        """
+    def run(self, me: ThreadState, /) -> None:
+        """Run it on the thread that now owns its service, and settle its call."""
+    def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
+        """Run `entry.invoke` as this thread's current task, in the sender's context."""
+    def succeed(self, me: ThreadState, value: object, device_work: Call[Any] | None, /) -> None:
+        """End its call with `checked(value)`, once any device work has ended."""
+    def forget(self) -> None:
+        """Drop the arguments. Do it before the waiter wakes, which expects their memory back."""
+
+def use_task_module(*python_layer: object) -> None:
+    """Give native code the fields of `PythonLayer`, in their order."""
+
 class ServiceState:
     @property
     def phase(self) -> int: ...
@@ -79,8 +136,6 @@ class Mailbox:
         bounded: bool,
         admission: CallBase | None,
     ) -> int: ...
-    def ask(self, call: CallBase, task: Task, state: ServiceState, /) -> bool:
-        """Post from outside and wait for the call to end. False if it was not accepted."""
     def withdraw(self, admission: CallBase, /) -> bool: ...
     def take(self, deadline_ns: int | None, /) -> Task | None: ...
     def fail_pending(self, failure: NativeError, /) -> None: ...

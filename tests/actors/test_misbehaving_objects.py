@@ -1,6 +1,7 @@
 """No object of the user's harms the library's threads."""
 
 import ctypes
+import functools
 import logging
 import sys
 import threading
@@ -133,7 +134,7 @@ def raise_in(thread):
 
 def test_when_a_runner_fails_its_waiters_do_and_health_says_so(channel, monkeypatch):
     with held(channel):
-        calls = [channel.spawn(lambda _: 1) for _ in range(3)]
+        calls = [channel.spawn(functools.partial(id)) for _ in range(3)]
         monkeypatch.setattr("gpuactors.actors._runtime._runner.batching_of", refuse)
     for call in calls:
         assert isinstance(call.exception(PATIENCE), ga.DeviceFaultError)

@@ -1,0 +1,21 @@
+// The native base of Task: its fields, and the steps that every Python call goes through. What is
+// unusual, such as a failure, a generator or a trace, goes to the methods of Task in _task.py.
+// All of it needs the GIL.
+#pragma once
+
+#include "call_base.h"
+
+namespace ga {
+
+// _native.pyi describes the fields.
+struct TaskBase {
+  PyObject ob_base;
+  PyObject *fn, *args, *kwargs, *role, *cast, *timeout, *site;
+  PyObject *call, *name, *context, *sender, *entry, *outer;
+  long long sent_at, started_at, priority, requests;
+  char blocking, waits_in_send, is_plain;
+};
+
+void bind_task(nb::module_&);
+
+}  // namespace ga
