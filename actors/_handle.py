@@ -112,7 +112,7 @@ class DeviceHandle(Generic[S]):
         """
         caller = sys._getframe(1)
         task = self._task(fn, a, k, CALL, False)
-        if not task.is_plain and batching_of(fn) is None and is_generator_function(fn):
+        if not task.is_plain and is_generator_function(fn):
             raise never_iterated(task.name)
         task.site = caller.f_code.co_filename, caller.f_lineno
         del fn, a, k, caller
@@ -121,7 +121,7 @@ class DeviceHandle(Generic[S]):
     def spawn(self, fn: Callable[Concatenate[S, P], T], /, *a: P.args, **k: P.kwargs) -> Call[T]:
         """Send `fn(service, *a, **k)` and return its Call. On the lock kinds it has run by then."""
         task = self._task(fn, a, k, CALL, False)
-        if not task.is_plain and batching_of(fn) is None and is_generator_function(fn):
+        if not task.is_plain and is_generator_function(fn):
             if is_generator_function(fn, wrapped=False):
                 return IterableCall.of(self._target.iterate(task, self._timeout))
             task.call = IterableCall()
@@ -153,9 +153,14 @@ class DeviceHandle(Generic[S]):
             return self._target.iterate(task, self._timeout)  # type: ignore[return-value]
         del fn, a, k
         try:
-            if _loops.in_trio():
+            if (waiters := _loops.asyncio_waiters()) is None:
                 await _loops.stop_if_cancelled()
-            await self._target.run(task, self._timeout)
+            if self._timeout is not None or not self._target.offer(task):
+                await self._target.run(task, self._timeout)
+            elif waiters is None:
+                await _loops.wait(task.call)
+            else:
+                await waiters.future_of(task.call)
         except TimeoutError:
             raise
         except BaseException:
@@ -211,10 +216,10 @@ class DeviceHandle(Generic[S]):
         task = Task(
             fn, args, kwargs, role, blocking, self._cast, self._timeout, self._priority, place
         )
-        if task.is_plain:
-            return task
-        if role is not CALL or batching_of(fn) is None:
+        if not task.is_plain:
             check_function(fn, "a service's call")
+        elif task.batching is None:
+            pass
         elif target.kind != "channel":
             raise TypeError(
                 f"{task.name} is batched, which needs a runner to gather calls on. "

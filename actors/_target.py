@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import attrs
@@ -58,8 +58,12 @@ class Target(Protocol):
     def send(self, task: Task, timeout: float | None) -> None:
         """Accept a task, so that its call will end; or raise, and it never runs."""
 
-    def run(self, task: Task, timeout: float | None) -> Awaitable[None]:
-        """Send without blocking the loop. Await the result, which lasts until the call ends."""
+    def offer(self, task: Task) -> bool:
+        """Accept a task from an outside thread, if that is quick. Otherwise do nothing."""
+        return False
+
+    async def run(self, task: Task, timeout: float | None) -> None:
+        """Send without blocking the loop, and wait until the call has ended."""
 
     def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
         """Accept a task whose function makes a generator, without blocking; or raise."""

@@ -6,12 +6,13 @@ other thread ever touches the loop, so a loop that ends with calls pending harms
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sniffio
 
@@ -48,14 +49,11 @@ class _LoopWaiters:
         if entry := self._sleepers.get(id(call)):
             entry[1].pop(sleeper, None)
 
-    def dispatch(self) -> None:
-        sleepers, wake = self._sleepers, self._wake
-        for token in self.waker.take():
-            # Ctrl-C in the middle of `add` leaves a token that stands for nothing.
-            if (entry := sleepers.get(token)) and entry[0]._done():
-                del sleepers[token]
-                for sleeper in entry[1]:
-                    wake(sleeper)
+    def wake_sleepers(self, token: int) -> None:
+        # Ctrl-C in the middle of `add` leaves a token that stands for nothing.
+        if (entry := self._sleepers.get(token)) and entry[0]._done():
+            for sleeper in self._sleepers.pop(token)[1]:
+                self._wake(sleeper)
 
     def close(self) -> None:
         self.open = False
@@ -65,29 +63,57 @@ class _LoopWaiters:
                 self._wake(sleeper)
 
 
+class _AsyncioWaiters(_LoopWaiters):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        import asyncio
+
+        super().__init__(_resolve)
+        self.loop, self.running_loop = loop, asyncio.get_running_loop
+        self._futures: dict[int, asyncio.Future[None]] = {}
+        self._tokens = itertools.count(1, 2)  # Odd, so never a call's id.
+        loop.add_reader(self.waker.fileno(), self.dispatch)
+
+    def future_of(self, call: CallBase) -> asyncio.Future[None]:
+        """All that a wait needs, for a call that an outside thread awaits once and for ever.
+
+        A server does this for every request.
+        """
+        token = next(self._tokens)
+        woken = self._futures[token] = self.loop.create_future()
+        self.waker.watch(call, token)
+        return woken
+
+    def dispatch(self) -> None:
+        futures = self._futures
+        for token in self.waker.take():
+            if (woken := futures.pop(token, None)) is None:
+                self.wake_sleepers(token)
+            elif not woken.done():
+                woken.set_result(None)
+
+
+W = TypeVar("W", bound=_LoopWaiters)
+
+
 class _ThreadLoops(threading.local):
+    """The loop alone keeps its waiters alive, so the descriptor goes when the loop does."""
+
     def __init__(self) -> None:
-        # The loop alone keeps its waiters alive, so the descriptor goes when the loop does.
-        self.waiters: dict[int, weakref.ref[_LoopWaiters]] = {}
+        self.waiters: dict[int, weakref.ref[Any]] = {}
+        self.latest: Callable[[], _AsyncioWaiters | None] = lambda: None
 
 
 _local = _ThreadLoops()
-os.register_at_fork(after_in_child=lambda: _local.waiters.clear())
+os.register_at_fork(after_in_child=lambda: _ThreadLoops.__init__(_local))
 
 
-def _waiters_of(loop: object, attach: Callable[[Any], _LoopWaiters]) -> _LoopWaiters:
+def _waiters_of(loop: object, attach: Callable[[Any], W]) -> W:
     by_loop, key = _local.waiters, id(loop)
     known = by_loop.get(key)
-    waiters = known() if known else None
+    waiters: W | None = known() if known else None
     if waiters is None or not waiters.open:
         waiters = attach(loop)
         by_loop[key] = weakref.ref(waiters, lambda _: by_loop.pop(key, None))
-    return waiters
-
-
-def _attach_to_asyncio(loop: asyncio.AbstractEventLoop) -> _LoopWaiters:
-    waiters = _LoopWaiters(_resolve)
-    loop.add_reader(waiters.waker.fileno(), waiters.dispatch)
     return waiters
 
 
@@ -99,23 +125,17 @@ def _attach_to_trio(token: object) -> _LoopWaiters:
     return waiters
 
 
-def wait_from_outside(call: CallBase) -> Awaitable[None]:
-    """`wait`, for a call that an outside thread has just sent and that nobody else can await.
+def asyncio_waiters() -> _AsyncioWaiters | None:
+    """Those of the running loop, or None in trio."""
+    if sniffio.thread_local.name == "trio":
+        return None
+    waiters = _local.latest()
+    if waiters is None or waiters.loop is not waiters.running_loop():
+        import asyncio
 
-    A server does this for every request, so in asyncio it is a bare future.
-    """
-    if in_trio():
-        return _wait_in_trio(call, None)
-    loop = _running_loop()
-    woken = loop.create_future()
-    _waiters_of(loop, _attach_to_asyncio).add(call, woken)
-    return woken
-
-
-def _running_loop() -> asyncio.AbstractEventLoop:
-    import asyncio
-
-    return asyncio.get_running_loop()
+        waiters = _waiters_of(asyncio.get_running_loop(), _AsyncioWaiters)
+        _local.latest = weakref.ref(waiters)
+    return waiters
 
 
 async def wait(call: CallBase, timeout: float | None = None) -> bool:
@@ -124,7 +144,7 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
     A small kernel ends in about the time that their turn takes, and in less than the loop takes
     to sleep and wake. So a device command is looked at again before the loop may sleep.
     """
-    me, sleep = this_thread(), _wait_in_trio if in_trio() else _wait_in_asyncio
+    me, sleep = this_thread(), _wait_in_trio if _in_trio() else _wait_in_asyncio
     if me.is_outside:
         await sleep(call, timeout)  # Nobody can be waiting for this thread.
         return call._done()
@@ -139,13 +159,13 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
 
 async def stop_if_cancelled() -> None:
     """Trio starts nothing inside a scope that is already cancelled."""
-    if in_trio():
+    if _in_trio():
         import trio
 
         await trio.lowlevel.checkpoint_if_cancelled()
 
 
-def in_trio() -> bool:
+def _in_trio() -> bool:
     """Otherwise it is asyncio, or asking asyncio for its loop will raise."""
     return sniffio.thread_local.name == "trio"
 
@@ -158,7 +178,7 @@ async def _wait_in_asyncio(call: CallBase, timeout: float | None) -> None:
         if call._linger():
             return
     loop = asyncio.get_running_loop()
-    waiters = _waiters_of(loop, _attach_to_asyncio)
+    waiters = _waiters_of(loop, _AsyncioWaiters)
     woken = loop.create_future()
     timer = None if timeout is None else loop.call_later(timeout, _resolve, woken)
     try:
@@ -206,7 +226,8 @@ async def _serve_trio(waiters: _LoopWaiters) -> None:
     try:
         while True:
             await trio.lowlevel.wait_readable(waiters.waker.fileno())
-            waiters.dispatch()
+            for token in waiters.waker.take():
+                waiters.wake_sleepers(token)
     finally:
         trio.lowlevel.notify_closing(waiters.waker.fileno())
         waiters.close()

@@ -6,10 +6,11 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
-from types import FunctionType
 from typing import Any, TypeVar
 
 import attrs
+
+from gpuactors._native import batching_of as batching_of
 
 from .._core._checks import LONGEST_SECONDS, whole_number
 from .._core._functions import check_function
@@ -75,16 +76,11 @@ def batched(
                 raise row
             return row
 
-        vars(single)["_batching"] = Batching(method, single, max_size, nanos)
+        batching = Batching(method, single, max_size, nanos)
+        vars(single).update(_batching=batching, _batched_function=single)
         return single
 
     return decorate
-
-
-def batching_of(fn: object) -> Batching | None:
-    batching = fn.__dict__.get("_batching") if type(fn) is FunctionType else None
-    # A decorator on top copies the attribute, and must not be bypassed.
-    return batching if type(batching) is Batching and batching.single is fn else None
 
 
 class _Batch:

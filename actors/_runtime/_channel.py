@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from .._core import _loops
 from .._core._call import Call
 from .._core._functions import nothing
 from .._core._task import CALL, EXCLUSIVE, Task
@@ -54,11 +53,9 @@ class ChannelEntry(ServiceEntry):
         elif (admission := self.post(task.call, task, me)) is not None:
             self.runner.await_room(admission, timeout, task.name)
 
-    def run(self, task: Task, timeout: float | None) -> Awaitable[None]:
+    def offer(self, task: Task) -> bool:
         task.entry = self
-        if timeout is None and task.offer(self.runner, self.runner.mailbox, self.state):
-            return _loops.wait_from_outside(task.call)
-        return super().run(task, timeout)
+        return task.offer(self.runner, self.runner.mailbox, self.state)
 
     def send_command(self, call: Call[Any], inline: Callable[[Call[Any]], None]) -> None:
         me = this_thread()

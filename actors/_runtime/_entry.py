@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuactors._native import CallBase, NativeError, ServiceState
@@ -145,10 +145,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
     def iterate(self, task: Task, timeout: float | None) -> Iteration[Any]:
         return Iteration(ServiceGenerator(self, task), timeout)
 
-    def run(self, task: Task, timeout: float | None) -> Awaitable[None]:
-        return self._send_and_await(task, timeout)
-
-    async def _send_and_await(self, task: Task, timeout: float | None) -> None:
+    async def run(self, task: Task, timeout: float | None) -> None:
         task.entry = self
         if self.runs_inline(task):
             self.send(task, timeout)

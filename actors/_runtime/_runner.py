@@ -21,7 +21,7 @@ from .._core._task import CALL, INTERNAL, Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import DeadlockError, OverloadedError
 from .._ids import DeviceId
-from ._batching import Batches, batching_of
+from ._batching import Batches
 
 OnFull = Literal["wait", "raise"]
 ACCEPTED, FULL, REFUSED, FAULTED = range(4)  # What `Mailbox.post` returns.
@@ -178,12 +178,7 @@ class Runner:
                         self.device.runner_ended(self, me)
                         return
                     _notifier.defer(nothing)
-            if (
-                task is None
-                or task.is_plain
-                or task.role is not CALL
-                or (batching := batching_of(task.fn)) is None
-            ):
+            if task is None or (batching := task.batching) is None:
                 if batches.gathering:
                     self._run_batches_before(task, me)
                 if task is not None:

@@ -11,9 +11,9 @@ namespace task {
 
 TaskBase& of(PyObject* self) { return *reinterpret_cast<TaskBase*>(self); }
 
-std::array<PyObject**, 13> references(TaskBase& t) {
+std::array<PyObject**, 14> references(TaskBase& t) {
   return {&t.fn,   &t.args, &t.kwargs,  &t.role,   &t.cast,  &t.timeout, &t.site,
-          &t.call, &t.name, &t.context, &t.sender, &t.entry, &t.outer};
+          &t.call, &t.name, &t.context, &t.sender, &t.entry, &t.outer,   &t.batching};
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -54,6 +54,16 @@ bool is_plain_function(PyObject* fn) {
   return !(code->co_flags & kSuspends) && (!attributes || PyDict_GET_SIZE(attributes) == 0);
 }
 
+// A new reference to what `@batched` put on the function, or to None.
+PyObject* batching_of(PyObject* fn) {
+  PyObject* attributes =
+      PyFunction_Check(fn) ? reinterpret_cast<PyFunctionObject*>(fn)->func_dict : nullptr;
+  // A decorator on top copies the attributes, and must not be bypassed.
+  bool is_batched = attributes && PyDict_GetItem(attributes, GA_NAME("_batched_function")) == fn;
+  PyObject* batching = is_batched ? PyDict_GetItem(attributes, GA_NAME("_batching")) : nullptr;
+  return Py_NewRef(batching ? batching : Py_None);
+}
+
 int initialise(PyObject* self, PyObject* given, PyObject* keywords) {
   static const char* names[] = {"fn",   "args",    "kwargs",   "role",  "blocking",
                                 "cast", "timeout", "priority", "place", nullptr};
@@ -78,7 +88,9 @@ int initialise(PyObject* self, PyObject* given, PyObject* keywords) {
   t.site = Py_NewRef(Py_None);
   t.outer = Py_NewRef(Py_None);
   t.blocking = blocking == Py_True;
-  t.is_plain = is_plain_function(fn);
+  t.batching = batching_of(fn);
+  t.is_plain = t.batching != Py_None || is_plain_function(fn);
+  if (role != python_layer.call_role) Py_SETREF(t.batching, Py_NewRef(Py_None));
   t.requests = role == python_layer.call_role;
   if (priority && (t.priority = PyLong_AsLongLong(priority)) == -1 && PyErr_Occurred()) return -1;
   if (!(t.args = args ? Py_NewRef(args) : PyTuple_New(0))) return -1;
@@ -281,27 +293,17 @@ PyMethodDef methods[] = {{"offer", as_method(offer), METH_FASTCALL, nullptr},
                          {}};
 
 #define GA_FIELD(name, kind) {#name, kind, offsetof(TaskBase, name), 0, nullptr}
-PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),
-                         GA_FIELD(args, T_OBJECT_EX),
-                         GA_FIELD(kwargs, T_OBJECT_EX),
-                         GA_FIELD(role, T_OBJECT_EX),
-                         GA_FIELD(cast, T_OBJECT_EX),
-                         GA_FIELD(timeout, T_OBJECT_EX),
-                         GA_FIELD(site, T_OBJECT_EX),
-                         GA_FIELD(call, T_OBJECT_EX),
-                         GA_FIELD(name, T_OBJECT_EX),
-                         GA_FIELD(context, T_OBJECT_EX),
-                         GA_FIELD(sender, T_OBJECT_EX),
-                         GA_FIELD(entry, T_OBJECT_EX),
-                         GA_FIELD(outer, T_OBJECT_EX),
-                         GA_FIELD(sent_at, T_LONGLONG),
-                         GA_FIELD(started_at, T_LONGLONG),
-                         GA_FIELD(priority, T_LONGLONG),
-                         GA_FIELD(requests, T_LONGLONG),
-                         GA_FIELD(blocking, T_BOOL),
-                         GA_FIELD(waits_in_send, T_BOOL),
-                         GA_FIELD(is_plain, T_BOOL),
-                         {}};
+PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),      GA_FIELD(args, T_OBJECT_EX),
+                         GA_FIELD(kwargs, T_OBJECT_EX),  GA_FIELD(role, T_OBJECT_EX),
+                         GA_FIELD(cast, T_OBJECT_EX),    GA_FIELD(timeout, T_OBJECT_EX),
+                         GA_FIELD(site, T_OBJECT_EX),    GA_FIELD(call, T_OBJECT_EX),
+                         GA_FIELD(name, T_OBJECT_EX),    GA_FIELD(context, T_OBJECT_EX),
+                         GA_FIELD(sender, T_OBJECT_EX),  GA_FIELD(entry, T_OBJECT_EX),
+                         GA_FIELD(outer, T_OBJECT_EX),   GA_FIELD(batching, T_OBJECT_EX),
+                         GA_FIELD(sent_at, T_LONGLONG),  GA_FIELD(started_at, T_LONGLONG),
+                         GA_FIELD(priority, T_LONGLONG), GA_FIELD(requests, T_LONGLONG),
+                         GA_FIELD(blocking, T_BOOL),     GA_FIELD(waits_in_send, T_BOOL),
+                         GA_FIELD(is_plain, T_BOOL),     {}};
 #undef GA_FIELD
 
 PyType_Slot slots[] = {{Py_tp_init, reinterpret_cast<void*>(initialise)},
@@ -321,6 +323,9 @@ void bind_task(nb::module_& m) {
   PyObject* type = PyType_FromSpec(&task::spec);
   if (!type) throw nb::python_error();
   m.attr("TaskBase") = nb::steal(type);
+  m.def(
+      "batching_of", [](nb::handle fn) { return nb::steal(task::batching_of(fn.ptr())); },
+      nb::arg().none());
   m.def("use_task_module", [](nb::args given) {
     auto keep = [&](int index) { return Py_NewRef(given[index].ptr()); };
     if (given.size() != 9) throw nb::type_error("use_task_module takes nine arguments");

@@ -10,7 +10,7 @@ namespace ga {
 // _native.pyi describes the fields.
 struct TaskBase {
   PyObject ob_base;
-  PyObject *fn, *args, *kwargs, *role, *cast, *timeout, *site;
+  PyObject *fn, *args, *kwargs, *role, *cast, *timeout, *site, *batching;
   PyObject *call, *name, *context, *sender, *entry, *outer;
   long long sent_at, started_at, priority, requests;
   char blocking, waits_in_send, is_plain;

@@ -20,7 +20,6 @@ from .._core._call import Call
 from .._core._failures import StoredError
 from .._core._iteration import Iteration
 from .._core._task import Task
-from .._runtime._batching import batching_of
 from .._runtime._entry import ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from .._runtime._runner import CLOSING
@@ -160,9 +159,7 @@ class Answer(Call[Any]):
             and status_table.cancelled[self.row]
             and status_table.state[self.row] < RUNNING
         ):
-            task.args, task.kwargs = (), {}
-            if batching_of(task.fn) is None:  # The runner finds a batch by its function.
-                task.forget()
+            task.forget()
 
     def _settle(
         self, value: object, error: StoredError | None, wake_later: bool = False, /

@@ -8,6 +8,7 @@ from gpuactors.actors._core._call import Call
 from gpuactors.actors._core._failures import StoredError
 from gpuactors.actors._core._task import Role, Task, TaskPlace
 from gpuactors.actors._core._waits import RunningTask, ThreadState
+from gpuactors.actors._runtime._batching import Batching
 
 # actors/native
 
@@ -81,7 +82,8 @@ class TaskBase:
     timeout: float | None  # Its handle's time-out, for a generator's steps.
     priority: int
     requests: int  # How many of its service's requests it stands for.
-    is_plain: bool  # Whether `fn` is a function with no attributes, not async and no generator.
+    is_plain: bool  # True only if `fn` is a function that is not async and makes no generator.
+    batching: Batching | None  # If it is an item for a batch.
     name: str
     call: Call[Any]
     site: tuple[str, int] | None  # Where `submit` was called.
@@ -116,6 +118,9 @@ class TaskBase:
         """End its call with `checked(value)`, once any device work has ended."""
     def forget(self) -> None:
         """Drop the arguments. Do it before the waiter wakes, which expects their memory back."""
+
+def batching_of(fn: object, /) -> Batching | None:
+    """None unless `@batched` returned that very function."""
 
 def use_task_module(*python_layer: object) -> None:
     """Give native code the fields of `PythonLayer`, in their order."""

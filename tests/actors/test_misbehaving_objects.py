@@ -1,7 +1,6 @@
 """No object of the user's harms the library's threads."""
 
 import ctypes
-import functools
 import logging
 import sys
 import threading
@@ -134,8 +133,8 @@ def raise_in(thread):
 
 def test_when_a_runner_fails_its_waiters_do_and_health_says_so(channel, monkeypatch):
     with held(channel):
-        calls = [channel.spawn(functools.partial(id)) for _ in range(3)]
-        monkeypatch.setattr("gpuactors.actors._runtime._runner.batching_of", refuse)
+        calls = [channel.spawn(lambda _: 1) for _ in range(3)]
+        monkeypatch.setattr(channel._target.runner, "run", refuse)
     for call in calls:
         assert isinstance(call.exception(PATIENCE), ga.DeviceFaultError)
     monkeypatch.undo()
