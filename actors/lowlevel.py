@@ -62,7 +62,10 @@ from ._runtime._locks import holding as holding
 from ._target import Kind as Kind
 from .supervision import dump_error as dump_error
 from .supervision import load_error as load_error
+from .supervision import make_template as make_template
+from .supervision import module_names as module_names
 from .supervision import start_supervisor as start_supervisor
+from .supervision._main_thread import on_main_thread as on_main_thread
 from .supervision._memo import PickleMemo as PickleMemo
 from .supervision._shortage import FIRST_START_PATIENCE as FIRST_START_PATIENCE
 from .supervision._shortage import outlast as outlast
@@ -70,6 +73,9 @@ from .supervision._shortage import shortage_behind as shortage_behind
 
 if TYPE_CHECKING:
     from .supervision._supervisor import Supervisor as Supervisor
+    from .supervision._template import ForkStarter as ForkStarter
+    from .supervision._template import Template as Template
+    from .supervision._template import TemplateChild as TemplateChild
 
 # Type checkers take `x as x` as an export, but need the renamed ones listed.
 __all__ = ["exit_hooks", "notifier", "tasks", "wait_async"]

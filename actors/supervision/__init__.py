@@ -9,7 +9,7 @@ A status table says which calls have started. It is in shared memory, so it outl
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._core._checks import seconds, whole_number
@@ -19,7 +19,9 @@ from .._registry import Options
 from .._runtime._device import DEFAULT_MAX_PENDING, OnFull
 
 if TYPE_CHECKING:
+    from ._process import Starter
     from ._supervisor import Supervisor
+    from ._template import Template
 
 S = TypeVar("S")
 
@@ -34,6 +36,7 @@ def supervise(
     max_pending: int | None = None,
     on_full: OnFull | None = None,
     start_limit: float | None = None,
+    preload: Iterable[str] | None = None,
 ) -> DeviceHandle[S]:
     """Build `service(device_id, *args)` in a child process, and return the one handle to it.
 
@@ -42,10 +45,15 @@ def supervise(
     the service again, and runs the calls that had not started. No call is ever run twice. After
     `restarts` of those (None for no limit), the next closes the handle. So does dropping it.
 
-    Each child has `start_limit` seconds to start and build the service.
+    Each child has `start_limit` seconds to start and build the service. With `preload`, children
+    are forked from a process that has imported those modules, which must not start CUDA.
 
     Functions, arguments and results are copied by cloudpickle. Context variables stay behind.
     """
+    starter = None
+    if modules := module_names(preload):
+        limit = None if start_limit is None else seconds("start_limit", start_limit)
+        starter = make_template(modules, (), limit).starter()
     worker = start_supervisor(
         service,
         device,
@@ -55,6 +63,7 @@ def supervise(
         max_pending=max_pending,
         on_full=on_full,
         start_limit=start_limit,
+        starter=starter,
     )
     try:
         worker.ready.result()
@@ -77,6 +86,7 @@ def start_supervisor(
     threads: int | None = None,
     owned: bool = False,
     build: Callable[[type, DeviceId, tuple[Any, ...]], DeviceHandle[Any]] | None = None,
+    starter: Starter | None = None,
 ) -> Supervisor:
     """`supervise` for the library's own use. It does not wait for the child.
 
@@ -86,6 +96,7 @@ def start_supervisor(
             no `around_call`. Send no more calls at once than there are threads.
         owned: The caller will close or kill it at exit, so the exit drain leaves it alone.
         build: Makes the service's handle in each child, in place of `DeviceHandle`.
+        starter: Starts each child. By default, that is a new interpreter.
     """
     if not isinstance(service, type):
         raise TypeError(f"{service!r} is not a class. A child has to build the service itself.")
@@ -95,6 +106,7 @@ def start_supervisor(
         max_pending = whole_number("max_pending", max_pending, 1)
     Options(max_pending=max_pending, on_full=on_full)
 
+    from ._process import ChildStarter
     from ._state import Settings
     from ._supervisor import Supervisor
 
@@ -107,8 +119,33 @@ def start_supervisor(
         threads=threads or 0,
         owned=owned,
         build=build,
+        starter=starter or ChildStarter(),
     )
     return Supervisor(identify(service, device, None), tuple(args), settings)
+
+
+def module_names(preload: Iterable[str] | None) -> list[str]:
+    """Check the `preload` option."""
+    if preload is None:
+        return []
+    if isinstance(preload, str | bytes) or not isinstance(preload, Iterable):
+        raise TypeError(f'preload is a list of module names, such as ["torch"], not {preload!r}')
+    names = list(preload)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f'preload takes the names of modules, such as "torch", not {name!r}')
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f"preload has {name!r}, which is not the full name of a module")
+    return names
+
+
+def make_template(
+    preload: Sequence[str], imports: Sequence[str], start_limit: float | None
+) -> Template:
+    """A `Template`. This starts no process yet."""
+    from ._template import Template
+
+    return Template(preload, imports, start_limit)
 
 
 def dump_error(error: BaseException, where: str | None = None) -> bytes:

@@ -22,7 +22,6 @@ from .._runtime._entry import ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from . import _codec
 from ._child_answers import Answer, KeptGenerator, Responder, exit_now
-from ._child_signals import follow_parent
 from ._child_steps import Steps, Stop
 from ._codec import unpack
 from ._imports import ParentsModules
@@ -36,7 +35,6 @@ _LINGER_MS = 1
 
 
 def main(connection_fd: int, direct_fd: int, status_fd: int) -> None:
-    follow_parent()
     for fd in connection_fd, direct_fd, status_fd:
         os.set_inheritable(fd, False)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import time
@@ -13,7 +14,6 @@ from .._lifecycle import _exit
 from ._codec import Codec
 from ._exit_client import ExitClient
 from ._imports import module_files
-from ._process import ChildStarter
 from ._remote import unsendable
 from ._session import SHORT_POLL_SECONDS, ChildSession
 from ._shortage import FIRST_START_PATIENCE, RESTART_PATIENCE, outlast, shortage_behind
@@ -41,7 +41,6 @@ class ChildMonitor:
         except Exception as error:
             raise unsendable(f"{service_id}, or one of its args,", error) from error
         self._state, self._dead_classes = state, codec.dead_classes
-        self._starter = ChildStarter()
         self._quick_losses = self._failed_builds = 0
         self._short_until: float | None = None  # While builds fail of a shortage: when to give up.
         rows = min(settings.max_pending, _MOST_ROWS) + _SPARE_ROWS
@@ -71,10 +70,10 @@ class ChildMonitor:
             self._state.give_up(why, detach(error))
         finally:
             self._payloads.clear()
-            try:
-                self._state.end()
-            finally:
-                _exit.unregister(self._client)
+            with contextlib.ExitStack() as last:  # Each runs, whatever the one before it raises.
+                last.callback(_exit.unregister, self._client)
+                last.callback(self._state.end)
+                self._state.settings.starter.close()
 
     def _patience(self) -> float:
         first = not self._state.ready._done()
@@ -88,7 +87,11 @@ class ChildMonitor:
         session = ChildSession(state, connection, self._dead_classes)
         with connection.far_end as main, connection.direct.far_end as direct:
             ends = main.fileno(), direct.fileno(), table.file.fd
-            child = outlast(lambda: self._starter.start(*ends), self._patience(), state.wants_child)
+            start = functools.partial(state.settings.starter.start, ends, state.wants_child)
+            child = outlast(start, self._patience(), state.wants_child)
+        if child is None:
+            state.requests.settle_without_child()
+            return False
         loss = session.run(child)
         if state.killed or (state.close_request is not None and state.close_request._done()):
             return False

@@ -1,6 +1,7 @@
 """Starting and stopping the child: a fresh interpreter that finds the modules its parent does.
 
-`ChildStarter.start` and `ChildProcess` are all that the rest of the package knows of processes.
+`Starter` and `Child` are all that the rest of the package knows of processes. `_template` has the
+other kind, a fork.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 from . import _guard
 from ._child_signals import LEFT_TO_PARENT
@@ -25,9 +27,28 @@ import ctypes, os
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(SIGKILL))
 if os.getppid() == parent:
-    from gpuactors.actors.supervision._child import main
-    main(*descriptors)
+    from gpuactors.actors.supervision._child_start import run_child
+    run_child(descriptors)
 """
+
+
+class Child(Protocol):
+    pid: int
+
+    def has_ended(self) -> bool: ...
+
+    def stop(self) -> str:
+        """Kill it and whatever it started, which may be holding the device. Says how it ended."""
+
+
+class Starter(Protocol):
+    """Only a monitor's thread uses it."""
+
+    def start(self, descriptors: Sequence[int], is_wanted: Callable[[], bool]) -> Child | None:
+        """Start a child with those descriptors, unless it stops being wanted first."""
+
+    def close(self) -> None:
+        """There will be no more children."""
 
 
 class ChildStarter:
@@ -40,20 +61,28 @@ class ChildStarter:
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
 
-    def start(self, connection: int, direct: int, status_table: int) -> ChildProcess:
+    def start(self, descriptors: Sequence[int], is_wanted: Callable[[], bool]) -> ChildProcess:
         """The child and its descendants are killed when the calling thread ends, if not before."""
+        return ChildProcess(self.interpreter(_BOOT, descriptors), self._environment)
+
+    def interpreter(
+        self, code: str, descriptors: Sequence[int], *args: str
+    ) -> subprocess.Popen[bytes]:
+        """Run the code. Its arguments are this process's id, those given, and then `sys.path`."""
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        numbers = map(str, (os.getpid(), connection, direct, status_table))
+        numbers = map(str, (os.getpid(), *descriptors))
         with _blocked(LEFT_TO_PARENT):
-            process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
+            return subprocess.Popen(
+                [sys.executable, *flags, "-c", code, *numbers, *args, *self._path],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(connection, direct, status_table),
+                pass_fds=descriptors,
                 env=self._environment,
                 cwd=self._folder if self._folder and os.path.isdir(self._folder) else None,
                 start_new_session=True,  # A terminal's Ctrl-C is for the parent to act on.
             )
-        return ChildProcess(process, self._environment)
+
+    def close(self) -> None:
+        pass
 
 
 class ChildProcess:
@@ -85,7 +114,6 @@ class ChildProcess:
         return self._process.poll() is not None
 
     def stop(self) -> str:
-        """Kill it and whatever it started, which may be holding the device. Says how it ended."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         status = self._process.wait()
@@ -98,7 +126,7 @@ class ChildProcess:
                 self._guard.wait(2 * _guard.PATIENCE)
         self._guard.kill()
         self._guard.wait()
-        return _describe_end(status)
+        return describe_end(status)
 
 
 @contextlib.contextmanager
@@ -111,7 +139,7 @@ def _blocked(signals: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _describe_end(status: int) -> str:
+def describe_end(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     try:

@@ -13,7 +13,7 @@ from .._errors import ClosedError, DeviceFaultError, WorkerLostError
 from ._codec import Codec, SentClass
 from ._connection import Connection, Request
 from ._items import RemoteGenerator
-from ._process import ChildProcess
+from ._process import Child
 from ._remote import unpack_error
 from ._requests import load_answer
 from ._state import SupervisedState, copy_of_loss
@@ -50,7 +50,7 @@ class ChildSession:
         self._late: list[Request] = []
         self._calls_before = state.requests.calls
 
-    def run(self, child: ChildProcess) -> BaseException:
+    def run(self, child: Child) -> BaseException:
         """Serve until the child has gone and its answers are read. Returns how it was lost."""
         try:
             if self._watch(child):
@@ -67,7 +67,7 @@ class ChildSession:
     def fail_started(self, loss: BaseException) -> None:
         self._requests.fail_started(self._late, lambda request: self._error_for(request, loss))
 
-    def _watch(self, child: ChildProcess) -> bool:
+    def _watch(self, child: Child) -> bool:
         """Return when the child has closed its service, or is lost. True if it ends by itself."""
         state, requests, connection = self._state, self._requests, self._connection
         wakeup, direct = connection.wakeup.fd, connection.direct
@@ -128,7 +128,7 @@ class ChildSession:
                     return True
         return not state.killed and not is_instance(self.loss, DeviceFaultError)
 
-    def _await_exit(self, child: ChildProcess) -> None:
+    def _await_exit(self, child: Child) -> None:
         deadline = time.monotonic() + _EXIT_PATIENCE
         while not child.has_ended() and not self._state.killed and time.monotonic() < deadline:
             time.sleep(0.002)

@@ -26,6 +26,7 @@ from .._runtime._device import OnFull
 from .._target import HandleStats, Health
 from ._codec import Codec
 from ._connection import Connection, Request
+from ._process import Starter
 from ._remote import caused_by, summary_of
 from ._requests import USERS_OPS, PendingRequests
 from ._status import RUNNING, StatusTable
@@ -42,6 +43,7 @@ class Settings:
     threads: int
     owned: bool
     build: Callable[..., Any] | None
+    starter: Starter
 
     def patience(self, default: float) -> float:
         """How long a start waits for a shortage to pass."""
@@ -275,6 +277,8 @@ class SupervisedState:
                 self.closed._fail(failure, f"closing {self.name}")
 
     def _log(self, outlook: str, error: BaseException) -> None:
+        if self.settings.owned and self.settings.restarts == 0:
+            return  # A job's process, whose loss is the job's failure and nothing more.
         what, text = f"{self.name} {outlook}", summary_of(error)
         _notifier.defer(lambda: _notifier.log.error("%s after %s", what, text))
 

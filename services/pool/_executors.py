@@ -39,7 +39,7 @@ from ..gpu._job_scope import release_unused_memory
 from ._wrappers import FencedJob, PoolWorker, build_service, release_memory, run_fenced
 
 if TYPE_CHECKING:
-    from ...actors.lowlevel import Supervisor
+    from ...actors.lowlevel import Supervisor, Template
 
 Task = tasks.Task
 # Collecting garbage is not the job's own work, so it gets this much beyond the job's run limit.
@@ -67,6 +67,7 @@ class DeviceConfig:
     args: tuple[Any, ...]
     slots: int
     start_limit: float | None
+    template: Template | None = None  # Where its processes come from, if they are forked.
 
 
 def find_devices(named: list[Any]) -> list[DeviceId]:
@@ -249,7 +250,7 @@ class ProcessExecutor(Executor):
     _reason: BaseException | None = None
 
     def open(self) -> None:
-        service = self.config.service
+        service, template = self.config.service, self.config.template
         # A service is promised one call at a time. A bare job gets a thread, off the runner.
         child = self._child = start_supervisor(
             service or PoolWorker,
@@ -260,6 +261,7 @@ class ProcessExecutor(Executor):
             owned=True,
             start_limit=self.config.start_limit,
             build=build_service if service else None,
+            starter=None if template is None else template.starter(),
         )
         if self._closing:
             child.begin_exit()

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ...actors.lowlevel import seconds, whole_number
+import attrs
+
+from ...actors import DeviceId
+from ...actors.lowlevel import make_template, module_names, seconds, whole_number
 from ._executors import DeviceConfig, ProcessExecutor, ThreadExecutor, find_devices
+from ._fresh._dispatcher import JobDispatcher, JobExecutor
 from ._lifecycle import Dispatcher
 from ._local._dispatcher import LocalDispatcher
 
@@ -19,6 +23,7 @@ def make_dispatcher(
     retries: int,
     slots: int,
     start_limit: float | None,
+    preload: Iterable[str] | None,
 ) -> Dispatcher:
     retries = whole_number("retries", retries, 0)
     slots = whole_number("jobs_per_device", slots, 1)
@@ -29,6 +34,16 @@ def make_dispatcher(
                 'start_limit needs isolation="process": a constructor on a thread or on a Dask '
                 "worker cannot be killed. Leave it out, or use processes."
             )
+    if (modules := module_names(preload)) and isolation not in ("process", "job"):
+        raise ValueError(
+            'preload needs isolation="process" or "job", whose workers this pool starts. '
+            "On threads import the modules yourself, and on Dask use its own preload."
+        )
+    if service is not None and isolation == "job":
+        raise ValueError(
+            'a service outlives its jobs, and with isolation="job" nothing does. '
+            'Use isolation="process", or build it in the job.'
+        )
     if not isinstance(service, type | None):
         raise TypeError(f"service is a class, which is built on each device, not {service!r}")
     if not isinstance(args, tuple | list):
@@ -40,11 +55,29 @@ def make_dispatcher(
     if not named:
         raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
     config = DeviceConfig(service, tuple(args), slots, start_limit)
-    if isolation in ("thread", "process"):
+    if isolation in ("thread", "process", "job"):
+        found = find_devices(named)
+        if modules or isolation == "job":
+            template = make_template(modules, _modules_of_workers(found), start_limit)
+            config = attrs.evolve(config, template=template)
+        if isolation == "job":
+            return JobDispatcher([JobExecutor(one, config) for one in found], retries)
         executor = ThreadExecutor if isolation == "thread" else ProcessExecutor
-        return LocalDispatcher([executor(one, config) for one in find_devices(named)], retries)
+        return LocalDispatcher([executor(one, config) for one in found], retries)
     if hasattr(isolation, "scheduler_info"):
         from ._dask._dispatcher import DaskDispatcher
 
         return DaskDispatcher(isolation, named, config, retries)
-    raise ValueError(f'isolation is "thread", "process" or a distributed.Client, not {isolation!r}')
+    raise ValueError(
+        f'isolation is "thread", "process", "job" or a distributed.Client, not {isolation!r}'
+    )
+
+
+def _modules_of_workers(devices: list[DeviceId]) -> list[str]:
+    """What each worker would otherwise import for itself. None of it starts CUDA."""
+    services, modules = "gpuactors.services", []
+    if any(device.backend == "host" for device in devices):
+        modules += [f"{services}.host._device"]
+    if any(device.backend != "host" for device in devices):
+        modules += [f"{services}.cuda._device", "cuda.bindings.driver"]
+    return [f"{services}.pool._wrappers", *modules]

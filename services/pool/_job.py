@@ -18,6 +18,7 @@ from ...actors.lowlevel import (
     is_instance,
     tasks,
 )
+from ._command import Command
 from ._generators import ItemQueue
 from ._schedule import ScheduledJob
 
@@ -39,6 +40,8 @@ class Options:
     device: str | None = None
     run_limit: float | None = None
     memory: int = 0
+    gpus: int | None = None  # With a number, a function has ranks and gives a list.
+    retries: int | None = None  # None for the pool's.
 
 
 class PoolCall(Call[T_co]):
@@ -66,7 +69,7 @@ class Job(ScheduledJob):
     __slots__ = (
         *("attempts", "call", "devices_lost", "dispatcher", "has_yielded", "items", "last_device"),
         *("memo", "met_shortage", "name", "on_end", "only_result_for", "options"),
-        *("ran_out_of_memory", "remote", "since", "task", "unmet"),
+        *("ran_out_of_memory", "command", "remote", "since", "task", "unmet"),
     )
 
     def __init__(
@@ -79,7 +82,7 @@ class Job(ScheduledJob):
         memo: PickleMemo | None = None,
         only_result_for: str | None = None,
     ) -> None:
-        super().__init__(options.priority, options.memory)
+        super().__init__(options.priority, options.memory, count=options.gpus or 1)
         self.dispatcher = dispatcher
         self.options = options
         self.memo = memo  # Shared by the jobs of one map, so their function is pickled once.
@@ -97,6 +100,7 @@ class Job(ScheduledJob):
         self.has_yielded = False  # If so it cannot run again, since items would repeat.
         self.unmet: dict[int, Call[Any]] = {}  # Its arguments that have not ended, by their ids.
         self.items: ItemQueue | None = None  # Where its items go, if it is an iteration.
+        self.command: Command | None = None  # What it runs in place of a function.
         self.remote: Any = None  # Its attempt, while Dask has one.
         self.on_end: Callable[[Job], None] | None = None
 

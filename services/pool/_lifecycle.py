@@ -82,6 +82,10 @@ class Dispatcher(abc.ABC):
     def check_iteration(self, name: str) -> None:  # noqa: B027
         """Raise if it cannot run a generator."""
 
+    def check_command(self) -> None:
+        """Raise if it cannot run a program."""
+        raise needs_job_isolation("command")
+
     @abc.abstractmethod
     def device_name(self, device: Any) -> str:
         """The key in the report of a device that a job asks for."""
@@ -324,8 +328,11 @@ class Dispatcher(abc.ABC):
         why = "the pool was interrupted" if self.aborted else "it was asked to stop"
         self.end(job, None, CancelledError(f"{job} was cancelled: {why}"))
 
+    def retries_of(self, job: Job) -> int:
+        return self.retries if job.options.retries is None else job.options.retries
+
     def may_retry(self, job: Job) -> bool:
-        allowed = job.attempts <= self.retries and job.devices_lost < _MOST_DEVICES_LOST
+        allowed = job.attempts <= self.retries_of(job) and job.devices_lost < _MOST_DEVICES_LOST
         return allowed and not job.has_yielded and not job.call._cancel_requested
 
     def _withdraw(self, job: Job) -> None:
@@ -411,6 +418,13 @@ class Dispatcher(abc.ABC):
         with contextlib.suppress(queue.Empty):
             self._wakeups.get(timeout=patience)
         return True
+
+
+def needs_job_isolation(what: str) -> ValueError:
+    return ValueError(
+        f'{what} needs isolation="job", where each job has processes and GPUs of its own. '
+        "It is not available on threads, on long-lived processes or on Dask."
+    )
 
 
 def start_thread(work: Callable[[], None], name: str) -> threading.Thread:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -37,6 +37,7 @@ from ...actors.lowlevel import (
     whole_number,
 )
 from . import _generators
+from ._command import Command, PathName, checked_command
 from ._isolation import make_dispatcher
 from ._job import Broadcast, IterablePoolCall, Job, Options
 from ._lifecycle import GRACE, Dispatcher
@@ -44,6 +45,8 @@ from ._results import JobFailure, Results
 from ._stats import DeviceReport, PoolStats, no_device_left
 
 if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
     from ..gpu import Gpu
     from ..gpu._devices import DeviceName
 
@@ -71,11 +74,14 @@ class Pool(Generic[S]):
         devices: "all" for every GPU, or one device, or several, each as `open` takes it.
         service: A class to build once per device, as `service(device_id, *args)`. Jobs then get
             that instance instead of a `Gpu`, one job at a time. It is closed with the pool.
-        isolation: "thread", "process" for a child process per device, or a `distributed.Client`.
+        isolation: "thread", "process" for a child process per device, "job" for a new process for
+            every job, or a `distributed.Client`.
         retries: How often to run a failed job again, on another device if there is one.
         jobs_per_device: How many jobs a device is given at once.
         start_limit: Seconds for a worker process to start and build its service, after which it is
-            killed. Only process isolation can do that.
+            killed. Only process and job isolation can do that.
+        preload: Modules to import once, in a process from which the workers are then forked. They
+            must not start CUDA.
     """
 
     _dispatcher: Dispatcher
@@ -88,10 +94,11 @@ class Pool(Generic[S]):
         devices: DeviceName | Iterable[DeviceName] = "all",
         *,
         service: None = None,
-        isolation: Literal["thread", "process"] | DaskClient = "thread",
+        isolation: Literal["thread", "process", "job"] | DaskClient = "thread",
         retries: int = 0,
         jobs_per_device: int = 1,
         start_limit: float | None = None,
+        preload: Iterable[str] | None = None,
     ) -> None: ...
 
     @overload
@@ -105,6 +112,7 @@ class Pool(Generic[S]):
         retries: int = 0,
         jobs_per_device: int = 1,
         start_limit: float | None = None,
+        preload: Iterable[str] | None = None,
     ) -> None: ...
 
     def __init__(
@@ -113,14 +121,15 @@ class Pool(Generic[S]):
         *,
         service: type[Any] | None = None,
         args: tuple[Any, ...] = (),
-        isolation: Literal["thread", "process"] | DaskClient = "thread",
+        isolation: Literal["thread", "process", "job"] | DaskClient = "thread",
         retries: int = 0,
         jobs_per_device: int = 1,
         start_limit: float | None = None,
+        preload: Iterable[str] | None = None,
     ) -> None:
         self._options = Options()
         self._dispatcher = make_dispatcher(
-            devices, service, args, isolation, retries, jobs_per_device, start_limit
+            devices, service, args, isolation, retries, jobs_per_device, start_limit, preload
         )
         self._dispatcher.start()
 
@@ -162,6 +171,8 @@ class Pool(Generic[S]):
         self, fn: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iteration[Any]:
         self._dispatcher.check_iteration(name)
+        if self._options.gpus is not None:
+            raise _generators.refusal(name, "a job with ranks")
         self._dispatcher.admit()
         job = Job(self._dispatcher, self._options, fn, args, kwargs)
         job.name = job.task.name = name
@@ -169,6 +180,33 @@ class Pool(Generic[S]):
         items: Iteration[Any] = Iteration(job.items.feed, None)
         self._dispatcher.submit(job)
         return items
+
+    def command(
+        self,
+        argv: Iterable[PathName],
+        *,
+        log: PathName | None = None,
+        env: Mapping[str, str | None] | None = None,
+        cwd: PathName | None = None,
+    ) -> Call[CompletedProcess[bytes]]:
+        """Queue a program, with no shell. It needs `isolation="job"`, and sees only its own GPUs.
+
+        A status other than 0 fails the Call with `subprocess.CalledProcessError`.
+
+        Args:
+            log: A file to which its output and errors are appended. By default it has ours.
+            env: Variables to add to its environment. None as a value removes one.
+            cwd: Its working directory.
+        """
+        return self._queue_command(checked_command(argv, log, env, cwd))
+
+    def _queue_command(self, command: Command) -> Call[CompletedProcess[bytes]]:
+        self._dispatcher.check_command()
+        job = Job(self._dispatcher, self._options, lambda gpu: None, (), {})
+        job.command = command
+        job.name = job.task.name = command.name
+        self._dispatcher.submit(job)
+        return job.call
 
     async def run(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> T:
         """`await spawn(...)`, except that cancelling the wait cancels the job."""
@@ -252,6 +290,8 @@ class Pool(Generic[S]):
         _check_gives_result(fn, "broadcast")
         if self._options.device is not None:
             raise ValueError("broadcast runs on every device. Leave the device option out.")
+        if self._options.gpus is not None:
+            raise ValueError("broadcast runs on each device alone. Leave the gpus option out.")
         self._dispatcher.admit()
         pinned = {name: attrs.evolve(self._options, device=name) for name in self.devices}
         jobs = {
@@ -273,6 +313,8 @@ class Pool(Generic[S]):
         device: DeviceName = None,
         run_limit: float | None = None,
         memory: int | None = None,
+        gpus: int | None = None,
+        retries: int | None = None,
     ) -> Pool[S]:
         """The same pool, whose jobs have these options. Those left out stay as they are.
 
@@ -280,9 +322,12 @@ class Pool(Generic[S]):
             priority: Higher starts first. The default is 0.
             device: The only device that may run them.
             run_limit: Seconds after which a job is killed, and fails with TimeoutError. Only
-                process isolation can do that.
+                process and job isolation can do that.
             memory: Bytes of its device's memory to set aside for each job while it runs.
                 OutOfMemoryError is raised here if no device has that many.
+            gpus: How many devices each job has, with `isolation="job"`. A function runs once on
+                each, with the variables that torchrun sets, and its result is a list by rank.
+            retries: In place of the pool's.
         """
         self._dispatcher.check_process()
         changes: dict[str, Any] = {}
@@ -294,6 +339,10 @@ class Pool(Generic[S]):
             changes["run_limit"] = seconds("run_limit", run_limit)
         if memory is not None:
             changes["memory"] = whole_number("memory", memory, 0)
+        if gpus is not None:
+            changes["gpus"] = whole_number("gpus", gpus, 1)
+        if retries is not None:
+            changes["retries"] = whole_number("retries", retries, 0)
         options = attrs.evolve(self._options, **changes)
         self._dispatcher.check(options)
         view = object.__new__(type(self))

@@ -2,6 +2,7 @@
 
 Invariants, after every `take`:
 - No device has more jobs than slots, or has promised more memory than it has.
+- A job has all of its devices or none.
 - A waiting job could not start, or is kept out only so that an earlier job can.
 
 Jobs that may go to the same devices share a queue, so a decision looks at the head of each queue
@@ -25,9 +26,15 @@ class DeviceCapacity:
         self.memory = memory
         self.free_slots = slots
         self.free_memory = memory
+        self.others_memory = 0  # What other programs hold, where that is known.
         self.ready = True  # False while its worker restarts.
         self.rests_until = 0.0  # Until then it takes only jobs that ask for it.
         self.last_start = -1
+
+    @property
+    def room(self) -> int:
+        """The bytes that another job could be promised."""
+        return self.free_memory - self.others_memory
 
     def __repr__(self) -> str:
         return self.name
@@ -36,11 +43,19 @@ class DeviceCapacity:
 class ScheduledJob:
     """A job, as far as scheduling goes. While it waits or runs, only the schedule writes to it."""
 
-    __slots__ = ("alone", "device", "memory", "number", "pin", "priority", "tried", "waits_for")
+    __slots__ = (
+        *("alone", "count", "device", "devices", "memory", "number", "pin", "priority", "tried"),
+        "waits_for",
+    )
 
     def __init__(
-        self, priority: float = 0, memory: int = 0, pin: DeviceCapacity | None = None
+        self,
+        priority: float = 0,
+        memory: int = 0,
+        pin: DeviceCapacity | None = None,
+        count: int = 1,
     ) -> None:
+        self.count = count  # How many devices it needs, with a slot and `memory` on each.
         self.priority = priority
         self.memory = memory
         self.pin = pin
@@ -48,12 +63,13 @@ class ScheduledJob:
         self.tried: tuple[DeviceCapacity, ...] = ()  # Where it has failed, in order.
         self.number = -1  # Its order of arrival, which it keeps when it runs again.
         self.waits_for: tuple[DeviceCapacity, ...] = ()  # Empty unless it is waiting.
-        self.device: DeviceCapacity | None = None  # Where it runs, or last ran.
+        self.device: DeviceCapacity | None = None  # The first of `devices`.
+        self.devices: tuple[DeviceCapacity, ...] = ()  # Where it runs, or last ran.
 
 
 J = TypeVar("J", bound=ScheduledJob)
 # The devices that a queue's jobs may go to, whether they asked for one, and whether they need
-# more than a slot: memory, or the device to themselves.
+# more than a slot: memory, the device to themselves, or several devices.
 _QueueKey = tuple[tuple[DeviceCapacity, ...], bool, bool]
 _SPARE_TOMBSTONES = 64
 
@@ -75,6 +91,8 @@ class Schedule(Generic[J]):
             devices = (job.pin,) if job.pin in devices else ()
         if job.memory:
             devices = tuple(device for device in devices if device.memory >= job.memory)
+        if job.count > 1:
+            return devices if len(devices) >= job.count else ()
         if job.tried and len(devices) > 1:
             others = [device for device in devices if device is not job.tried[-1]]
             fewest = min(map(job.tried.count, others))
@@ -88,7 +106,7 @@ class Schedule(Generic[J]):
         if job.number < 0:
             job.number = next(self._numbers)
         job.waits_for = devices
-        key = devices, job.pin is not None, job.alone or job.memory > 0
+        key = devices, job.pin is not None, job.alone or job.memory > 0 or job.count > 1
         heapq.heappush(self._queues.setdefault(key, []), (-job.priority, job.number, job))
         self.waiting += 1
         return True
@@ -111,8 +129,8 @@ class Schedule(Generic[J]):
             return started
         free = [device for device in self.devices if device.free_slots and device.ready]
         keys = list(self._queues)
-        # A job that does not fit yet holds the device that is nearest to fitting it, so that later
-        # jobs cannot keep that one full for ever. They may use every other.
+        # A job that does not fit yet holds the devices that are nearest to fitting it, so that
+        # later jobs cannot keep those full for ever. They may use every other.
         held: dict[DeviceCapacity, J] = {}
         passed: list[J] = []
         while free and keys:
@@ -120,7 +138,9 @@ class Schedule(Generic[J]):
             devices, pinned, needs_room = key
             usable = [p for p in free if p in devices and (pinned or p.rests_until <= now)]
             if held:
-                usable = [p for p in usable if not (p in held and (needs_room or held[p].alone))]
+                usable = [
+                    p for p in usable if not (p in held and (needs_room or _needs_slots(held[p])))
+                ]
             if not usable:
                 keys.remove(key)
                 continue
@@ -133,37 +153,42 @@ class Schedule(Generic[J]):
                 self._tombstones -= 1
                 continue
             self.waiting -= 1
-            if needs_room and not (usable := [p for p in usable if _fits(job, p)]):
+            if needs_room and len(usable := [p for p in usable if _fits(job, p)]) < job.count:
                 rest = [device for device in devices if device.ready and device not in held]
-                held[max(rest, key=lambda d: d.free_slots if job.alone else d.free_memory)] = job
+                held.update(dict.fromkeys(_nearest(job, rest), job))
                 passed.append(job)
                 continue
-            device = usable[0] if len(usable) == 1 else min(usable, key=_load)
-            self._start(job, device)
+            if job.count > 1:
+                usable.sort(key=lambda device: (job.tried.count(device), _load(device)))
+                usable = [device for device in devices if device in usable[: job.count]]
+            elif len(usable) > 1:
+                usable = [min(usable, key=_load)]
+            self._start(job, usable)
             started.append(job)
-            if not device.free_slots:
-                free.remove(device)
+            for device in usable:
+                if not device.free_slots:
+                    free.remove(device)
         for job in passed:
             self.add(job)
         return started
 
     def finish(self, job: J) -> None:
         """Give back what a job that was started holds."""
-        device = job.device
-        assert device is not None
-        device.free_slots += device.slots if job.alone else 1
-        device.free_memory += job.memory
+        for device in job.devices:
+            device.free_slots += device.slots if job.alone else 1
+            device.free_memory += job.memory
 
     def retire(self, device: DeviceCapacity) -> list[J]:
         """Start nothing more there. Returns the waiting jobs that have nowhere else to go."""
         self.devices = tuple(other for other in self.devices if other is not device)
         return self._sort_again()
 
-    def _start(self, job: J, device: DeviceCapacity) -> None:
-        job.waits_for, job.device = (), device
-        device.free_slots -= device.slots if job.alone else 1
-        device.free_memory -= job.memory
-        device.last_start = next(self._numbers)
+    def _start(self, job: J, devices: list[DeviceCapacity]) -> None:
+        job.waits_for, job.device, job.devices = (), devices[0], tuple(devices)
+        for device in devices:
+            device.free_slots -= device.slots if job.alone else 1
+            device.free_memory -= job.memory
+            device.last_start = next(self._numbers)
 
     def _sort_again(self) -> list[J]:
         items = sorted(item for heap in self._queues.values() for item in heap if item[2].waits_for)
@@ -176,7 +201,20 @@ class Schedule(Generic[J]):
 
 def _fits(job: ScheduledJob, device: DeviceCapacity) -> bool:
     has_slots = not job.alone or device.free_slots == device.slots
-    return has_slots and device.free_memory >= job.memory
+    return has_slots and (not job.memory or device.room >= job.memory)
+
+
+def _needs_slots(job: ScheduledJob) -> bool:
+    """Whether even a job that needs no memory would stand in its way."""
+    return job.alone or job.count > 1
+
+
+def _nearest(job: ScheduledJob, devices: list[DeviceCapacity]) -> list[DeviceCapacity]:
+    """The devices to hold for it. Those that fit it come first, so their number only grows."""
+    if job.count == 1:
+        return [max(devices, key=lambda device: device.free_slots if job.alone else device.room)]
+    ranked = sorted(devices, key=lambda d: (not (d.free_slots and _fits(job, d)), -d.room))
+    return ranked[: job.count]
 
 
 def _load(device: DeviceCapacity) -> tuple[int, int]:

@@ -7,7 +7,15 @@ from types import GeneratorType
 from typing import Any
 
 from ...actors import DeviceHandle, DeviceId, Error, Stage
-from ...actors.lowlevel import ServiceEntry, add_note, check_result, text_of, this_thread, type_name
+from ...actors.lowlevel import (
+    ServiceEntry,
+    add_note,
+    check_result,
+    on_main_thread,
+    text_of,
+    this_thread,
+    type_name,
+)
 from ..gpu import GpuService
 from ..gpu._context._context import DeviceContext
 from ..gpu._gpu import open_to_lend
@@ -114,3 +122,10 @@ class FencedJob:
         task = this_thread().task
         assert task is not None
         return run_fenced(task.entry, self.fn, service, args, kwargs, alone=self.alone)
+
+
+class MainThreadJob(FencedJob):
+    """A job that has its process to itself, and so may set signal handlers as a script does."""
+
+    def __call__(self, service: object, /, *args: Any, **kwargs: Any) -> Any:
+        return on_main_thread(lambda: FencedJob.__call__(self, service, *args, **kwargs))

@@ -20,7 +20,7 @@ from ...gpu._devices import find_device
 from .. import _generators
 from .._executors import RETRY_FREE, DeviceConfig
 from .._job import Job, Options
-from .._lifecycle import Dispatcher
+from .._lifecycle import Dispatcher, needs_job_isolation
 from .._stats import DeviceCounters, DeviceReport, no_device_left
 from . import _worker
 
@@ -84,6 +84,8 @@ class DaskDispatcher(Dispatcher):
         raise _refusal("device")
 
     def check(self, options: Options) -> None:
+        if options.gpus is not None:
+            raise needs_job_isolation("gpus")
         if options.memory:
             raise _refusal("memory")
         if options.run_limit is not None:

@@ -32,7 +32,7 @@ from ...gpu._job_scope import is_out_of_memory
 from .._executors import CRASHED, FINISHED, RETRY_FREE, TIMED_OUT, Attempt, Executor, error_of
 from .._generators import Kept
 from .._job import Job, Options
-from .._lifecycle import GRACE, Dispatcher, start_thread
+from .._lifecycle import GRACE, Dispatcher, needs_job_isolation, start_thread
 from .._quarantine import Quarantine
 from .._schedule import DeviceCapacity, Schedule
 from .._stats import DeviceHealth, DeviceReport, no_device_left
@@ -77,15 +77,22 @@ class LocalDispatcher(Dispatcher):
     def check(self, options: Options) -> None:
         if options.run_limit is not None and not self._kills:
             raise ValueError(
-                'run_limit needs isolation="process", because a thread cannot be killed. '
+                'run_limit needs isolation="process" or "job", because a thread cannot be killed. '
                 "To only stop waiting, use result(timeout) and cancel()."
             )
+        if options.gpus is not None:
+            raise needs_job_isolation("gpus")
+        self.check_memory(options)
+
+    def check_memory(self, options: Options, count: int = 1) -> None:
+        """Raise unless that many devices are large enough."""
         allowed = [d for d in self.devices.values() if options.device in (None, d.name)]
-        largest = max(allowed, key=lambda device: device.memory)
-        if options.memory > largest.memory:
+        allowed.sort(key=lambda device: -device.memory)
+        if options.memory > (least := allowed[count - 1]).memory:
+            which = "largest device" if count == 1 else f"smallest of the best {count} devices"
             raise OutOfMemoryError(
-                f"a job that needs {options.memory:,} bytes could never start: the largest device "
-                f"it may use, {largest}, has {largest.memory:,}. Ask for less, or split the job."
+                f"a job that needs {options.memory:,} bytes could never start: the {which} "
+                f"it may use, {least}, has {least.memory:,}. Ask for less, or split the job."
             )
 
     def admit(self) -> None:
@@ -161,7 +168,8 @@ class LocalDispatcher(Dispatcher):
                     continue
                 self.wait_time += now - job.since
                 job.since = now
-                device.counters.occupy(1, now)
+                for one in job.devices:
+                    self.counters[one.name].occupy(1, now)
                 worker = device.idle.pop()
                 worker.job, worker.crashes_seen = job, device.crashes
                 worker.mail.put(job)
@@ -171,7 +179,8 @@ class LocalDispatcher(Dispatcher):
         device, now = worker.device, time.monotonic()
         self.schedule.finish(job)
         self.run_time += now - job.since
-        device.counters.occupy(-1, now)
+        for one in job.devices:
+            self.counters[one.name].occupy(-1, now)
         worker.job = None
         if worker.batching is not None:
             worker.batching = None
@@ -186,11 +195,13 @@ class LocalDispatcher(Dispatcher):
             if result is CRASHED and shared and not job.alone:
                 job.alone, result = True, RETRY_FREE
         if result is not RETRY_FREE:
-            device.counters.jobs += 1
+            for one in job.devices:
+                self.counters[one.name].jobs += 1
             job.attempts, job.last_device = job.attempts + 1, device.name
         if error is None:
-            if condemned := self._quarantine.succeeded(job, device):
-                self._retire_quarantined(condemned)
+            for one in job.devices:
+                if condemned := self._quarantine.succeeded(job, one):
+                    self._retire_quarantined(condemned)
             self.end(job, value, None)
             return
         for other in self.devices.values():
@@ -208,9 +219,10 @@ class LocalDispatcher(Dispatcher):
         if job.was_cancelled_by(error):
             self.end(job, None, error)
             return
-        device.counters.failures += 1
-        job.tried += (device,)
-        if not job.met_shortage:
+        for one in job.devices:
+            self.counters[one.name].failures += 1
+        job.tried += job.devices
+        if not job.met_shortage and job.count == 1:  # Of several devices, any could be at fault.
             self.discards.append(device.last_error)
             device.last_error = error
             self._retire_quarantined(self._quarantine.failed(job, device, job.since))
@@ -298,7 +310,7 @@ class LocalDispatcher(Dispatcher):
         if error is not None:
             error = detach(as_call_failure(error))
             self._examine(device, job, error)
-        if error is None or (result is FINISHED and job.attempts >= self.retries):
+        if error is None or (result is FINISHED and job.attempts >= self.retries_of(job)):
             job.task.forget()  # So that its waiter finds the arguments' memory released.
         restarts = self._kills and result is not FINISHED
 

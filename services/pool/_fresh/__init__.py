@@ -1,0 +1,1 @@
+"""`isolation="job"`: the local dispatcher, with new processes for every attempt."""

@@ -1,0 +1,205 @@
+"""`pool.command`, and the hooks that `gpuactors run` has."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import gpuactors as ga
+from gpuactors.services.pool._control import JobControl
+from gpuactors.services.pool._fresh import _run
+from support import PATIENCE, python_command, until
+
+
+def sh(text, *args):
+    return ["sh", "-c", text, "sh", *map(str, args)]
+
+
+def pid_in(path):
+    return int(until(lambda: path.exists() and path.read_text().strip()))
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def saves_on(name, folder):
+    """A program under a shell. At the signal, it saves once the file `go` exists."""
+    code = f"""
+        import os, pathlib, signal, sys, time
+        folder = pathlib.Path(sys.argv[1])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{name}])
+        (folder / "pid").write_text(str(os.getpid()))
+        signal.sigwait([signal.{name}])
+        while not (folder / "go").exists():
+            time.sleep(0.001)
+        (folder / "saved").touch()
+    """
+    return sh('echo $$ > "$4/shell"; "$@"; true', *python_command(code, folder))
+
+
+@pytest.fixture
+def pool(make):
+    return make(2, isolation="job")
+
+
+def test_a_command_gets_its_device_environment_and_folder(make, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEPT", "kept")
+    monkeypatch.setenv("DROPPED", "dropped")
+    pool, log = make(["host:3"], isolation="job"), tmp_path / "a.log"
+    log.write_text("earlier\n")
+    text = 'echo "$GPUACTORS_DEVICE [$CUDA_VISIBLE_DEVICES] $KEPT [$DROPPED] $A $1"; pwd >&2; cat'
+    env = {"A": "é", "DROPPED": None, "CUDA_VISIBLE_DEVICES": "0,1"}
+    done = pool.command(sh(text, "$A *"), log=log, env=env, cwd=tmp_path).result()
+    assert (done.args, done.returncode) == (sh(text, "$A *"), 0)
+    assert log.read_text() == f"earlier\nhost:3 [] kept [] é $A *\n{tmp_path}\n"
+
+
+def test_a_command_starts_with_no_signal_blocked_or_ignored_and_no_descriptor(pool, tmp_path):
+    pool.command(["grep", "^Sig[BI]", "/proc/self/status"], log=tmp_path / "signals").result()
+    masks = (tmp_path / "signals").read_text().split()[1::2]
+    assert [int(mask, 16) & (1 << 31) - 1 for mask in masks] == [0, 0]
+    pool.command(["ls", "/proc/self/fd"], log=tmp_path / "files").result()
+    assert (tmp_path / "files").read_text().split() == ["0", "1", "2", "3"]
+
+
+def test_each_failure_is_its_own_jobs_alone(pool):
+    calls = [pool.command(argv) for argv in (sh("exit 3"), sh("kill -9 $$"), ["no such"], ["true"])]
+    status, killed, missing, fine = (call.exception() for call in calls)
+    assert (type(status), status.returncode) == (subprocess.CalledProcessError, 3)
+    assert killed.returncode == -signal.SIGKILL
+    assert (type(missing), missing.filename) == (FileNotFoundError, "no such")
+    assert fine is None
+
+
+def test_a_job_has_retries_of_its_own(pool, tmp_path):
+    log = tmp_path / "log"
+    fails = pool.options(retries=2).options(priority=1)
+    assert fails.command(sh("echo $GPUACTORS_DEVICE; false"), log=log).exception()
+    assert log.read_text().split() == ["host:0", "host:1", "host:0"]
+
+
+def test_nothing_that_a_command_started_outlives_it(pool, tmp_path):
+    pool.command(sh("env -i setsid sleep 600 & echo $!"), log=tmp_path / "pid").result()
+    assert is_gone(pid_in(tmp_path / "pid"))
+
+
+def test_a_cancelled_program_may_save_after_its_shell_has_died(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(_run, "STOP_GRACE", PATIENCE)
+    call = pool.command(saves_on("SIGTERM", tmp_path))
+    pid_in(tmp_path / "pid")
+    assert not call.cancel()
+    until(lambda: is_gone(pid_in(tmp_path / "shell")))
+    (tmp_path / "go").touch()
+    assert type(call.exception()) is ga.CancelledError
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_command_that_ignores_sigterm_is_killed_and_its_neighbour_is_not(
+    make, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_run, "STOP_GRACE", 0.05)
+    pool = make(1, isolation="job", jobs_per_device=2)
+    neighbour = pool.command(sh('until [ -e "$1" ]; do sleep 0.01; done', tmp_path / "go"))
+    stuck = pool.options(run_limit=0.2).command(sh("trap '' TERM; sleep 600"))
+    with pytest.raises(TimeoutError, match=r"on host:0 ran past its limit of 0\.2 s"):
+        stuck.result()
+    (tmp_path / "go").touch()
+    assert neighbour.result().returncode == 0
+
+
+def test_no_job_is_left_after_its_parent_is_killed(tmp_path):
+    code = """
+        import sys, gpuactors as ga
+        pool = ga.Pool("host:0", isolation="job")
+        pool.command(["sh", "-c", "setsid sleep 600 & echo $!; wait"], log=sys.argv[1]).result()
+    """
+    with subprocess.Popen(python_command(code, tmp_path / "pid")) as parent:
+        try:
+            pid_in(tmp_path / "pid")
+            family = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
+        finally:
+            parent.kill()
+    assert len(family) == 3
+    until(lambda: all(map(is_gone, family)))
+
+
+def test_a_template_that_dies_takes_its_jobs_and_is_replaced(pool, tmp_path):
+    call = pool.command(sh("echo $$; exec sleep 600"), log=tmp_path / "pid")
+    pid = pid_in(tmp_path / "pid")
+    template = psutil.Process(pid).ppid()
+    assert psutil.Process(template).ppid() == os.getpid()
+    pool.command(["true"]).result()  # So the template has told the pool of the first.
+    os.kill(template, signal.SIGKILL)
+    with pytest.raises(ga.WorkerLostError, match="template"):
+        call.result()
+    assert is_gone(pid)
+    assert pool.command(["true"]).result().returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("argv", "options", "kind", "words"),
+    [
+        ("python train.py", {}, TypeError, "shlex.split"),
+        ([], {}, ValueError, "program"),
+        (["echo", 0.1], {}, TypeError, "0.1"),
+        (["echo", "a\0"], {}, ValueError, "NUL"),
+        (["true"], {"env": {"A": 1}}, TypeError, "env"),
+        (["true"], {"env": {"A=": "1"}}, ValueError, "A="),
+        (["true"], {"env": ["A=1"]}, TypeError, "dict"),
+        (["true"], {"cwd": "no such"}, NotADirectoryError, "no such"),
+        (["true"], {"log": Path("no such", "log")}, FileNotFoundError, "no such"),
+        (["true"], {"log": "."}, IsADirectoryError, "folder"),
+        (["true"], {"log": sys.stdout}, TypeError, "log"),
+    ],
+)
+def test_a_bad_command_is_refused_at_the_call(make, argv, options, kind, words):
+    with pytest.raises(kind, match=words):
+        make(1).command(argv, **options)
+
+
+def test_hooks_frame_each_attempt(pool):
+    events = []
+    call = JobControl(pool.options(gpus=2, retries=1)).command(
+        ["false"],
+        on_start=lambda *where: events.append(where),
+        on_end=lambda error: events.append(error.returncode),
+    )
+    assert call.exception().returncode == 1
+    both = "host:0", "host:1"
+    assert events == [(both, 1), 1, (both, 2), 1]
+
+
+def test_a_signal_is_passed_on_and_nothing_more_starts(make, tmp_path):
+    control = JobControl(make(1, isolation="job", retries=3))
+    running = control.command(saves_on("SIGTERM", tmp_path))
+    waiting = control.command(["touch", tmp_path / "started"])
+    pid_in(tmp_path / "pid")
+    (job,) = control.running()
+    assert (job.call, job.devices, job.attempt) == (running, ("host:0",), 1)
+    control.stop_intake()
+    control.send_signal(signal.SIGTERM)
+    assert type(waiting.exception()) is ga.CancelledError
+    until(lambda: is_gone(pid_in(tmp_path / "shell")))
+    (tmp_path / "go").touch()
+    assert running.exception().returncode == -signal.SIGTERM
+    assert (tmp_path / "saved").exists()
+    assert type(control.command(["touch", tmp_path / "started"]).exception()) is ga.CancelledError
+    assert not (tmp_path / "started").exists()
+
+
+def test_kill_ends_a_job_that_is_still_saving(pool, tmp_path):
+    control = JobControl(pool)
+    call = control.command(saves_on("SIGINT", tmp_path))
+    pid = pid_in(tmp_path / "pid")
+    control.send_signal(signal.SIGINT)
+    control.kill()
+    assert type(call.exception()) is ga.CancelledError
+    assert is_gone(pid)
