@@ -31,6 +31,9 @@ class Limits:
     max_shared_bytes: int
     max_cluster: int
     multiprocessors: int
+    compute_capability: tuple[int, int]
+    max_threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
 
 
 @attrs.frozen(kw_only=True)
@@ -41,14 +44,16 @@ class Function:
         handle: What the native table launches.
         max_threads: Per block, after registers and `__launch_bounds__`.
         static_shared_bytes: Taken by its `__shared__` variables.
-        parameter_sizes: As the loader sees them, or None if it cannot tell.
+        registers: Of each thread. 0 on the host.
+        local_bytes: Of each thread: spilled registers, and arrays that are not in registers.
         cluster: The shape that `__cluster_dims__` fixes, if any.
     """
 
     handle: int
     max_threads: int
     static_shared_bytes: int = 0
-    parameter_sizes: tuple[int, ...] | None = None
+    registers: int = 0
+    local_bytes: int = 0
     cluster: Dim3 | None = None
 
 
@@ -60,6 +65,9 @@ class Library(Protocol):
 
     def function(self, symbol: str) -> Function:
         """Load a kernel, allowed all the shared memory the device has. KeyError if unknown."""
+
+    def parameter_sizes(self, symbol: str) -> tuple[int, ...]:
+        """As the loader sees them."""
 
     def variable(self, symbol: str) -> tuple[int, int]:
         """The address and size of a global. KeyError if unknown."""

@@ -17,7 +17,7 @@ import numpy as np
 from ...actors import CompileError, DeviceId, DeviceNotFoundError, Error
 from ..backend._subprocess import run_in_child
 from ..compiler._cache import cache_dir
-from ..cuda import _driver, _toolkit
+from ..cuda import _driver, _nvcc, _toolkit
 from ..cuda._device import _OLDEST_DRIVER
 from ..gpu._devices import DeviceInfo, device_info, devices
 from ..gpu._gpu import open
@@ -67,6 +67,7 @@ def _examine() -> Iterator[Finding]:
     finding, driver, gpus = _check_driver()
     yield finding
     yield from _check_toolkit(driver, needed=bool(gpus))
+    yield _check_nvcc(driver)
     yield (compiler := _check_compiler(needed=not gpus))
     yield _check_cache()
     usable = [*gpus, device_info(DeviceId("host", 0))] if compiler.verdict == "ok" else gpus
@@ -132,6 +133,21 @@ def _check_toolkit(driver: Version | None, needed: bool) -> Iterator[Finding]:
         yield Finding("warn" if needed else "note", "headers", text)
     else:
         yield Finding("ok", "headers", "\n".join(map(str, folders)))
+
+
+def _check_nvcc(driver: Version | None) -> Finding:
+    try:
+        nvcc = _nvcc.find_nvcc()
+    except CompileError as error:
+        return Finding("note", "nvcc", f'only compiler="nvcc" needs it.\n{error}')
+    text = f"{_dotted(nvcc.release)}, at {nvcc.path}"
+    if driver is not None and nvcc.release[0] > driver[0]:
+        text += (
+            f". The driver runs only CUDA {_dotted(driver)}, and cannot load what this builds.\n"
+            "Update the driver, or set CUDA_HOME to an older toolkit."
+        )
+        return Finding("warn", "nvcc", text)
+    return Finding("ok", "nvcc", text)
 
 
 def _check_compiler(needed: bool) -> Finding:

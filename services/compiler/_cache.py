@@ -166,11 +166,17 @@ def _description(image: Image) -> list[Any]:
         for k in image.kernels
     ]
     variables = [(v.name, v.symbol, number(v.type)) for v in image.variables]
-    return [rows, kernels, variables, image.aliases, image.writes_globals]
+    return [rows, kernels, variables, image.aliases, image.writes_globals, image.log]
 
 
 def _image(
-    code: bytes, rows: Any, kernels: Any, variables: Any, aliases: Any, writes_globals: bool
+    code: bytes,
+    rows: Any,
+    kernels: Any,
+    variables: Any,
+    aliases: Any,
+    writes_globals: bool,
+    log: str,
 ) -> Image:
     types: list[CType] = []
     for name, category, size, alignment, element, count, fields, const in rows:
@@ -186,4 +192,5 @@ def _image(
         tuple(Variable(name, symbol, types[t]) for name, symbol, t in variables),
         tuple((expression, symbol) for expression, symbol in aliases),
         writes_globals,
+        log,
     )

@@ -124,6 +124,7 @@ class Image:
         aliases: The symbol of each `instantiate` expression, keyed as the user wrote it.
         writes_globals: Whether kernels may write memory of the module itself, by a `__device__`
             variable or a function's static one. If so, its launches never overlap.
+        log: The compiler's warnings.
     """
 
     code: bytes = attrs.field(repr=False)
@@ -131,3 +132,4 @@ class Image:
     variables: tuple[Variable, ...] = ()
     aliases: tuple[tuple[str, str], ...] = ()
     writes_globals: bool = False
+    log: str = attrs.field(default="", repr=False)

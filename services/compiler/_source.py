@@ -11,13 +11,14 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import attrs
 import webencodings
 
 from ...actors import CompileError
 
+CompilerName = Literal["nvrtc", "nvcc"]
 STRING_NAME = "kernel.cu"
 
 NOT_TEXT = (
@@ -33,7 +34,8 @@ _PRE_INCLUDE = re.compile(r"(?:--pre-include|-include)[= ]*(.*)")
 _TAKES_VALUE = re.compile(
     r"""--?(?:arch|gpu-architecture|std|rdc|relocatable-device-code|(?:un)?define-macro|maxrregcount
     |ftz|prec-sqrt|prec-div|fmad|dopt|Ofc|Ofast-compile|Xptxas|ptxas-options|split-compile
-    |diag-(?:error|suppress|warn)|Werror|warning-as-error|opt-info|optimization-info)""",
+    |diag-(?:error|suppress|warn)|Werror|warning-as-error|opt-info|optimization-info
+    |gencode|generate-code|Xcompiler|ccbin)""",
     re.VERBOSE,
 )
 
@@ -50,6 +52,9 @@ class Source:
             `include_dirs`, and an option and its value are one string.
         include_dirs: Absolute, in search order. A file's own folder is first.
         instantiate: Template kernels to compile, such as `scale<float>`.
+        compiler: Which one a GPU uses.
+        implied: Whether ga_implied.h comes first. It is set only after a compile that lacked one
+            of its names, since a source may define those names differently itself.
     """
 
     text: str = attrs.field(repr=False)
@@ -57,6 +62,8 @@ class Source:
     options: tuple[str, ...] = ()
     include_dirs: tuple[Path, ...] = ()
     instantiate: tuple[str, ...] = ()
+    compiler: CompilerName = "nvrtc"
+    implied: bool = False
 
     @classmethod
     def of(
@@ -66,6 +73,7 @@ class Source:
         options: Iterable[str] = (),
         include_dirs: Iterable[str | os.PathLike[str]] = (),
         instantiate: Iterable[str] = (),
+        compiler: CompilerName = "nvrtc",
     ) -> Source:
         """Take a string as code and a path as a file to read now.
 
@@ -73,6 +81,8 @@ class Source:
             TypeError: An argument is of the wrong type.
             CompileError: A file or folder is missing, or the source is not source code.
         """
+        if compiler not in get_args(CompilerName):
+            raise ValueError(f'compiler must be "nvrtc" or "nvcc", not {compiler!r}')
         flags, option_dirs = _split_options(_strings("options", options))
         given = (*_items("include_dirs", include_dirs), *option_dirs)
         folders = [_folder(folder) for folder in given]
@@ -94,8 +104,8 @@ class Source:
             )
         if "\0" in text:
             raise CompileError(f"{name} {NOT_TEXT}. If it is compiled, use gpu.load().")
-        expressions = _strings("instantiate", instantiate)
-        return cls(text, name, flags, (*dict.fromkeys(folders),), (*dict.fromkeys(expressions),))
+        expressions = (*dict.fromkeys(_strings("instantiate", instantiate)),)
+        return cls(text, name, flags, (*dict.fromkeys(folders),), expressions, compiler)
 
     def key(self) -> str:
         """Its part of a cache key: every field."""

@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ for a GPU. Needs NVRTC, but no GPU and no driver."""
+"""Compiles CUDA C++ for a GPU. Needs NVRTC or nvcc, but no GPU and no driver."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ import contextlib
 import re
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import attrs
 
 from ...actors import CompileError
 from ..compiler._cache import cached, fingerprint
+from ..compiler._diagnosis import lacks_implied_names
 from ..compiler._headers import header_candidates, readable_include_dirs
 from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._describe import DebugBuild, debug_build, describe
-from ._nvrtc import SHIMS, Output, run_nvrtc
+from ._nvcc import Nvcc, find_nvcc
+from ._nvrtc import SHIMS, run_nvrtc
 from ._target import ARCH_OPTION, choose_target
 from ._toolkit import header_dirs, identity
+from ._unit import Compiler, Output
 
 # NVRTC always optimises, and refuses to be told to. `__int128` is always on, as it is in nvcc.
 _IMPLIED = re.compile(r"-O[0-3]?|--?device-int128")
@@ -31,6 +35,8 @@ _REFUSE_UNDEFINED = "--diag-error=20044"
 # NVRTC refuses a function or table with no `__device__`, unless told to assume one.
 _DEFAULT_DEVICE = "-default-device"
 _UNMARKED = re.compile(r"-default-device|undefined in device code")
+# The GPU at hand decides the architecture, whatever list a build script had.
+_OTHER_ARCHS = re.compile(r"--?(?:gencode|generate-code)[= ].*|--?arch=(?:native|all|all-major)")
 _REAL_ONLY = re.compile(
     r"-G|--device-debug|-lineinfo|--generate-line-info|--?dopt.*|-w|--disable-warnings"
     r"|--?Ofc.*|--Ofast-compile.*"
@@ -43,57 +49,74 @@ def compile_source(source: Source, arch: int) -> Image:
     An `-arch` among the options wins, if that GPU can run it: `sm_90a`, or `compute_80`, which
     gives PTX for a newer GPU. Raises CompileError.
     """
-    key = ["cuda", str(arch), fingerprint(SHIMS.parent), *identity(), source.key()]
-    return cached(key, lambda: _build(source, arch))
+    key = ["cuda", str(arch), fingerprint(SHIMS.parent), source.key()]
+    if source.compiler == "nvcc":
+        nvcc = find_nvcc()
+        return cached([*key, *nvcc.identity()], lambda: _with_nvcc(nvcc, source, arch))
+    return cached([*key, *identity()], lambda: _with_nvrtc(source, arch))
 
 
-def _build(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
+def _with_nvcc(nvcc: Nvcc, source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
+    options = [
+        option
+        for option in source.options
+        if not _RELOCATABLE.fullmatch(option) and not _OTHER_ARCHS.fullmatch(option)
+    ]
+    return _compile(nvcc, source, arch, options, ())
+
+
+def _with_nvrtc(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
+    options = [
+        _REFUSE_UNDEFINED if _RELOCATABLE.fullmatch(option) else option
+        for option in ("--device-int128", *filterfalse(_IMPLIED.fullmatch, source.options))
+    ]
     try:
-        image = _compile(source, arch)
+        return _compile(run_nvrtc, source, arch, options, (*header_dirs(), SHIMS))
     except CompileError as error:
-        if _DEFAULT_DEVICE in source.options or not _UNMARKED.search(error.log):
+        if not source.implied and lacks_implied_names(error.log):
+            source = attrs.evolve(source, implied=True)
+        elif _DEFAULT_DEVICE not in source.options and _UNMARKED.search(error.log):
+            # Not from the start: it also turns every header's constants into device variables.
+            source = attrs.evolve(source, options=(*source.options, _DEFAULT_DEVICE))
+        else:
             raise
-        # Not from the start, since it also turns every header's constants into device variables.
-        image = _compile(attrs.evolve(source, options=(*source.options, _DEFAULT_DEVICE)), arch)
-    return image, header_candidates(source)
+    return _with_nvrtc(source, arch)
 
 
-def _compile(source: Source, arch: int) -> Image:
+def _compile(
+    compiler: Compiler, source: Source, arch: int, options: Sequence[str], system: Sequence[Path]
+) -> tuple[Image, Iterable[Path]]:
+    """The image, and the headers that it depends on. `system` has the last folders to search."""
     target = choose_target(source, arch)
     with readable_include_dirs(source) as folders:
         options = [
-            "--device-int128",
-            *(
-                _REFUSE_UNDEFINED if _RELOCATABLE.fullmatch(option) else option
-                for option in source.options
-                if not ARCH_OPTION.fullmatch(option) and not _IMPLIED.fullmatch(option)
-            ),
-            *(f"-I{folder}" for folder in (*folders, *header_dirs(), SHIMS)),
+            *filterfalse(ARCH_OPTION.fullmatch, options),
+            *(f"-I{folder}" for folder in (*folders, *system)),
         ]
-        virtual = [
-            f"-arch=compute_{target.name}",
-            *(option for option in options if not _REAL_ONLY.fullmatch(option)),
-        ]
+        virtual = [f"-arch=compute_{target.name}", *filterfalse(_REAL_ONLY.fullmatch, options)]
         # Even for PTX a cubin is made, so that what ptxas refuses is refused now.
-        real, debug = _build_both(source, [f"-arch=sm_{target.name}", *options], virtual)
+        real, debug = _build_both(compiler, source, [f"-arch=sm_{target.name}", *options], virtual)
         image = describe(source, real, debug)
-    return attrs.evolve(image, code=real.ptx.encode()) if target.ptx else image
+    if target.ptx:
+        image = attrs.evolve(image, code=real.ptx.encode())
+    # The clean copies of headers are gone by now, and their originals are among the candidates.
+    return image, [*header_candidates(source), *filter(Path.exists, real.headers)]
 
 
 def _build_both(
-    source: Source, options: Sequence[str], virtual: Sequence[str]
+    compiler: Compiler, source: Source, options: Sequence[str], virtual: Sequence[str]
 ) -> tuple[Output, DebugBuild]:
     early: list[DebugBuild | None] = []
 
     def attempt() -> None:
-        early.append(debug_build(source, virtual, retry=False))
+        early.append(debug_build(compiler, source, virtual, retry=False))
 
     # Not a daemon: NVRTC must not be running when the process tears its libraries down.
     thread = threading.Thread(target=attempt, name="gpuactors-describe", daemon=False)
     with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
         thread.start()
     try:
-        real = run_nvrtc(source, options)
+        real = compiler(source, options)
     finally:
         if thread.ident is not None:
             thread.join()
@@ -104,6 +127,6 @@ def _build_both(
         )
     if not early:
         attempt()
-    debug = early[0] or debug_build(source, virtual, retry=True)
+    debug = early[0] or debug_build(compiler, source, virtual, retry=True)
     assert debug is not None
     return real, debug

@@ -1,4 +1,4 @@
-"""Asks NVRTC what a module's kernels take, through a second build with debug information.
+"""Asks the compiler what a module's kernels take, through a second build with debug information.
 
 That build stops at PTX, so it cannot run out of registers or memory where the real one does not.
 """
@@ -13,14 +13,14 @@ import attrs
 
 from ...actors import CompileError
 from ..compiler._dwarf import DebugInfo
-from ..compiler._names import demangle, readable
+from ..compiler._names import demangle, readable, source_name
 from ..compiler._signature import CType, Image, Parameter, Signature
 from ..compiler._source import Source
 from . import _ptx
-from ._nvrtc import Output, run_nvrtc
+from ._unit import Compiler, Output
 
 _DEBUG = ("-G", "-w", "-DGA_DESCRIBE")
-# NVRTC's debug information drops `__restrict__`. It keeps `volatile`, which fits the same places.
+# The debug information drops `__restrict__`. It keeps `volatile`, which fits the same places.
 _SHOW_RESTRICT = ("-D__restrict__=volatile", "-D__restrict=volatile")
 # Some code builds only when optimised, and a few uses of a volatile pointer are errors.
 _ATTEMPTS = (_SHOW_RESTRICT, (*_SHOW_RESTRICT, "--dopt=on"), (), ("--dopt=on",))
@@ -31,15 +31,18 @@ _BUILT_IN_INTEGER = re.compile(r"(unsigned |signed )?(char|short|int|long|long l
 class DebugBuild:
     ptx: str
     options: tuple[str, ...]
+    compiler: Compiler
 
 
-def debug_build(source: Source, options: Sequence[str], *, retry: bool) -> DebugBuild | None:
+def debug_build(
+    compiler: Compiler, source: Source, options: Sequence[str], *, retry: bool
+) -> DebugBuild | None:
     """Make the first attempt, or with `retry` the others. Only a failed retry raises."""
     attempts = _ATTEMPTS[1:] if retry else _ATTEMPTS[:1]
     for attempt in attempts:
         flags = (*options, *_DEBUG, *attempt)
         try:
-            return DebugBuild(run_nvrtc(source, flags).ptx, flags)
+            return DebugBuild(compiler(source, flags).ptx, flags, compiler)
         except CompileError as error:
             if attempt is _ATTEMPTS[-1]:
                 raise CompileError(
@@ -72,6 +75,7 @@ def _read(source: Source, real: Output, debug: DebugBuild) -> Image:
     kernels = [
         _fit(info.kernel(twins.get(_likeness(symbol), symbol)), symbol, layout)
         for symbol, layout in _ptx.entries(real.ptx).items()
+        if symbol in real.lowered or not _is_internal(source, symbol)
     ]
     variables, writes_globals = [], False
     for symbol, space in _ptx.variables(real.ptx).items():
@@ -85,7 +89,13 @@ def _read(source: Source, real: Output, debug: DebugBuild) -> Image:
         tuple(variables),
         tuple(zip(source.instantiate, real.lowered, strict=True)),
         writes_globals,
+        real.log,
     )
+
+
+def _is_internal(source: Source, symbol: str) -> bool:
+    """Whether a kernel is there only because the host code calls CUB or Thrust."""
+    return source.compiler == "nvcc" and source_name(symbol).startswith(("cub::", "thrust::"))
 
 
 def _likeness(symbol: str) -> str:
@@ -100,7 +110,7 @@ def _fit(kernel: Signature, symbol: str, layout: list[tuple[int, int]]) -> Signa
     """Check a description against the real kernel, and take the real one's alignments."""
     if [p.type.size for p in kernel.parameters] != [size for size, _ in layout]:
         raise CompileError(
-            f"NVRTC describes {kernel}, but compiled it with parameters of "
+            f"The compiler describes {kernel}, but built it with parameters of "
             f"{[size for size, _ in layout]} bytes. Make its parameter types the same with and "
             "without -G."
         )
@@ -127,7 +137,7 @@ def _probe(source: Source, kernels: Sequence[Signature], debug: DebugBuild) -> D
     text = "\n".join((source.text, "#include <ga_probe.h>", *lines, ""))
     try:
         return attrs.evolve(
-            debug, ptx=run_nvrtc(attrs.evolve(source, text=text), debug.options).ptx
+            debug, ptx=debug.compiler(attrs.evolve(source, text=text), debug.options).ptx
         )
     except CompileError:
         return None

@@ -100,7 +100,8 @@ class CudaDevice:
         facts = ask_driver()[self.ordinal]
         self.name: str = facts["name"]
         self.memory: int = facts["memory"]
-        self._arch = get("COMPUTE_CAPABILITY_MAJOR") * 10 + get("COMPUTE_CAPABILITY_MINOR")
+        major, minor = get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")
+        self._arch = major * 10 + minor
         self.limits = Limits(
             max_grid=(get("MAX_GRID_DIM_X"), get("MAX_GRID_DIM_Y"), get("MAX_GRID_DIM_Z")),
             max_block=(get("MAX_BLOCK_DIM_X"), get("MAX_BLOCK_DIM_Y"), get("MAX_BLOCK_DIM_Z")),
@@ -108,6 +109,9 @@ class CudaDevice:
             max_shared_bytes=get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             max_cluster=_LARGEST_CLUSTER if get("CLUSTER_LAUNCH") else 0,
             multiprocessors=get("MULTIPROCESSOR_COUNT"),
+            compute_capability=(major, minor),
+            max_threads_per_multiprocessor=get("MAX_THREADS_PER_MULTIPROCESSOR"),
+            shared_bytes_per_multiprocessor=get("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         )
 
     def _make_table(self, cu: Any, partition: int) -> _cuda.Table:

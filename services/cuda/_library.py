@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from gpuactors import _cuda
 from ...actors import CompileError, DeviceFaultError, OutOfMemoryError
 from ..backend._protocol import Dim3, Function, Limits
 from ._driver import OUT_OF_MEMORY, DriverError, current, ok
+from ._ptx import parameter_counts
 
 _LOG_BYTES = 16384
 _NOT_FOUND = 500
@@ -23,6 +25,7 @@ class CudaLibrary:
 
     def __init__(self, context: Any, table: _cuda.Table, limits: Limits, code: bytes) -> None:
         self._context, self._table, self._limits = context, table, limits
+        self._code = code
         log = bytearray(_LOG_BYTES)
         with self._driver(log) as cu:
             option = cu.CUjit_option
@@ -73,17 +76,28 @@ class CudaLibrary:
                 cu.cuFuncSetAttribute(handle, named("NON_PORTABLE_CLUSTER_SIZE_ALLOWED"), 1)
                 x, y, z = (get(f"REQUIRED_CLUSTER_{axis}") for axis in ("WIDTH", "HEIGHT", "DEPTH"))
                 cluster = (x, y, z) if x else None
-            answers = (cu.cuFuncGetParamInfo(handle, index) for index in itertools.count())
             return Function(
                 handle=int(handle),
                 max_threads=get("MAX_THREADS_PER_BLOCK"),
                 static_shared_bytes=static,
-                parameter_sizes=tuple(
-                    int(size)
-                    for _, _, size in itertools.takewhile(lambda a: not int(a[0]), answers)
-                ),
+                registers=get("NUM_REGS"),
+                local_bytes=get("LOCAL_SIZE_BYTES"),
                 cluster=cluster,
             )
+
+    def parameter_sizes(self, symbol: str) -> tuple[int, ...]:
+        # The driver shows the end of the list only by an error, which compute-sanitizer reports.
+        # So the count comes from the code, wherever that can be read.
+        count = self._parameter_counts.get(symbol)
+        indices = itertools.count() if count is None else range(count)
+        with self._driver() as cu:
+            handle = ok(cu.cuModuleGetFunction(self._module, symbol.encode()))
+            answers = (cu.cuFuncGetParamInfo(handle, index) for index in indices)
+            return tuple(int(a[2]) for a in itertools.takewhile(lambda a: not int(a[0]), answers))
+
+    @functools.cached_property
+    def _parameter_counts(self) -> dict[str, int]:
+        return parameter_counts(self._code)
 
     def variable(self, symbol: str) -> tuple[int, int]:
         with self._driver() as cu:

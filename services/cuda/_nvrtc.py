@@ -8,19 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from ...actors import CompileError
-from ..compiler._source import Source, encode, include_line, macro_line
+from ..compiler._diagnosis import shows_host_code
+from ..compiler._source import Source, encode
 from ._toolkit import INSTALL_HINT, load_nvrtc
+from ._unit import PRELUDE, Output, translation_unit
 
 SHIMS = Path(__file__).resolve().parent / "include"
-PRELUDE = SHIMS.parent.parent / "compiler" / "include" / "ga_tile.h"
 
 # NVRTC looks for quoted includes beside the program, so a bare name would search the working
 # directory, unseen by the cache.
 _PROGRAM = PRELUDE.with_name("kernel.cu")
-_FOR_BUILT_INS = re.compile(r"#\w+ (_|NDEBUG|CUDA|GA_)")
 _MISSING = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 _CUDA_HEADER = re.compile(
     r"(cuda|nv|crt|cub|thrust)/|cooperative_groups|cuda(_\w+)?\.h"
@@ -29,26 +27,10 @@ _CUDA_HEADER = re.compile(
 )
 
 
-@attrs.frozen
-class Output:
-    """`cubin` is empty for a virtual architecture. `lowered` has the symbol of each instance."""
-
-    ptx: str
-    cubin: bytes
-    lowered: tuple[str, ...]
-
-
 def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
     """Compile with these options alone, and without the GIL. Raises CompileError."""
     nvrtc = load_nvrtc()
-    # The build that describes kernels must see the same declarations as the real one.
-    head = "#undef __CUDACC_DEBUG__\n" if "-DGA_DESCRIBE" in options else ""
-    # A header included by an option comes before any text, and must see the macros too.
-    pre_includes = any(map(include_line, options))
-    lines = [None if pre_includes else macro_line(option) for option in options]
-    late = [line if line and not _FOR_BUILT_INS.match(line) else "" for line in lines]
-    options = [option for option, line in zip(options, late, strict=True) if not line]
-    text = f'{head}#include "{PRELUDE.name}"\n{"".join(late)}#line 1 "{source.name}"\n{source.text}'
+    text, options = translation_unit(source, options)
     program = _ok(nvrtc.nvrtcCreateProgram(encode(text), os.fsencode(_PROGRAM), 0, [], []))
     try:
         expressions = [expression.encode() for expression in source.instantiate]
@@ -56,13 +38,15 @@ def run_nvrtc(source: Source, options: Sequence[str]) -> Output:
             _ok(nvrtc.nvrtcAddNameExpression(program, expression))
         flags = [os.fsencode(option) for option in options]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        log = log.replace(str(_PROGRAM), source.name)
         if status:
-            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise _failure(source, status.name, log.replace(str(_PROGRAM), source.name))
+            raise _failure(source, status.name, log)
         return Output(
             _fetch(program, "PTX").rstrip(b"\0").decode(errors="replace"),
             _fetch(program, "CUBIN"),
             tuple(_ok(nvrtc.nvrtcGetLoweredName(program, e)).decode() for e in expressions),
+            log.strip(),
         )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -85,7 +69,10 @@ def _fetch(program: Any, what: str) -> bytes:
 def _failure(source: Source, status: str, log: str) -> CompileError:
     message = f"{source.name} did not compile."
     if status == "NVRTC_ERROR_INVALID_OPTION":
-        message = f"NVRTC refused the options {list(source.options)}. Correct or remove one."
+        message = (
+            f"NVRTC refused the options {list(source.options)}. Correct or remove one, or pass "
+            'compiler="nvcc" if only nvcc has it.'
+        )
     elif status == "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE":
         message = f"NVRTC cannot load its builtins library. {INSTALL_HINT}"
     elif missing := _MISSING.search(log):
@@ -93,9 +80,13 @@ def _failure(source: Source, status: str, log: str) -> CompileError:
             message += f" The CUDA header {missing[1]} was not found. {INSTALL_HINT}"
         else:
             message += (
-                f" {missing[1]} was not found. Add its folder to include_dirs, or remove the "
-                "include if only host code needs it."
+                f" {missing[1]} was not found. Add its folder to include_dirs. If it belongs to "
+                'the system or to a CUDA library, pass compiler="nvcc", which takes host code too.'
             )
     elif "__nv_name_map" in log:
         message += f" Check that each of instantiate={list(source.instantiate)} names one kernel."
+    elif shows_host_code(log):
+        message += ' NVRTC takes only device code. For a whole program, pass compiler="nvcc".'
+    elif "/thrust/" in log or "/cub/" in log:
+        message += ' Parts of CUB and Thrust need compiler="nvcc".'
     return CompileError(message, log)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 from ..compiler._names import source_name
@@ -22,6 +24,12 @@ _COMPILER_CONSTANT = re.compile(r"\$str|__unnamed_\d|__const_|__cudart_|_ZT[VTC]
 _FATBIN_MAGIC = struct.pack("<I", 0xBA55ED50)
 _FATBIN_HEADER = struct.Struct("<IHHQ")
 _FATBIN_ENTRY = struct.Struct("<HHIQ")
+
+# A cubin's section `.nv.info.<kernel>` is a list of records: a form, a kind, and a value or length.
+_INFO_RECORD = struct.Struct("<BBH")
+_INFO_HAS_LENGTH = 4
+_INFO_PARAMETER = (0x17, 0x45)  # The second kind is for lists of more than 4 KiB.
+_INFO_PARAMETER_BYTES = 0x19
 
 
 def entries(ptx: str) -> dict[str, list[tuple[int, int]]]:
@@ -84,13 +92,46 @@ def may_write_globals(code: bytes) -> bool:
     return "global" in variables(text).values()
 
 
+def parameter_counts(code: bytes) -> dict[str, int]:
+    """How many parameters each kernel of some PTX, cubin or fatbin has, where that can be read."""
+    with contextlib.suppress(Exception):  # pyelftools raises many types on a damaged file.
+        if code.startswith(b"\x7fELF"):
+            return _cubin_parameter_counts(code)
+        if code.startswith(_FATBIN_MAGIC):
+            parts = map(parameter_counts, _fatbin_parts(code))
+            return {symbol: count for part in parts for symbol, count in part.items()}
+        text = code.rstrip(b"\0").decode("latin-1")
+        if "\0" not in text:
+            found = _ENTRY.findall(_code(text))
+            return {symbol: len(re.findall(r"\.param\s", listed)) for symbol, listed in found}
+    return {}
+
+
+def _cubin_parameter_counts(code: bytes) -> dict[str, int]:
+    from elftools.elf.elffile import ELFFile
+
+    counts = {}
+    for section in ELFFile(io.BytesIO(code)).iter_sections():
+        if section.name.startswith(".nv.info."):
+            data, offset, kinds = section.data(), 0, []
+            while offset < len(data):
+                form, kind, value = _INFO_RECORD.unpack_from(data, offset)
+                offset += _INFO_RECORD.size + (value if form == _INFO_HAS_LENGTH else 0)
+                kinds.append(kind)
+            # Bytes of parameters with no record that is known mean a newer format.
+            count = sum(kind in _INFO_PARAMETER for kind in kinds)
+            if count or _INFO_PARAMETER_BYTES not in kinds:
+                counts[section.name.removeprefix(".nv.info.")] = count
+    return counts
+
+
 def _code(ptx: str) -> str:
     return _COMMENT_OR_STRING.sub(" ", ptx)
 
 
 def _is_compilers_constant(symbol: str) -> bool:
     # These libraries define their tags and function objects in every module that includes them.
-    ours = source_name(symbol).startswith(("cuda::", "cooperative_groups::"))
+    ours = source_name(symbol).startswith(("cuda::", "cooperative_groups::", "thrust::"))
     return ours or bool(_COMPILER_CONSTANT.match(symbol))
 
 
@@ -112,16 +153,22 @@ def _cubin_may_write(code: bytes) -> bool:
 
 def _fatbin_may_write(code: bytes) -> bool:
     try:
-        _, _, offset, size = _FATBIN_HEADER.unpack_from(code)
-        end = offset + size
-        while True:
-            _, _, header, size = _FATBIN_ENTRY.unpack_from(code, offset)
-            start = offset + header
-            offset = start + size
-            # A compressed payload looks like none of the three formats.
-            if not header or offset > len(code) or may_write_globals(code[start:offset]):
-                return True
-            if offset >= end:
-                return False
+        # A compressed part looks like none of the three formats.
+        return any(map(may_write_globals, _fatbin_parts(code)))
     except (struct.error, RecursionError):
         return True
+
+
+def _fatbin_parts(code: bytes) -> Iterator[bytes]:
+    """Raises struct.error if it is damaged."""
+    _, _, offset, size = _FATBIN_HEADER.unpack_from(code)
+    end = offset + size
+    while True:
+        _, _, header, size = _FATBIN_ENTRY.unpack_from(code, offset)
+        start = offset + header
+        offset = start + size
+        if not header or offset > len(code):
+            raise struct.error("a part lies outside the fatbin")
+        yield code[start:offset]
+        if offset >= end:
+            return

@@ -25,7 +25,8 @@ def choose_target(source: Source, arch: int) -> CompileTarget:
     """The target for a GPU of `sm_<arch>`. Raises CompileError if that GPU could not run it."""
     asked = [match for match in map(ARCH_OPTION.fullmatch, source.options) if match]
     if not asked:
-        _check_supported(arch)
+        if source.compiler == "nvrtc":
+            _check_supported(arch)
         return CompileTarget(str(arch))
     option, kind, number, suffix = asked[-1].group(0, 1, 2, 3)
     wanted = int(number)

@@ -22,7 +22,7 @@ from ...actors import (
 )
 from ...actors.lowlevel import Kind, OnFull
 from ..compiler._signature import Image
-from ..compiler._source import Source
+from ..compiler._source import CompilerName, Source
 from ._context._context import DeviceContext
 from ._devices import DeviceName, find_device
 from ._launch._module import Module, read_code
@@ -98,19 +98,28 @@ class Gpu:
         options: Iterable[str] = (),
         include_dirs: Iterable[str | os.PathLike[str]] = (),
         instantiate: Iterable[str] = (),
+        compiler: CompilerName = "nvrtc",
     ) -> Module:
         """Compile CUDA C++, given as text or as a Path, on this thread. It is cached on disk.
 
-        `instantiate` names the template kernels to make, such as `"scale<float>"`.
+        `instantiate` names the template kernels to make, such as `"scale<float>"`. With
+        `compiler="nvcc"`, a GPU takes the kernels of a whole program, whose host code is not run.
         """
         self._context.check_open()
         whole = Source.of(
-            source, options=options, include_dirs=include_dirs, instantiate=instantiate
+            source,
+            options=options,
+            include_dirs=include_dirs,
+            instantiate=instantiate,
+            compiler=compiler,
         )
         return Module(self._context, self._context.backend.compile(whole), described=True)
 
-    def load(self, path: str | os.PathLike[str]) -> Module:
-        """Load a PTX, cubin or fatbin file. Only its parameters' sizes are known: see `kernel`."""
+    def load(self, path: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Module:
+        """Load PTX, a cubin or a fatbin, from a file or from its bytes.
+
+        Only its parameters' sizes are known: see `Module.kernel`.
+        """
         code = read_code(path)
         image = Image(code, (), writes_globals=self._context.backend.may_write_globals(code))
         return Module(self._context, image, described=False)

@@ -20,25 +20,28 @@ from ._entries import TABLE_NAME, module_table
 from ._object_symbols import ALIAS_PREFIX, MARK, ObjectSymbols, namespaces, read_symbols
 from ._options import translate
 from ._toolchain import Toolchain
-from ._unsupported import missing_features
+from ._unsupported import advice
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
 
+_HERE = Path(__file__).parent
+_OUR_HEADERS = (_HERE / "include", _HERE.parent / "compiler" / "include")
 _COMMON = (
-    *("-fPIC", "-pipe", "-w", "-Wno-narrowing", "-fdiagnostics-color=never"),
+    *("-fPIC", "-pipe", "-Wno-narrowing", "-fdiagnostics-color=never"),
     *("-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-U_FORTIFY_SOURCE"),
     # Kernels pun types and overflow integers, and a GPU lets them. printf is ga_host.h's.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-builtin-printf"),
 )
 _FIRST = (
     "-O0",
+    *("-Wunused-variable", "-Wno-attributes"),  # Its warnings are the module's log.
     "-ffunction-sections",
     "-fdata-sections",
     "-DGA_FIRST_BUILD",
     f"-DGA_MARK={MARK}",
 )
 _FIRST_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
-_FINAL = ("-c", "-O2", "-fvisibility=hidden", *_stack.REPORT_FLAGS)
+_FINAL = ("-c", "-w", "-O2", "-fvisibility=hidden", *_stack.REPORT_FLAGS)
 _FINAL_LINK = ("-shared", "-s", "-Wl,-z,defs,-Bsymbolic,--as-needed", *_stack.LINK_FLAGS)
 _GCC = ("-fmax-errors=20", "-fno-extern-tls-init", "-fno-gnu-unique")
 # Inlined into itself, a function with a frame that fits could get one that does not.
@@ -65,10 +68,13 @@ class Build:
             *_COMMON,
             *(_CLANG if toolchain.is_clang else _GCC),
             *(f"-I{path}" for path in include_dirs),
+            *(f"-isystem{path}" for path in _OUR_HEADERS),
         ]
+        self._logs: dict[str, str] = {}  # By the file that the step wrote.
+        implied = "#include <ga_implied.h>\n" if source.implied else ""
         # The spare line ends a stray backslash at the end of the source.
         self._text = (
-            f'#include <ga_host.h>\n#line 1 "<options>"\n{preamble}'
+            f'#include <ga_host.h>\n{implied}#line 1 "<options>"\n{preamble}'
             f'#line 1 "{source.name}"\n{source.text}\n'
         )
         (folder / "unit").mkdir()
@@ -93,7 +99,7 @@ class Build:
             names |= suggested_names(error.log)
             code = self._optimise(module_table(found, symbols, names, kernels))
         aliases = tuple((text, found.aliases[alias]) for alias, text in wanted.items())
-        return Image(code, kernels, variables, aliases, found.writes_globals)
+        return Image(code, kernels, variables, aliases, found.writes_globals, self._logs["first.o"])
 
     def _optimise(self, table: str) -> bytes:
         flags = _FINAL if self._toolchain.is_clang else _FINAL + _GCC_FINAL
@@ -140,17 +146,14 @@ class Build:
         return self._invoke([*self._flags, *flags, "unit/unit.cpp"], output)
 
     def _invoke(self, arguments: Sequence[str], output: str) -> bytes:
-        log = self._toolchain.run([*arguments, "-o", output], self._folder)
-        if log is None and (self._folder / output).exists():
-            return (self._folder / output).read_bytes()
-        if log is None:
+        succeeded, log = self._toolchain.run([*arguments, "-o", output], self._folder)
+        if not succeeded:
+            raise CompileError(
+                f"{self._source.name} did not compile for the host.{advice(log)}", log
+            )
+        if not (self._folder / output).exists():
             raise CompileError(
                 f"{self._toolchain.command[0]} wrote no output. Set CXX to g++ or clang++."
             )
-        message = f"{self._source.name} did not compile for the host."
-        if features := missing_features(log):
-            message += (
-                f" Host devices lack {'; '.join(features)}. Run it on a GPU, or give it another "
-                "path under `#ifdef GA_HOST`."
-            )
-        raise CompileError(message, log)
+        self._logs[output] = log
+        return (self._folder / output).read_bytes()

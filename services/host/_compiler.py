@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
+import attrs
+
 from ...actors import CompileError
 from ..compiler._cache import cached, fingerprint
+from ..compiler._diagnosis import lacks_implied_names
 from ..compiler._headers import header_candidates, readable_include_dirs
 from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._toolchain import Toolchain, find_toolchain
 
 _HERE = Path(__file__).parent
-_INCLUDE_DIRS = (_HERE / "include", _HERE.parent / "compiler" / "include")
 
 
 def compile_source(source: Source) -> Image:
@@ -33,10 +35,14 @@ def _build(source: Source, toolchain: Toolchain) -> tuple[Image, Iterable[Path]]
             tempfile.TemporaryDirectory(prefix="gpuactors-") as folder,
             readable_include_dirs(source) as include_dirs,
         ):
-            image = Build(source, toolchain, Path(folder), (*include_dirs, *_INCLUDE_DIRS)).run()
+            image = Build(source, toolchain, Path(folder), include_dirs).run()
     except OSError as error:
         raise CompileError(
             f"Cannot write the files for compiling {source.name}: {error}. "
             "Set TMPDIR to a writable folder with free space."
         ) from error
+    except CompileError as error:
+        if source.implied or not lacks_implied_names(error.log):
+            raise
+        return _build(attrs.evolve(source, implied=True), toolchain)
     return image, header_candidates(source)

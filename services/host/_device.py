@@ -34,6 +34,9 @@ class HostDevice:
             max_shared_bytes=_host.MAX_SHARED_BYTES,
             max_cluster=0,
             multiprocessors=cores,
+            compute_capability=(7, 5),  # As `__CUDA_ARCH__` says.
+            max_threads_per_multiprocessor=_host.MAX_THREADS,
+            shared_bytes_per_multiprocessor=_host.MAX_SHARED_BYTES,
         )
         self._native = _host.Device(cores, self.memory)
         self.table: object = self._native.table()
@@ -101,13 +104,15 @@ class HostLibrary:
         return list(self._kernels)
 
     def function(self, symbol: str) -> Function:
-        handle, max_threads, static_shared_bytes, sizes = self._kernels[symbol]
+        handle, max_threads, static_shared_bytes, _ = self._kernels[symbol]
         return Function(
             handle=handle,
             max_threads=max_threads,
             static_shared_bytes=static_shared_bytes,
-            parameter_sizes=sizes,
         )
+
+    def parameter_sizes(self, symbol: str) -> tuple[int, ...]:
+        return self._kernels[symbol][3]
 
     def variable(self, symbol: str) -> tuple[int, int]:
         return self._variables[symbol]

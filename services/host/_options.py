@@ -23,6 +23,7 @@ _IGNORED = re.compile(
         |opt-info|optimization-info|minimal|split-compile|no-cache|time|fdevice-[\w-]+
         |device-stack-protector|frandom-seed|jtd|jump-table-density|no-source-include
         |(?:create-|use-)?pch[\w-]*|expt-relaxed-constexpr
+        |(?:expt-)?extended-lambda|gencode|generate-code
     )(?:[= ].*)?""",
     re.VERBOSE,
 )

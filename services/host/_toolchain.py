@@ -32,12 +32,13 @@ class Toolchain:
     def is_clang(self) -> bool:
         return "clang" in self.identity.partition("\n")[0]
 
-    def run(self, arguments: Sequence[str], folder: Path) -> str | None:
-        """None if the compiler succeeds, else its log."""
+    def run(self, arguments: Sequence[str], folder: Path) -> tuple[bool, str]:
+        """Whether the compiler succeeded, and its log."""
         result = _run([*self.command, *arguments], folder)
-        if result.returncode == 0:
-            return None
-        return result.stdout.strip() or f"{self.command[0]} ended with status {result.returncode}"
+        status, log = result.returncode, result.stdout.strip()
+        if status and not log:
+            log = f"{self.command[0]} ended with status {status}"
+        return status == 0, log
 
 
 def find_toolchain() -> Toolchain:

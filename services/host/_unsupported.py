@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ..compiler._diagnosis import shows_host_code
+
 _FEATURES = {
     "inline PTX": (
         r"in 'asm'|'asm' operand|in asm\b|<inline asm>|Assembler messages|invalid 'asm'"
@@ -18,7 +20,6 @@ _FEATURES = {
     ),
     "8-bit and smaller floats": r"\b(cuda_fp[468]\.h|__nv_fp[468]\w*)\b",
     "CUB, Thrust and cuRAND": r"\b(cub/|thrust/|curand\w*)",
-    "launches from a kernel": r"<<<.*>>>|'(cudaDeviceSynchronize|cudaLaunch\w+)'",
     "directed rounding": r"'__\w+_r[zud]'",
     "packed SIMD intrinsics": r"'__v[a-z]+[24]'",
 }
@@ -28,6 +29,18 @@ _ERROR = re.compile(
 )
 
 
-def missing_features(log: str) -> list[str]:
-    errors = "\n".join(_ERROR.findall(log))
-    return [name for name, pattern in _FEATURES.items() if re.search(pattern, errors)]
+def advice(log: str) -> str:
+    """Sentences to add to the error, each with a space before it."""
+    errors, text = "\n".join(_ERROR.findall(log)), ""
+    if features := [name for name, pattern in _FEATURES.items() if re.search(pattern, errors)]:
+        text += (
+            f" Host devices lack {'; '.join(features)}. Run it on a GPU, or give it another "
+            "path under `#ifdef GA_HOST`."
+        )
+    if shows_host_code(errors):
+        text += (
+            " Host devices take only kernels: no launches from C++, and no calls of CUDA's runtime "
+            "or libraries. Put the host code under `#ifndef GA_HOST`, or compile the whole "
+            'program on a GPU with compiler="nvcc".'
+        )
+    return text

@@ -8,8 +8,8 @@ from gpuactors.actors import CompileError
 from gpuactors.services.compiler._dwarf import read_debug_info
 from gpuactors.services.compiler._signature import Image
 from gpuactors.services.compiler._source import Source
-from gpuactors.services.cuda import _compiler, _toolkit
-from gpuactors.services.cuda._nvrtc import PRELUDE
+from gpuactors.services.cuda import _compiler, _nvcc, _toolkit
+from gpuactors.services.cuda._unit import PRELUDE
 
 # Only declarations matter to the reader, so plain C++ with these names is enough.
 CUDA_NAMES = f"""
@@ -42,6 +42,18 @@ def nvrtc():
     except CompileError:
         pytest.skip("NVRTC is not installed")
     return lambda source, **options: _compiler.compile_source(Source.of(source, **options), 90)
+
+
+@pytest.fixture
+def nvcc():
+    """The same, with nvcc."""
+    try:
+        _nvcc.find_nvcc()
+    except CompileError:
+        pytest.skip("nvcc is not installed")
+    return lambda source, **options: _compiler.compile_source(
+        Source.of(source, compiler="nvcc", **options), 90
+    )
 
 
 @pytest.fixture(params=["nvrtc", *filter(shutil.which, ["g++", "clang++"])])

@@ -33,7 +33,6 @@ def test_an_error_has_the_users_file_line_and_text(host, tmp_path):
         ("#include <cooperative_groups/memcpy_async.h>", "asynchronous copies"),
         ("#include <cuda_fp8.h>", "8-bit"),
         ("#include <cub/cub.cuh>", "CUB"),
-        ("__global__ void a() {}\n__global__ void k() { a<<<1, 1>>>(); }", "launches from"),
         ("__global__ void k(float* p) { *p = __fadd_rz(*p, 1); }", "directed rounding"),
     ],
 )

@@ -65,6 +65,11 @@ class Module:
     def kernel_names(self) -> list[str]:
         return sorted(signature.name for signature in self._signatures)
 
+    @property
+    def log(self) -> str:
+        """The compiler's warnings, also when the build came from the cache."""
+        return self._image.log
+
     def kernel(self, name: str, signature: str | None = None) -> Kernel:
         """A kernel, by its name in the source, such as `ns::scale<float>`, or by its symbol.
 
@@ -107,11 +112,11 @@ class Module:
                 found = [one for one in found if _types(one) == _types(declared)] or found
         chosen = self._one(name, found, self._signatures)
         function = self._library.function(chosen.symbol)
-        sizes = function.parameter_sizes or ()
         if self._described:
             mismatch = declared is not None and _types(declared) != _types(chosen)
             actual = str(chosen)
         else:
+            sizes = self._library.parameter_sizes(chosen.symbol)
             own = declared.parameters if declared else tuple(map(_undeclared, sizes))
             chosen = Signature(chosen.name, chosen.symbol, own)
             mismatch = tuple(parameter.type.size for parameter in own) != sizes
@@ -136,7 +141,10 @@ class Module:
         )
 
 
-def read_code(path: str | os.PathLike[str]) -> bytes:
+def read_code(path: str | os.PathLike[str] | bytes | bytearray | memoryview) -> bytes:
+    if isinstance(path, bytes | bytearray | memoryview):
+        _check_whole("the code", code := bytes(path).removeprefix(b"\xef\xbb\xbf"))
+        return code
     try:
         code = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
     except OSError as error:

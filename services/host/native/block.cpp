@@ -86,6 +86,7 @@ GA_ON_FIBRE void BlockRunner::on_fail(Block* block, const Failure* failure) {
 
 void BlockRunner::run(Grid& launch, std::uint64_t block_number) {
   reset(launch, block_number);
+  const RunningBlock running(launch.kernel.name.c_str(), *this);
   if (!start_threads(launch)) return;
   while (!failure_ && plan_round(launch)) ga_switch_context(&home_, successor());
   if (!failure_) return;
@@ -223,8 +224,8 @@ void BlockRunner::deliver(unsigned warp, unsigned group) {
 }
 
 void BlockRunner::report(Grid& launch, Status status, const std::string& what, bool name_thread) {
-  std::string cause = what + " in " + demangle(launch.kernel.entry.symbol) + ", block " +
-                      coordinates(index[0], index[1], index[2]);
+  std::string cause =
+      what + " in " + launch.kernel.name + ", block " + coordinates(index[0], index[1], index[2]);
   if (name_thread) {
     const unsigned n = current();
     cause += ", thread " + coordinates(n % size[0], n / size[0] % size[1], n / size[0] / size[1]);

@@ -11,6 +11,8 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "crash_report.h"
+
 namespace ga::host {
 namespace {
 
@@ -55,13 +57,14 @@ std::string demangle(const char* symbol) {
   return name;
 }
 
-Kernel::Kernel(const KernelEntry& entry) : entry(entry) {
+Kernel::Kernel(const KernelEntry& entry) : entry(entry), name(demangle(entry.symbol)) {
   for (const unsigned* size = entry.parameter_sizes; *size; ++size) {
     parameter_sizes.push_back(*size);
   }
 }
 
 Library::Library(std::string_view code) : handle_(open_from_memory(code)) {
+  install_crash_report();
   const auto* module = static_cast<const Module*>(dlsym(handle_, "ga_module_v1"));
   if (!module) {
     dlclose(handle_);

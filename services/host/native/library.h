@@ -19,6 +19,7 @@ struct Kernel {
   explicit Kernel(const KernelEntry& entry);
 
   const KernelEntry& entry;
+  const std::string name;  // Demangled.
   std::vector<unsigned> parameter_sizes;
   // How long a block took last time, which decides whether to wake other cores.
   std::atomic<float> block_nanoseconds{std::numeric_limits<float>::infinity()};

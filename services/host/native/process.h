@@ -9,13 +9,15 @@
 #include <thread>
 #include <utility>
 
+#include "crash_report.h"
+
 namespace ga::host {
 
 inline long long nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Starts a thread that takes no signal, so that Python's main thread gets them all.
+// Starts a thread that takes no signal but its own crash, so that Python's main thread gets them.
 template <class Body>
 std::thread start_thread(const char* name, Body body) {
   struct SignalsBlocked {
@@ -23,6 +25,7 @@ std::thread start_thread(const char* name, Body body) {
     SignalsBlocked() {
       sigset_t all;
       sigfillset(&all);
+      for (const int signal : kCrashSignals) sigdelset(&all, signal);
       pthread_sigmask(SIG_SETMASK, &all, &before);
     }
     ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
