@@ -18,7 +18,7 @@ PROTOCOLS = {
 RECEIVED = {
     *("Buffer", "Call", "DeviceInfo", "DeviceReport", "Gpu", "GpuServer", "GpuStats"),
     *("HandleStats", "JobFailure", "Kernel", "LaunchBuilder", "Module", "Operation"),
-    *("PlanResult", "PoolStats", "Results", "Stage"),
+    *("PlanResult", "PoolStats", "Results", "Shared", "Stage"),
 }
 
 

@@ -24,11 +24,12 @@ from . import _codec
 from ._child_answers import Answer, KeptGenerator, Responder, exit_now
 from ._child_steps import Steps, Stop
 from ._codec import unpack
+from ._descriptors import Descriptor
 from ._imports import ParentsModules
 from ._remote import pack_error, unsendable
 from ._shortage import shortage_behind
 from ._status import LOADING, WAITING, StatusTable
-from ._wire import EMPTY, Descriptor, Gone, Op, Packet, receive
+from ._wire import EMPTY, Gone, Op, Packet, Receiver
 
 # How long the runner waits for the next direct call after answering one.
 _LINGER_MS = 1
@@ -54,15 +55,16 @@ class ChildLoop:
     def __init__(self, responder: Responder) -> None:
         self._responder, responder.linger = responder, self.linger
         self._connection, self._status_table = responder.connection, responder.status_table
+        self._receiver = Receiver(responder.connection)
         self._threads: list[ServiceEntry] = []
         self._latest: dict[int, int] = {}  # The last request seen on each row.
 
     def build(self) -> bool:
         responder, setup, build = self._responder, self._receive(), self._receive()
         try:
-            sys.argv[:], files, threads = unpack(setup.parts())
+            sys.argv[:], files, threads = unpack(setup)
             ParentsModules(files).install()
-            service, device, args, make = unpack(build.parts())
+            service, device, args, make = unpack(build)
             responder.codec.known = set(_take_arrived())
             self.handle: DeviceHandle[Any] = (
                 make(service, device, args) if make else DeviceHandle(service, device, args=args)
@@ -98,7 +100,7 @@ class ChildLoop:
         answer = Answer.to(packet, self._responder)
         self._status_table.start(packet.extra)
         try:
-            if unpack(packet.parts()):
+            if unpack(packet):
                 self.handle.close()
             else:
                 self.handle.close_at_exit(False)
@@ -108,7 +110,7 @@ class ChildLoop:
             answer.give(None, None)
 
     def _receive(self) -> Packet:
-        return receive(self._connection) or exit_now()
+        return self._receiver.receive() or exit_now()
 
     def linger(self) -> None:
         """On the runner: take the next direct call, or hand the socket back."""
@@ -128,7 +130,7 @@ class ChildLoop:
     def _accept(self, packet: Packet) -> bool:
         """Queue a request, and say whether the runner is to read the next one."""
         if packet.op == Op.FORGET:
-            for number in unpack(packet.parts()):
+            for number in unpack(packet):
                 _codec.parent_classes.pop(number, None)
             return False
         # The parent sends again when it cancels, and whenever it is unsure that a packet went.
@@ -167,7 +169,7 @@ class ChildLoop:
     def _step_of(self, packet: Packet, answer: Answer) -> Task | None:
         """The task that advances or closes a generator, unless that has gone."""
         _codec.arrived.clear()
-        key, detail = unpack(packet.parts())
+        key, detail = unpack(packet)
         if not key:
             key, (fn, cast, args, kwargs, thread) = packet.serial, detail
             recipe = Task(fn, args, kwargs)
@@ -203,11 +205,11 @@ def _task_of(packet: Packet, answer: Answer) -> tuple[Task, int | None]:
         return Task(lambda: None, role=INTERNAL, blocking=False), None
     _codec.arrived.clear()
     if packet.op == Op.BATCHED:
-        pickled, args = unpack(packet.parts())
+        pickled, args = unpack(packet)
         answer.classes = _take_arrived()
         (fn, cast), kwargs, thread = _load_once(pickled), {}, None
     else:
-        fn, cast, args, kwargs, thread = unpack(packet.parts())
+        fn, cast, args, kwargs, thread = unpack(packet)
         if type(fn) is bytes:
             fn = pickle.loads(fn)
         if _codec.arrived:

@@ -212,7 +212,7 @@ class Answer(Call[Any]):
         responder = self.responder
         if responder.entry.state.phase >= CLOSING:
             responder.send(Op.CLOSING, 0, 0, EMPTY)  # Ahead of the answer, and on the same socket.
-        elif self.is_direct and op == Op.RESULT and payload.is_inline:
+        elif self.is_direct and op == Op.RESULT and payload.is_bytes_only:
             responder.send(op, self.serial, self.run, payload, responder.direct)
             return
         if self.is_direct:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import contextvars
 import itertools
 import marshal
 import pickle
@@ -12,14 +12,20 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import attrs
 import cloudpickle
 
 from .._handle import DeviceHandle, handle_of
+from ._arrays import Fills, rebuild_tensor, reduce_array
+from ._descriptors import Descriptor, DescriptorHolder
+from ._large import Part, Piece, size_of
 from ._memo import PickleMemo
-from ._wire import INLINE_BYTES, Part, Payload
+from ._wire import INLINE_BYTES, LatePayload, Packet, Payload
 
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
-_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_ATOMS = frozenset([type(None), bool, int, float])
+# Copying this much takes about a millisecond, which is more than an event loop should be held for.
+_LATE_BYTES = 1 << 20
 
 # cloudpickle sends a class that cannot be imported whole, and refills the receiver's copy every
 # time. That would reset its attributes, and give its methods new globals. So each is filled once.
@@ -30,10 +36,51 @@ arrived: list[type] = []
 """The parent's classes that the latest request brought."""
 
 # Every pickle of a function names the same few helpers, and cloudpickle is slow to look them up.
-_helpers: dict[int, object] = {id(marshal.loads): marshal.loads}
+_helpers: dict[int, object] = {id(helper): helper for helper in (marshal.loads, rebuild_tensor)}
 
 served: list[DeviceHandle[Any]] = []
 """In a child, the handle of its service."""
+
+
+_loading: contextvars.ContextVar[Packet] = contextvars.ContextVar("the packet being unpickled")
+
+
+@attrs.define
+class _Pickled:
+    """A pickle that still refers to the value's large pieces of memory. It is the pickler's file.
+
+    Attributes:
+        classes: Those that went by value.
+        most_in_band: Larger buffers go out of band. None if bytes are all that can be sent.
+    """
+
+    most_in_band: int | None
+    pieces: list[Piece] = attrs.Factory(list)
+    buffers: list[Part] = attrs.Factory(list)
+    fills: Fills = attrs.Factory(list)
+    descriptors: list[Descriptor] = attrs.Factory(list)
+    classes: set[type] = attrs.Factory(set)
+
+    def write(self, piece: Piece | pickle.PickleBuffer) -> None:
+        """The pickler passes large bytes as they are, with no copy."""
+        if not isinstance(piece, bytes):
+            piece = pickle.PickleBuffer(piece).raw()  # The view keeps a bytearray at its length.
+        self.pieces.append(piece)
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if self.most_in_band is None or len(view) <= self.most_in_band:
+            return True
+        self.buffers.append([view])
+        return False
+
+    def size(self) -> int:
+        return size_of(self.pieces) + sum(map(size_of, self.buffers))
+
+    def parts(self) -> Sequence[Part]:
+        while self.fills:
+            self.fills.pop()()
+        return [self.pieces, *self.buffers]
 
 
 class SentClass(weakref.ref[type]):
@@ -61,14 +108,21 @@ class Codec:
         self._sent_classes: weakref.WeakKeyDictionary[type, SentClass] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
-    def pack(self, value: object, known: Collection[type] = ()) -> Payload:
-        """Copy a value. `known` are further classes that the peer is sure to have."""
+    def pack(self, value: object, known: Collection[type] = (), *, late: bool = False) -> Payload:
+        """Copy a value. `known` are further classes that the peer is sure to have.
+
+        With `late`, a large one is not copied yet: the result is then a `LatePayload`.
+        """
         if _is_plain(value):
-            return Payload([pickle.dumps(value, 5)])
-        return Payload(*self._split(value, known, INLINE_BYTES))
+            data = pickle.dumps(value, 5)
+            return Payload(data) if len(data) <= INLINE_BYTES else Payload.of([[data]])
+        pickled = self._pickle(value, known, INLINE_BYTES)
+        if late and pickled.size() > _LATE_BYTES:
+            return LatePayload(pickled.parts, pickled.classes, pickled.descriptors)
+        return Payload.of(pickled.parts(), pickled.classes, pickled.descriptors)
 
     def dumps(self, value: object, known: Collection[type] = ()) -> bytes:
-        return bytes(self._split(value, known, None)[0][0])
+        return b"".join(self._pickle(value, known, None).pieces)
 
     def pickle_once(self, fn: object, args: object, memo: PickleMemo) -> object:
         """The function's pickle, made once for each memo; or the function, if that will not do.
@@ -78,9 +132,10 @@ class Codec:
         if not _is_plain(args):
             return fn
         if memo.pickled is None:
-            (first, *buffers), classes = self._split(fn, (), INLINE_BYTES)
-            memo.classes.update(classes)
-            memo.pickled = b"" if buffers or len(first) > INLINE_BYTES else bytes(first)
+            pickled = self._pickle(fn, (), INLINE_BYTES)
+            memo.classes.update(pickled.classes)
+            is_small = pickled.size() <= INLINE_BYTES and not pickled.descriptors
+            memo.pickled = b"".join(pickled.pieces) if is_small else b""
         return memo.pickled or fn
 
     def number_for(self, cls: type) -> int | None:
@@ -93,36 +148,21 @@ class Codec:
             sent = self._sent_classes.setdefault(cls, sent)
         return sent.number
 
-    def _split(
-        self, value: object, known: Collection[type], most_in_band: int | None
-    ) -> tuple[list[Part], set[type]]:
-        """Its pickle, then views of its large buffers; and the classes that went by value."""
-        parts: list[Part] = [b""]
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if small := len(view) <= (most_in_band or 0):
-                return small
-            parts.append(view)
-            return False
-
-        file = io.BytesIO()
-        classes: set[type] = set()
+    def _pickle(self, value: object, known: Collection[type], most_in_band: int | None) -> _Pickled:
+        pickled = _Pickled(most_in_band)
         try:
-            _Pickler(file, self, known, classes, in_band if most_in_band else None).dump(value)
+            _Pickler(pickled, self, known).dump(value)
         except Exception:
             # A class of the parent's may have gained an attribute here that cannot be pickled.
-            if not (theirs := classes.intersection(parent_classes.copy().values())):
+            if not (theirs := pickled.classes.intersection(parent_classes.copy().values())):
                 raise
-            return self._split(value, {*known, *theirs}, most_in_band)
-        parts[0] = file.getvalue()
-        return parts, classes
+            return self._pickle(value, {*known, *theirs}, most_in_band)
+        return pickled
 
-    def pack_service(self, service: type, payload: object) -> Payload:
+    def pack_service(self, service: type, recipe: tuple[object, ...]) -> Payload:
         """Pack what every child gets first, so that later payloads need not repeat it."""
-        parts, by_value = self._split(payload, (), INLINE_BYTES)
-        payload = Payload(parts, by_value)
-        self.known = by_value
+        payload = self.pack(recipe)
+        by_value = self.known = payload.classes
         owners = {name: owner for owner in reversed(service.__mro__) for name in vars(owner)}
         for name, owner in owners.items():
             member = vars(owner)[name]
@@ -141,26 +181,32 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
             if type(item) not in _ATOMS and not _is_plain(item, depth - 1):
                 return False
         return True
+    if kind is str or kind is bytes:
+        return len(value) <= INLINE_BYTES
     return kind in _ATOMS or (kind is dict and not value)
 
 
-def unpack(parts: Sequence[Part]) -> Any:
-    return pickle.loads(parts[0], buffers=parts[1:])
+def unpack(packet: Packet) -> Any:
+    if packet.inline and not packet.files:
+        return pickle.loads(packet.inline)
+    first, *buffers = packet.parts()
+    token = _loading.set(packet)
+    try:
+        return pickle.loads(first, buffers=buffers)
+    finally:
+        _loading.reset(token)
+
+
+def _join(kind: type[DescriptorHolder], index: int, details: tuple[Any, ...]) -> object:
+    return kind._join(_loading.get().descriptor(index), *details)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(
-        self,
-        file: io.BytesIO,
-        codec: Codec,
-        known: Collection[type],
-        classes: set[type],
-        in_band: Callable[[pickle.PickleBuffer], bool] | None,
-    ) -> None:
-        super().__init__(file, 5, in_band)
+    def __init__(self, pickled: _Pickled, codec: Codec, known: Collection[type]) -> None:
+        super().__init__(pickled, 5, pickled.keeps_in_band)
+        self._pickled = pickled
         self._codec = codec
         self._known = known
-        self._classes = classes
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in _helpers:
@@ -178,9 +224,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_exception(value)
         if kind is DeviceHandle and (target := self._codec.target) and value._target is target():
             return _own_handle, (value._cast, value._timeout)
+        pickled = self._pickled
+        if issubclass(kind, DescriptorHolder) and pickled.most_in_band is not None:
+            descriptor, details = value._split()
+            pickled.descriptors.append(descriptor)
+            return _join, (kind, len(pickled.descriptors) - 1, details)
+        if pickled.most_in_band is not None:
+            reduced = reduce_array(value, pickled.most_in_band, pickled.fills)
+            if reduced is not NotImplemented:
+                return reduced
         if hasattr(kind, "__dlpack_device__") and _is_on_gpu(value):
             # Its pickle would start CUDA in the process that loaded it.
-            raise TypeError(f"this {kind.__name__} is in GPU memory; copy it to the host first")
+            raise TypeError(
+                f"this {kind.__name__} is in GPU memory. Send ga.share(x) in its place, or copy it "
+                "to the host first."
+            )
         return super().reducer_override(value)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
@@ -196,7 +254,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in self._codec.known or cls in self._known:
             return reduced[:2]
         _filled.add(cls)
-        self._classes.add(cls)
+        self._pickled.classes.add(cls)
         make, args, state, _, _, fill = reduced
         return make, args, (fill, state, self._codec.number_for(cls)), None, None, _fill_once
 

@@ -14,9 +14,10 @@ from gpuactors._native import CallBase
 
 from .._core._call import Call
 from .._core._waits import ThreadState
+from ._descriptors import Descriptor
 from ._direct_reply import DirectReply
 from ._status import StatusRow, StatusTable
-from ._wire import DONT_WAIT, Descriptor, Packet, Payload, SocketPair
+from ._wire import DONT_WAIT, Packet, Payload, SocketPair
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -68,6 +69,11 @@ class Request(Call[Any]):
     def awaits_room(self) -> bool:
         return self.admission is not None and not self.admission._done()
 
+    @property
+    def awaits_copy(self) -> bool:
+        """Whether another thread is still copying its arguments. Later requests wait behind it."""
+        return (payload := self.payload) is not None and not payload.is_ready
+
     def take_item(self, packet: Packet) -> None:
         raise TypeError(f"{self.name} is not a generator's request, and has no items")
 
@@ -114,6 +120,8 @@ class Connection(SocketPair):
         row, payload = request.row, request.payload
         if payload is None or (row is None and request.serial):
             return True
+        if not payload.is_ready:
+            return False
         try:
             index = 0 if row is None else row.index
             payload.send(self.socket, request.op, request.serial, index, DONT_WAIT)

@@ -47,18 +47,18 @@ def load_error(data: bytes) -> BaseException:
 def pack_error(codec: Codec, error: BaseException, known: Collection[type] = ()) -> Payload:
     data = dump_error(error, None, codec, known)
     try:
-        return Payload([data])
+        return Payload.of([[data]])
     except (OSError, MemoryError):
         # A packet needs no descriptor.
         trace, name, message, forms = pickle.loads(data)
         texts = trace[-_SHORT_TEXT:], name[:_SHORT_TEXT], message[:_SHORT_TEXT]
         small = [form for form in forms[1:] if len(form) < _SHORT_TEXT]
-        return Payload([pickle.dumps((*texts, small[:2]))])
+        return Payload.of([[pickle.dumps((*texts, small[:2]))]])
 
 
 def unpack_error(packet: Packet) -> BaseException:
     try:
-        return _rebuild(*unpack(packet.parts()))
+        return _rebuild(*unpack(packet))
     except (OSError, MemoryError) as shortage:
         return shortage
 

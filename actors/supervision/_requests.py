@@ -156,6 +156,8 @@ class PendingRequests:
         for request, state in waiting:
             if state == LOADING:
                 return request
+            if request.awaits_copy:
+                break  # Neither it nor any later one has been sent.
             if running and request.op not in (Op.CALL, Op.DIRECT, Op.STEPS, Op.STOP):
                 return None  # It waits for every thread.
             if request.op == Op.FLUSH and request.limit == math.inf:
@@ -249,7 +251,7 @@ class PendingRequests:
 def load_answer(packet: Packet, name: str) -> tuple[object, BaseException | None]:
     """The value, or why it cannot be loaded. Only what a signal's handler raises gets out."""
     try:
-        return unpack(packet.parts()), None
+        return unpack(packet), None
     except BaseException as error:
         on_main = threading.current_thread() is threading.main_thread()
         if on_main and not is_instance(error, Exception) and _loads(packet):
@@ -261,7 +263,7 @@ def load_answer(packet: Packet, name: str) -> tuple[object, BaseException | None
 
 def _loads(packet: Packet) -> bool:
     try:
-        unpack(packet.parts())
+        unpack(packet)
     except BaseException:
         return False
     return True

@@ -18,7 +18,7 @@ from ._remote import unpack_error
 from ._requests import load_answer
 from ._state import SupervisedState, copy_of_loss
 from ._status import RUNNING
-from ._wire import DONT_WAIT, EMPTY, Op, Packet, receive
+from ._wire import DONT_WAIT, EMPTY, Op, Packet, Receiver
 
 # A forked process can hold the socket open, so its closing is not the only sign of a death.
 _POLL_SECONDS = 0.2
@@ -46,6 +46,7 @@ class ChildSession:
         self.built = self.met_shortage = self._flushed = False
         self.loss: BaseException | None = None
         self._state, self._requests, self._connection = state, state.requests, connection
+        self._receiver = Receiver(connection.socket)
         self._dead_classes = dead_classes
         self._late: list[Request] = []
         self._calls_before = state.requests.calls
@@ -98,8 +99,7 @@ class ChildSession:
             if state.closing and self.built and not self._wind_down():
                 return True
             if connection.backlog or writing:
-                self._write()
-                writing = bool(connection.backlog)
+                writing = self._write()
                 poller.modify(connection.socket, select.POLLIN | (select.POLLOUT if writing else 0))
             if not self.built:
                 if not state.wants_child():
@@ -156,17 +156,21 @@ class ChildSession:
         self._connection.backlog.append(request)
         return True
 
-    def _write(self) -> None:
-        for _ in range(min(len(self._connection.backlog), _BURST)):
-            request = self._connection.backlog[0]
+    def _write(self) -> bool:
+        """Send from the backlog, and say whether more could go if the socket had room."""
+        backlog = self._connection.backlog
+        for _ in range(min(len(backlog), _BURST)):
+            if (request := backlog[0]).awaits_copy:
+                return False  # The copying thread wakes this one when it has finished.
             try:
                 if not self._connection.transmit(request):
-                    return
-            except OSError as error:
+                    return True
+            except Exception as error:
                 if not request.serial:
                     raise
                 self._requests.fail(request, error)
-            self._connection.backlog.popleft()
+            backlog.popleft()
+        return bool(backlog)
 
     def _read_some(self) -> bool:
         """Take the answers that are waiting, and say whether more can come."""
@@ -185,7 +189,7 @@ class ChildSession:
     def _read(self) -> bool | None:
         """Take one answer, and say whether there was one. None if there never will be."""
         try:
-            packet = receive(self._connection.socket, DONT_WAIT)
+            packet = self._receiver.receive(DONT_WAIT)
         except BlockingIOError:
             return False
         if packet is None:

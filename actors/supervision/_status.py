@@ -18,7 +18,7 @@ import weakref
 from gpuactors._native import memory_fence
 
 from .._errors import OverloadedError
-from ._wire import Descriptor, shared_file
+from ._descriptors import Descriptor, shared_file
 
 WAITING, LOADING, RUNNING, FINISHED = range(4)
 _ROW_BYTES = 18

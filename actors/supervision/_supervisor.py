@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import time
 import types
 import weakref
@@ -17,7 +18,7 @@ from .._core._iteration import IterableCall, Iteration
 from .._core._notifier import refuse_green_modules
 from .._core._task import CALL, EXCLUSIVE, Task
 from .._core._waits import this_thread, wait
-from .._errors import DeviceFaultError, OverloadedError
+from .._errors import ClosedError, DeviceFaultError, OverloadedError
 from .._handle import DeviceHandle, handle_of
 from .._ids import ServiceId
 from .._lifecycle import _exit
@@ -32,7 +33,7 @@ from ._monitor import ChildMonitor
 from ._remote import unsendable
 from ._shortage import FIRST_START_PATIENCE, outlast
 from ._state import Settings, SupervisedState
-from ._wire import Op
+from ._wire import LatePayload, Op
 
 
 class Supervisor(Target):
@@ -164,8 +165,9 @@ class Supervisor(Target):
         return True
 
     async def run(self, task: Task, timeout: float | None) -> None:
-        request = self._request_for(task)
-        self._post(request, bounded=True)
+        request = self._request_for(task, late=True)
+        if (copied := self._post_then_copy(request)) is not None:
+            await _loops.wait(copied)  # Even after a time-out the caller has its arguments back.
         if not await _loops.wait(request, timeout):
             if request.awaits_room and request.cancel():
                 raise TimeoutError(self._no_room(request, timeout))
@@ -180,15 +182,16 @@ class Supervisor(Target):
         thread: int | None = None,
     ) -> Iteration[Any]:
         self._state.admit()
+        recipe = task.fn, task.cast, task.args, task.kwargs, thread
         try:
-            payload = self._codec.pack((0, (task.fn, task.cast, task.args, task.kwargs, thread)))
+            payload = self._codec.pack((0, recipe), late=_is_in_event_loop())
         except Exception as error:
             raise unsendable(f"{task.name}, or one of its arguments,", error) from error
         task.forget()
         limit = self._settings.run_limit if run_limit is None else run_limit
         request = StepsRequest.of(Op.STEPS, payload, task.name, limit)
         request.begin()
-        self._post(request, bounded=True)
+        self._post_then_copy(request)
         return Iteration(RemoteGenerator(self._state, self, request, payload.classes), timeout)
 
     def flush(self, timeout: float | None) -> None:
@@ -203,7 +206,11 @@ class Supervisor(Target):
         _failures.raise_first(*_failures.unobserved(this_thread(), self._requests, (), now))
 
     def _request_for(
-        self, task: Task, memo: PickleMemo | None = None, thread: int | None = None
+        self,
+        task: Task,
+        memo: PickleMemo | None = None,
+        thread: int | None = None,
+        late: bool = False,
     ) -> Request:
         """Copy the task, and make the copy its call."""
         self._state.admit()
@@ -214,12 +221,13 @@ class Supervisor(Target):
         batching = None if task.role is EXCLUSIVE else batching_of(task.fn)
         try:
             if batching is not None:
-                op, payload = Op.BATCHED, codec.pack((codec.dumps((fn, task.cast)), task.args))
+                op = Op.BATCHED
+                payload = codec.pack((codec.dumps((fn, task.cast)), task.args), late=late)
             else:
                 op = Op.EXCLUSIVE if task.role is EXCLUSIVE else Op.CALL
                 if memo is not None:
                     fn = codec.pickle_once(fn, (*task.args, task.kwargs), memo)
-                payload = codec.pack((fn, task.cast, task.args, task.kwargs, thread))
+                payload = codec.pack((fn, task.cast, task.args, task.kwargs, thread), late=late)
         except Exception as error:
             raise unsendable(f"{name}, or one of its arguments,", error) from error
         kind = IterableRequest if type(task.call) is IterableCall else Request
@@ -242,6 +250,32 @@ class Supervisor(Target):
                 )
             request.admission = CallBase()
         self._state.post(request)
+
+    def _post_then_copy(self, request: Request) -> CallBase | None:
+        """Take its place in the order. Then another thread copies its arguments, if that is still
+        to do, and the result ends when they have been.
+        """
+        payload, state = request.payload, self._state
+        if type(payload) is not LatePayload:
+            self._post(request, bounded=True)
+            return None
+        copied = CallBase()
+
+        def copy() -> None:
+            payload.copy()
+            state.wake()
+            copied._settle(None, None)
+
+        try:
+            self._post(request, bounded=True)
+            try:
+                _notifier.start_thread(copy, f"{self} copier")
+            except ClosedError:
+                copy()
+        except BaseException:
+            request.cancel()  # Or later requests might wait for a copy that nobody is making.
+            raise
+        return copied
 
     # Read without queueing.
 
@@ -270,3 +304,8 @@ class Supervisor(Target):
     def begin_exit(self) -> None:
         """Refuse outside threads, and replace a lost child only for a call."""
         self._state.begin_exit()
+
+
+def _is_in_event_loop() -> bool:
+    asyncio, trio = sys.modules.get("asyncio.events"), sys.modules.get("trio.lowlevel")
+    return bool((asyncio and asyncio._get_running_loop()) or (trio and trio.in_trio_task()))

@@ -18,7 +18,8 @@ from .._errors import WorkerLostError
 from . import _guard, _template_server
 from ._process import ChildStarter, describe_end
 from ._template_server import StartRequest
-from ._wire import Packet, SocketPair, receive, shared_file
+from ._descriptors import shared_file
+from ._wire import Packet, SocketPair, receive
 
 _BOOT = """\
 import sys

@@ -172,7 +172,7 @@ class TemplateServer:
         except BaseException as error:
             from ._remote import dump_error
 
-            _tell(channel, FAILED, 0, Payload([dump_error(error, "in the template process")]))
+            _tell(channel, FAILED, 0, Payload.of([[dump_error(error, "in the template process")]]))
             channel.close()
         else:
             if not pid:

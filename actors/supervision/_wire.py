@@ -1,37 +1,30 @@
 """Packets between a parent and its child.
 
 The socket keeps packets whole, so any thread may send without a lock and an interrupted send
-leaves no half. What does not fit in a packet goes in a memfd, which has no name to leave behind.
+leaves no half. A packet's first descriptor is the file of a large payload, if it has one. The
+others belong to values in the payload.
 """
 
 from __future__ import annotations
 
-import mmap
-import os
+import array
 import socket
 import struct
-import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from ._descriptors import Descriptor
+from ._large import Part, Piece, copy_of, read_file, size_of, write_file
+
 INLINE_BYTES = 32 << 10
-# A payload holds a descriptor while it waits, and a mapping while its arrays live. Past this many
-# of either, the data is copied to ordinary memory, so that descriptors never run out.
-_MOST_OPEN_FILES = 64
-_SMALLEST_MAPPING = 1 << 20
-_ALIGNMENT = 64
-_MFD_CLOEXEC = 1
+_MOST_DESCRIPTORS = 253  # In one packet. This is Linux's limit.
 
 _HEADER = struct.Struct("=Bqq")
 PACKET_BYTES = _HEADER.size + INLINE_BYTES
-_SIZE = struct.Struct("=q")
-_FD = struct.Struct("=i")
-_FD_SPACE = socket.CMSG_SPACE(_FD.size)
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 DONT_WAIT = int(socket.MSG_DONTWAIT)
-
-Part = bytes | bytearray | memoryview
 
 
 class Op:
@@ -59,22 +52,12 @@ class Op:
     SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
     ITEM = 19  # One of a request's steps has yielded, and the request goes on.
     KEPT = 20  # The call returned a generator, which stays in the child.
+    # Either way.
+    DESCRIPTORS = 30  # Those that do not fit in the packet to come. `extra` is the first's index.
 
 
 class Gone:
     """The answer to STEPS, as a class, when this child does not have the generator."""
-
-
-class Descriptor:
-    """Closed with its last reference, so never under a thread that is still using it."""
-
-    __slots__ = ("__weakref__", "fd")
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __del__(self, close: object = os.close) -> None:
-        close(self.fd)  # type: ignore[operator]
 
 
 class SocketPair:
@@ -91,57 +74,94 @@ class SocketPair:
             end.close()
 
 
-def shared_file(purpose: str) -> Descriptor:
-    """An empty file in memory, which lasts only while some process has it open."""
-    name = f"gpuactors {purpose}"
-    if hasattr(os, "memfd_create"):
-        return Descriptor(os.memfd_create(name))
-    import ctypes  # A Python built for an old C library, as conda's is, has no wrapper.
-
-    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return Descriptor(fd)
-
-
-_open_files: weakref.WeakSet[Descriptor] = weakref.WeakSet()
-_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-
-
 class Payload:
-    """A copy of a pickle and its out-of-band buffers. It can be sent any number of times."""
+    """A copy of a pickle and its out-of-band buffers. It can be sent any number of times.
 
-    __slots__ = ("_file", "_inline", "_parts", "classes")
+    Attributes:
+        inline: The pickle, if that is all there is and it fits in a packet. Otherwise empty.
+        classes: Kept alive, so that the answer may only name them.
+        descriptors: Those that the pickle refers to by index.
+    """
 
-    def __init__(self, parts: Sequence[Part], classes: Collection[type] = ()) -> None:
-        self.classes = classes  # Kept alive, so that the answer may only name them.
-        self._inline: Part = b""
-        self._file: Descriptor | None = None
-        self._parts: list[bytes] = []
-        if len(parts) == 1 and len(parts[0]) <= INLINE_BYTES:
-            self._inline = parts[0]
-        elif len(_open_files) < _MOST_OPEN_FILES:
-            self._file = _write_file(parts)
-            _open_files.add(self._file)
-        else:
-            self._parts = [bytes(part) for part in parts]
+    __slots__ = ("_large", "classes", "descriptors", "inline")
+    is_ready = True
+
+    def __init__(
+        self,
+        inline: bytes,
+        classes: Collection[type] = (),
+        descriptors: Sequence[Descriptor] = (),
+    ) -> None:
+        self.inline, self.classes, self.descriptors = inline, classes, descriptors
+        self._large: Descriptor | Sequence[Part] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        parts: Sequence[Part],
+        classes: Collection[type] = (),
+        descriptors: Sequence[Descriptor] = (),
+    ) -> Payload:
+        if len(parts) == 1 and size_of(parts[0]) <= INLINE_BYTES:
+            return cls(b"".join(parts[0]), classes, descriptors)
+        payload = cls(b"", classes, descriptors)
+        payload._large = copy_of(parts)
+        return payload
 
     @property
-    def is_inline(self) -> bool:
-        return bool(self._inline)
+    def is_bytes_only(self) -> bool:
+        """Whether it goes with no descriptor."""
+        return bool(self.inline) and not self.descriptors
 
     def send(
         self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0
     ) -> None:
-        packet = _HEADER.pack(op, serial, extra) + self._inline
-        file = _write_file(self._parts) if self._parts else self._file
-        if file is None:
-            connection.send(packet, flags | _NO_SIGPIPE)
-        else:
-            rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(file.fd)
-            connection.sendmsg([packet], [rights], flags | _NO_SIGPIPE)
+        packet, flags = _HEADER.pack(op, serial, extra) + self.inline, flags | _NO_SIGPIPE
+        files = self.descriptors
+        if (large := self._large) is not None:
+            files = [large if isinstance(large, Descriptor) else write_file(large), *files]
+        if not files:
+            connection.send(packet, flags)
+            return
+        for start in reversed(range(0, len(files), _MOST_DESCRIPTORS)):
+            data = _HEADER.pack(Op.DESCRIPTORS, serial, start) if start else packet
+            numbers = array.array("i", [f.fd for f in files[start : start + _MOST_DESCRIPTORS]])
+            connection.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers)], flags)
 
 
-EMPTY = Payload([b"N."])  # The pickle of None.
+class LatePayload(Payload):
+    """One whose large parts are still the sender's memory, until some thread calls `copy`."""
+
+    __slots__ = ("_error", "_parts", "is_ready")
+
+    def __init__(
+        self,
+        parts: Callable[[], Sequence[Part]],
+        classes: Collection[type],
+        descriptors: Sequence[Descriptor],
+    ) -> None:
+        super().__init__(b"", classes, descriptors)
+        self._parts, self.is_ready = parts, False
+        self._error: BaseException | None = None
+
+    def copy(self) -> None:
+        """It never raises. `send` does, if this failed."""
+        try:
+            self._large = copy_of(self._parts())
+        except BaseException as error:
+            self._error = error.with_traceback(None)
+        del self._parts
+        self.is_ready = True
+
+    def send(
+        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0
+    ) -> None:
+        if self._error is not None:
+            raise self._error
+        super().send(connection, op, serial, extra, flags)
+
+
+EMPTY = Payload(b"N.")  # The pickle of None.
 
 
 class Packet(NamedTuple):
@@ -149,64 +169,59 @@ class Packet(NamedTuple):
     serial: int
     extra: int
     inline: bytes
-    file: Descriptor | None
+    files: dict[int, Descriptor] | None = None  # By index. The kernel may have dropped some.
 
-    def parts(self) -> Sequence[Part]:
-        if self.inline:
-            return (self.inline,)
-        if self.file is None:
-            raise OSError("a large message was dropped, as this process has too many open files")
-        return _read_file(self.file.fd)
+    def parts(self) -> Sequence[Piece]:
+        return (self.inline,) if self.inline else read_file(self._file(0).fd)
 
+    def descriptor(self, index: int) -> Descriptor:
+        """One of its payload's `descriptors`."""
+        return self._file(index if self.inline else index + 1)
 
-def receive(connection: socket.socket, flags: int = 0) -> Packet | None:
-    """The next packet, or None when the other end has closed."""
-    while True:
-        try:
-            data, rights, _, _ = connection.recvmsg(PACKET_BYTES, _FD_SPACE, flags | _CLOSE_ON_EXEC)
-        except ConnectionResetError:
-            continue  # Reported once, ahead of what the other end sent before it died.
-        if not data:
-            return None
-        file = Descriptor(*_FD.unpack(rights[0][2])) if rights and rights[0][2] else None
-        return parse(data, file)
+    def _file(self, index: int) -> Descriptor:
+        if self.files is None or index not in self.files:
+            raise OSError(
+                "a large message or a ga.Shared was dropped, as this process has too many open "
+                "files. Hold fewer, or raise `ulimit -n`."
+            )
+        return self.files[index]
 
 
-def parse(data: bytes, file: Descriptor | None = None) -> Packet:
+class Receiver:
+    """Reads one socket, on one thread at a time."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._early: dict[int, dict[int, Descriptor]] = {}  # By the serial of the packet to come.
+
+    def receive(self, flags: int = 0) -> Packet | None:
+        """The next packet, or None when the other end has closed."""
+        while True:
+            try:
+                data, rights, _, _ = self._connection.recvmsg(
+                    PACKET_BYTES, _DESCRIPTOR_SPACE, flags | _CLOSE_ON_EXEC
+                )
+            except ConnectionResetError:
+                continue  # Reported once, ahead of what the other end sent before it died.
+            if not data:
+                self._early.clear()
+                return None
+            op, serial, extra = _HEADER.unpack_from(data)
+            files = self._early.pop(serial, None)
+            if rights:
+                numbers = array.array("i", rights[0][2])
+                arrived = enumerate(map(Descriptor, numbers), extra if op == Op.DESCRIPTORS else 0)
+                files = {**(files or {}), **dict(arrived)}
+            if op != Op.DESCRIPTORS:
+                return Packet(op, serial, extra, data[_HEADER.size :], files)
+            self._early[serial] = files or {}
+
+
+def receive(connection: socket.socket) -> Packet | None:
+    """For a socket that carries only a packet or two."""
+    return Receiver(connection).receive()
+
+
+def parse(data: bytes) -> Packet:
     op, serial, extra = _HEADER.unpack_from(data)
-    return Packet(op, serial, extra, data[_HEADER.size :], file)
-
-
-def _write_file(parts: Sequence[Part]) -> Descriptor:
-    """A table of sizes, then each part."""
-    file = shared_file("payload")
-    offset = 0
-    for part in struct.pack(f"={len(parts) + 1}q", len(parts), *map(len, parts)), *parts:
-        rest = memoryview(part)
-        while rest:
-            written = os.pwrite(file.fd, rest, offset)
-            rest, offset = rest[written:], offset + written
-        offset = _aligned(offset)
-    return file
-
-
-def _read_file(fd: int) -> list[memoryview]:
-    size = os.fstat(fd).st_size
-    if size >= _SMALLEST_MAPPING and len(_mappings) < _MOST_OPEN_FILES:
-        mapping = mmap.mmap(fd, size, access=mmap.ACCESS_COPY)
-        _mappings.add(mapping)
-        whole = memoryview(mapping)
-    else:
-        rest = whole = memoryview(bytearray(size))
-        while rest:
-            rest = rest[os.preadv(fd, [rest], size - len(rest)) :]
-    (count,) = _SIZE.unpack_from(whole)
-    parts, end = [], (count + 1) * _SIZE.size
-    for length in struct.unpack_from(f"={count}q", whole, _SIZE.size):
-        start = _aligned(end)
-        parts.append(whole[start : (end := start + length)])
-    return parts
-
-
-def _aligned(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT
+    return Packet(op, serial, extra, data[_HEADER.size :])

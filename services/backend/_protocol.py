@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import attrs
 
 if TYPE_CHECKING:
+    from ...actors.lowlevel import Descriptor
     from ..compiler._signature import Image
     from ..compiler._source import Source
 
@@ -81,6 +82,12 @@ class Library(Protocol):
         """Called at most once, when no work uses it."""
 
 
+class Mapping(Protocol):
+    """Shared memory at an address of this process. It is unmapped when this is dropped."""
+
+    address: int
+
+
 class Backend(Protocol):
     """One opened device. Any thread may call it, and its current CUDA context is left as it was."""
 
@@ -94,6 +101,15 @@ class Backend(Protocol):
     """Where other libraries say that its memory is."""
     shares_streams: bool
     """Whether other libraries' work on it is on CUDA streams. If not, that is done on return."""
+
+    card: str | None
+    """Its GPU's name in CUDA_VISIBLE_DEVICES, the same in every process. None on the host."""
+
+    def create_shared(self, nbytes: int) -> tuple[Descriptor, Mapping] | None:
+        """Unset memory that other processes can map by the descriptor. None if it has none."""
+
+    def map_shared(self, descriptor: Descriptor, nbytes: int) -> Mapping:
+        """Map, for reading, what `create_shared` made on the same card in any process."""
 
     def device_of(self, address: int) -> tuple[int, int]:
         """The DLPack device of an address from a `__cuda_array_interface__`."""

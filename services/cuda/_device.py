@@ -11,6 +11,7 @@ from typing import Any
 from gpuactors import _cuda
 
 from ...actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
+from ...actors.lowlevel import Descriptor
 from ..backend._protocol import CPU, CUDA, Backend, Limits, visible_devices
 from ..compiler._signature import Image
 from ..compiler._source import Source
@@ -27,6 +28,7 @@ from ._driver import (
 from ._library import CudaLibrary
 from ._listing import ask_driver
 from ._ptx import may_write_globals
+from ._shared_memory import CudaMapping, create_gpu_memory, map_gpu_memory
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
@@ -102,6 +104,7 @@ class CudaDevice:
         self.memory: int = facts["memory"]
         major, minor = get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")
         self._arch = major * 10 + minor
+        self.card: str | None = f"{'MIG' if ' MIG ' in self.name else 'GPU'}-{facts['uuid']}"
         self.limits = Limits(
             max_grid=(get("MAX_GRID_DIM_X"), get("MAX_GRID_DIM_Y"), get("MAX_GRID_DIM_Z")),
             max_block=(get("MAX_BLOCK_DIM_X"), get("MAX_BLOCK_DIM_Y"), get("MAX_BLOCK_DIM_Z")),
@@ -135,6 +138,12 @@ class CudaDevice:
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         ok(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_POOL_RESERVE)))
         return pool
+
+    def create_shared(self, nbytes: int) -> tuple[Descriptor, CudaMapping] | None:
+        return create_gpu_memory(self._context, self.ordinal, nbytes)
+
+    def map_shared(self, descriptor: Descriptor, nbytes: int) -> CudaMapping:
+        return map_gpu_memory(self._context, self.ordinal, descriptor, nbytes)
 
     def device_of(self, address: int) -> tuple[int, int]:
         ordinal = ordinal_of(address)

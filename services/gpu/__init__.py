@@ -11,6 +11,7 @@ from ._memory._buffer import Buffer
 from ._plan import Binding, DispatchPlan, PlanResult
 from ._server import GpuServer
 from ._service import GpuService
+from ._shared import Shared, share
 
 __all__ = [
     "Binding",
@@ -28,7 +29,9 @@ __all__ = [
     "Operation",
     "PlanResult",
     "RawPointer",
+    "Shared",
     "TileMem",
     "devices",
     "open",
+    "share",
 ]

@@ -10,10 +10,12 @@ from gpuactors import _host
 
 from ...actors import CompileError
 from ..backend._protocol import CPU, CUDA, Backend, Dim3, Function, Limits
+from ..backend._shared_memory import HostMapping, create_host_memory
 from ._compiler import compile_source
 from ._memory_limit import memory_limit
 
 if TYPE_CHECKING:
+    from ...actors.lowlevel import Descriptor
     from ..compiler._signature import Image
     from ..compiler._source import Source
 
@@ -41,6 +43,13 @@ class HostDevice:
         self._native = _host.Device(cores, self.memory)
         self.table: object = self._native.table()
         self.dlpack_device, self.shares_streams = (CPU, 0), False
+        self.card: str | None = None
+
+    def create_shared(self, nbytes: int) -> tuple[Descriptor, HostMapping]:
+        return create_host_memory(nbytes)
+
+    def map_shared(self, descriptor: Descriptor, nbytes: int) -> HostMapping:
+        return HostMapping(descriptor, nbytes, writable=False)
 
     def device_of(self, address: int) -> tuple[int, int]:
         return CUDA, 0  # Asking which GPU would start CUDA, and none is this device.

@@ -68,7 +68,7 @@ def test_what_cannot_cross_fails_only_its_own_call(supervised):
         echo.spawn(Echo.echo, threading.Lock())
     with pytest.raises(TypeError, match=r"the result of .*lock"):
         echo.submit_blocking(lambda _: threading.Lock())
-    with pytest.raises(TypeError, match="in GPU memory"):
+    with pytest.raises(TypeError, match=r"in GPU memory. Send ga\.share"):
         echo.submit_blocking(lambda _: [OnGpu()])
     with pytest.raises(ValueError, match="not a number"):
         echo.submit_blocking(Echo.echo, Unloadable())

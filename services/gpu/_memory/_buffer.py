@@ -203,7 +203,7 @@ class Buffer(View):
         raise TypeError(f"{self!r} is device memory. Use buffer.download().result().")
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self!r} cannot be pickled or copied. Download it, or use copy_to.")
+        raise TypeError(f"{self!r} cannot be pickled or copied. Use download, copy_to or ga.share.")
 
     # For the rest of the package.
 
