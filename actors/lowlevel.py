@@ -65,10 +65,10 @@ from .supervision import load_error as load_error
 from .supervision import make_template as make_template
 from .supervision import module_names as module_names
 from .supervision import start_supervisor as start_supervisor
-from .supervision._main_thread import on_main_thread as on_main_thread
 from .supervision._descriptors import Descriptor as Descriptor
 from .supervision._descriptors import DescriptorHolder as DescriptorHolder
 from .supervision._descriptors import shared_file as shared_file
+from .supervision._main_thread import on_main_thread as on_main_thread
 from .supervision._memo import PickleMemo as PickleMemo
 from .supervision._shortage import FIRST_START_PATIENCE as FIRST_START_PATIENCE
 from .supervision._shortage import outlast as outlast

@@ -52,6 +52,10 @@ GROUPS = {
     "import": ("idle", "import_time"),
     "serving": ("serving", "rows"),
     "pools": ("pools", "rows"),
+    "sharing": ("workers", "sharing"),
+    "hand-overs": ("workers", "hand_overs"),
+    "tensors": ("workers", "tensors"),
+    "items": ("workers", "items"),
 }
 NEED_A_GPU = {"c", "bindings", "core", "cupy", "torch", "triton", "executor"}
 # Importing PyTorch takes longer than most groups do, so these fork from a process that has.

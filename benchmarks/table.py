@@ -144,6 +144,11 @@ TARGETS = [
     Target(IDLE, (), "<", 1, "%"),
     Target(LONG_WAIT, (), "<", 5, "%"),
     Target(IMPORT, (), "<", 100, "ms"),
+    Target(HAND_OVER, (), "<", 10, "ms"),
+    Target(LEFT_DESCRIPTORS, (), "<=", 0, "files"),
+    Target(LEFT_MEMORY, (), "<=", 0, "MiB"),
+    Target(TENSOR, ("NumPy",), "<=", 1.1),
+    Target(ITEMS, ("Queue",), ">=", 1),
 ]
 
 

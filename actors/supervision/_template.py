@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from .._errors import WorkerLostError
 from . import _guard, _template_server
+from ._descriptors import shared_file
 from ._process import ChildStarter, describe_end
 from ._template_server import StartRequest
-from ._descriptors import shared_file
 from ._wire import Packet, SocketPair, receive
 
 _BOOT = """\

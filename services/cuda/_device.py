@@ -29,6 +29,7 @@ from ._library import CudaLibrary
 from ._listing import ask_driver
 from ._ptx import may_write_globals
 from ._shared_memory import CudaMapping, create_gpu_memory, map_gpu_memory
+from ._usage import visible_name
 
 _OLDEST_DRIVER = 12040  # For cuFuncGetParamInfo and conditional graph nodes.
 # The pool keeps this much for reuse, and gives the rest back for other libraries to have.
@@ -104,7 +105,7 @@ class CudaDevice:
         self.memory: int = facts["memory"]
         major, minor = get("COMPUTE_CAPABILITY_MAJOR"), get("COMPUTE_CAPABILITY_MINOR")
         self._arch = major * 10 + minor
-        self.card: str | None = f"{'MIG' if ' MIG ' in self.name else 'GPU'}-{facts['uuid']}"
+        self.card: str | None = visible_name(f"GPU-{facts['uuid']}", self.name)
         self.limits = Limits(
             max_grid=(get("MAX_GRID_DIM_X"), get("MAX_GRID_DIM_Y"), get("MAX_GRID_DIM_Z")),
             max_block=(get("MAX_BLOCK_DIM_X"), get("MAX_BLOCK_DIM_Y"), get("MAX_BLOCK_DIM_Z")),
