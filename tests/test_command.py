@@ -6,8 +6,9 @@ import sys
 import pytest
 
 import gpuactors as ga
-from gpuactors.services.cli import _command, _doctor
+from gpuactors.services.cli import _command, _device_list, _doctor
 from gpuactors.services.cuda import _driver, _toolkit
+from gpuactors.services.cuda._usage import GpuUsage, NvmlUnavailable
 from support import PATIENCE, gpu_count
 
 
@@ -70,28 +71,53 @@ def examine(monkeypatch, capsys, tmp_path):
 
 def test_devices_lists_what_the_library_would_open():
     *gpus, host = json.loads(command("devices", "--json"))
-    assert gpus == [
-        {"id": str(gpu.id), "name": gpu.name, "uuid": gpu.uuid, "memory": gpu.memory}
-        for gpu in ga.devices()
+    assert [(gpu["id"], gpu["name"], gpu["uuid"], gpu["memory"]) for gpu in gpus] == [
+        (str(gpu.id), gpu.name, gpu.uuid, gpu.memory) for gpu in ga.devices()
     ]
     opened = ga.open("host:0")
-    assert host == {"id": "host:0", "name": opened.name, "uuid": None, "memory": opened.memory}
+    unknown = dict.fromkeys(("uuid", "free", "utilization", "processes"))
+    assert host == {"id": "host:0", "name": opened.name, "memory": opened.memory, **unknown}
+
+
+@pytest.mark.gpu
+def test_devices_sees_the_memory_and_the_process_on_a_real_gpu():
+    gpu = ga.open("cuda:0")
+    held = gpu.zeros(1 << 30, "uint8")
+    gpu.fence().result()
+    listed = json.loads(command("devices", "--json"))[0]
+    assert listed["free"] is not None, f"NVML gave nothing: {listed}"
+    assert 0 < listed["free"] <= listed["memory"] - held.nbytes, listed
+    assert listed["processes"] >= 1, listed
 
 
 def test_devices_prints_a_table(monkeypatch, capsys):
-    monkeypatch.setattr(_command, "devices", lambda: [card(0)])
+    usage = GpuUsage(free=30 << 30, total=80 << 30, utilization=97, pids=(7, 8))
+    monkeypatch.setattr(_device_list, "devices", lambda: [card(0)])
+    monkeypatch.setattr(_device_list, "gpu_usage", lambda uuid, name: usage)
     assert _command.main(["devices"]) == 0
     heading, gpu, host = capsys.readouterr().out.splitlines()
-    assert gpu.split() == ["cuda:0", "Test", "card", "80.0", "GiB", "GPU-0"]
-    assert heading.index("MEMORY") == gpu.index("80.0")
+    assert " ".join(gpu.split()) == "cuda:0 Test card 80.0 GiB 30.0 GiB 97% 2 GPU-0"
+    assert heading.index("FREE") == gpu.index("30.0")
     assert host.startswith("host:0")
+
+
+def test_without_nvml_devices_says_so_once_and_gives_the_totals(monkeypatch, capsys):
+    def missing(uuid, name):
+        raise NvmlUnavailable("no library")
+
+    monkeypatch.setattr(_device_list, "devices", lambda: [card(0), card(1)])
+    monkeypatch.setattr(_device_list, "gpu_usage", missing)
+    assert _command.main(["devices", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert [(gpu["memory"], gpu["free"]) for gpu in json.loads(out)[:2]] == [(80 << 30, None)] * 2
+    assert err == "Use and free memory are unknown: no library\n"
 
 
 def test_a_driver_that_cannot_be_asked_is_one_line_and_a_failure(monkeypatch, capsys):
     def broken():
         raise ga.DeviceNotFoundError("it hung")
 
-    monkeypatch.setattr(_command, "devices", broken)
+    monkeypatch.setattr(_device_list, "devices", broken)
     assert _command.main(["devices", "--json"]) == 1
     assert capsys.readouterr() == ("", "gpuactors: it hung\n")
 

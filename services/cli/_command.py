@@ -1,26 +1,57 @@
-"""The `gpuactors` command."""
+"""The `gpuactors` command's arguments. Each subcommand is imported only when it is chosen."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-import attrs
+from ...actors import Error
+from ._job_file import BadInput
+from ._units import count_parser, parse_seconds, parse_size
 
-from ...actors import DeviceId, Error
-from ..gpu._devices import device_info, devices
-
+_REFUSED = 2  # As argparse has it.
 _INTERRUPTED = 130
+_MOST_PER_DEVICE = 256  # Each takes a thread from the start.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    try:
+        if command == "run":
+            from ._run import RunOptions, run
+
+            return run(RunOptions(**options))
+        if command == "devices":
+            from ._device_list import list_devices
+
+            return list_devices(options["json"])
+        from ._doctor import doctor
+
+        return doctor()
+    except (BadInput, Error) as error:
+        print(f"gpuactors: {error}", file=sys.stderr)
+        return _REFUSED if isinstance(error, BadInput) else 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="gpuactors", description="Look at this machine's devices."
+        prog="gpuactors", description="Run jobs on this machine's devices, or look at them."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    listing = commands.add_parser("devices", help="list the GPUs and the host device")
+    _add_run_arguments(
+        commands.add_parser(
+            "run",
+            help="run a file of shell commands, each on a free GPU",
+            description="Run each line of FILE in a shell of its own, which sees only the GPUs "
+            "that it was given. The status is 0 only if every job succeeded.",
+        )
+    )
+    listing = commands.add_parser("devices", help="list the devices, their use and free memory")
     listing.add_argument("--json", action="store_true", help="print JSON, with memory in bytes")
     commands.add_parser(
         "doctor",
@@ -28,31 +59,74 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Check the installation, run a kernel on each device, and say how to fix what "
         "is missing. The status is 1 if a check fails. Having no GPU is not a failure.",
     )
-    options = parser.parse_args(arguments)
-    try:
-        if options.command == "devices":
-            return _list_devices(options.json)
-        from ._doctor import doctor
-
-        return doctor()
-    except Error as error:
-        print(f"gpuactors: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return _INTERRUPTED
+    return parser
 
 
-def _list_devices(as_json: bool) -> int:
-    gpus = devices()
-    found = [*gpus, device_info(DeviceId("host", 0))]
-    if as_json:
-        print(json.dumps([attrs.asdict(d) | {"id": str(d.id)} for d in found], indent=2))
-        return 0
-    rows = [("DEVICE", "NAME", "MEMORY", "UUID")]
-    rows += [(str(d.id), d.name, f"{d.memory / 2**30:.1f} GiB", d.uuid or "") for d in found]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-    if not gpus:
-        print("No NVIDIA GPU was found. `gpuactors doctor` says why.", file=sys.stderr)
-    return 0
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="one command a line, or - for standard input")
+    add(
+        "--device",
+        dest="devices",
+        metavar="D",
+        action="extend",
+        type=_parse_devices,
+        help="a device to use, such as 0, cuda:0, a UUID or host:0; repeat it or use commas "
+        "for several (default: every GPU)",
+    )
+    add(
+        "--gpus",
+        metavar="N",
+        type=count_parser(1, 1_000_000),
+        default=1,
+        help="GPUs for each job (default: 1)",
+    )
+    add(
+        "--jobs-per-device",
+        metavar="N",
+        type=count_parser(1, _MOST_PER_DEVICE),
+        default=1,
+        help="jobs that may share a device (default: 1)",
+    )
+    add(
+        "--memory",
+        metavar="SIZE",
+        type=parse_size,
+        default=0,
+        help="start a job only where this much memory is free, such as 10G",
+    )
+    add(
+        "--retries",
+        metavar="N",
+        type=count_parser(0, 1_000_000),
+        default=0,
+        help="how often to run a failed job again (default: 0)",
+    )
+    add("--run-limit", metavar="SECONDS", type=parse_seconds, help="end a job after this long")
+    add(
+        "--logs",
+        metavar="DIR",
+        type=_parse_folder,
+        help="the folder for the logs and the journal (default: jobs.logs, for jobs.txt)",
+    )
+    add("--resume", action="store_true", help="skip the commands that DIR shows to have succeeded")
+    add(
+        "--no-wait",
+        dest="wait",
+        action="store_false",
+        help="start jobs even on a GPU that another program is using",
+    )
+    add("--json", action="store_true", help="print the outcomes as JSON")
+
+
+def _parse_devices(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"{text!r} lacks a device's name.")
+    return names
+
+
+def _parse_folder(text: str) -> Path:
+    if not text:  # An unset shell variable, which Path would take for the current folder.
+        raise argparse.ArgumentTypeError("the folder's name is empty.")
+    return Path(text)

@@ -1,0 +1,59 @@
+"""`gpuactors devices`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+import attrs
+
+from ...actors import DeviceId
+from ..cuda._usage import NvmlUnavailable, gpu_usage
+from ..gpu._devices import DeviceInfo, device_info, devices
+from ._text import table
+from ._units import format_size
+
+_UNKNOWN_USAGE = dict.fromkeys(("free", "utilization", "processes"))
+
+
+def list_devices(as_json: bool) -> int:
+    gpus = devices()
+    notes = [] if gpus else ["No NVIDIA GPU was found. `gpuactors doctor` says why."]
+    found = []
+    for device in (*gpus, device_info(DeviceId("host", 0))):
+        try:
+            usage = _usage_of(device)
+        except NvmlUnavailable as error:
+            usage = _UNKNOWN_USAGE
+            notes.append(f"Use and free memory are unknown: {error}")
+        found.append(attrs.asdict(device) | {"id": str(device.id)} | usage)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        heading = "DEVICE", "NAME", "MEMORY", "FREE", "USE", "PROCESSES", "UUID"
+        print("\n".join(table([heading, *map(_row, found)])))
+    if gpus or not as_json:
+        for note in dict.fromkeys(notes):
+            print(note, file=sys.stderr)
+    return 0
+
+
+def _usage_of(device: DeviceInfo) -> dict[str, Any]:
+    if device.uuid is None:
+        return _UNKNOWN_USAGE
+    usage = gpu_usage(device.uuid, device.name)
+    return {"free": usage.free, "utilization": usage.utilization, "processes": len(usage.pids)}
+
+
+def _row(device: dict[str, Any]) -> tuple[str, ...]:
+    free, utilization, processes = (device[name] for name in _UNKNOWN_USAGE)
+    return (
+        device["id"],
+        device["name"],
+        format_size(device["memory"]),
+        "" if free is None else format_size(free),
+        "" if utilization is None else f"{utilization}%",
+        "" if processes is None else str(processes),
+        device["uuid"] or "",
+    )

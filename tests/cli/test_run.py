@@ -1,0 +1,289 @@
+"""`gpuactors run` from end to end, on host devices."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gpuactors.services.cli import _command
+from support import PATIENCE, gpu_count, until
+
+TWO = "--device", "host:0,host:1"
+# It notes each signal, and ends with 0 once the file "go" exists.
+SAVER = """
+import os, pathlib, signal, sys, time
+for number in signal.SIGINT, signal.SIGTERM:
+    signal.signal(number, lambda number, _: pathlib.Path(f"got-{number}").touch())
+pathlib.Path("up").touch()
+while not os.path.exists("go"):
+    time.sleep(0.005)
+pathlib.Path("saved").touch()
+"""
+SAVE = f"{shlex.quote(sys.executable)} -S saver.py"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("saver.py").write_text(SAVER)
+
+
+def write_jobs(lines):
+    Path("jobs.txt").write_text("\n".join(lines))
+
+
+@pytest.fixture
+def run(capsys):
+    """Run in this process, and return the JSON report."""
+
+    def run(lines, *options, status=0):
+        write_jobs(lines)
+        devices = () if "--device" in options else ("--device", "host:0")
+        actual = _command.main(["run", "jobs.txt", "--json", *devices, *options])
+        out, run.stderr = capsys.readouterr()
+        assert actual == status, out + run.stderr
+        return json.loads(out) if out else None
+
+    return run
+
+
+@pytest.fixture
+def start():
+    """Start the command in a process of its own."""
+    with contextlib.ExitStack() as stack:
+
+        def start(lines, *options, before=(), file="jobs.txt"):
+            write_jobs(lines)
+            argv = [*before, sys.executable, "-m", "gpuactors", "run", file, "--json", *options]
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            process = stack.enter_context(subprocess.Popen(argv, text=True, **pipes))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def finish(process, status, stdin=None):
+    out, err = process.communicate(stdin, PATIENCE)
+    assert process.returncode == status, out + err
+    assert "Traceback" not in err
+    return json.loads(out), err
+
+
+def column(report, name):
+    return [job[name] for job in report]
+
+
+def journal():
+    return list(map(json.loads, Path("jobs.logs/journal.jsonl").read_text().splitlines()))
+
+
+def ran():
+    return Path("ran").read_text().split()
+
+
+def wait_for(name):
+    until(Path(name).exists)
+
+
+def test_each_job_has_its_own_outcome_and_log(run):
+    lines = ["echo out; echo err >&2", "echo why; exit 3", "no-such-program", "kill -9 $$", "'"]
+    report = run(lines, status=1)
+    assert column(report, "status") == [0, 3, 127, -9, 2]
+    assert column(report, "outcome") == ["succeeded", *["failed"] * 4]
+    assert Path(report[0]["log"]).read_text() == "out\nerr\n"
+    assert report[1]["last_lines"] == ["why"]
+    assert "not found" in report[2]["last_lines"][0]
+    assert "job 2 failed (status 3) on host:0" in run.stderr
+
+
+def test_the_table_is_the_default(capsys):
+    write_jobs(["true", "echo why; false"])
+    assert _command.main(["run", "jobs.txt", *TWO]) == 1
+    out = capsys.readouterr().out
+    assert "  | why\n" in out
+    assert out.endswith("1 succeeded, 1 failed. The logs are in jobs.logs.\n")
+
+
+def test_jobs_run_side_by_side_each_on_the_device_that_it_is_told(run):
+    meet = "touch $GPUACTORS_DEVICE; until [ -e host:0 -a -e host:1 ]; do sleep 0.01; done"
+    report = run([f"{meet}; echo $GPUACTORS_DEVICE"] * 2, *TWO)
+    assert [Path(job["log"]).read_text().split() for job in report] == column(report, "devices")
+
+
+def test_jobs_can_share_a_device_or_take_several(run):
+    meet = "until [ -e a -a -e b ]; do sleep 0.01; done"
+    run([f"touch a; {meet}", f"touch b; {meet}"], "--jobs-per-device", "2", "--logs", "shared")
+    report = run(["mkdir only && sleep 0.01 && rmdir only"] * 3, *TWO, "--gpus", "2")
+    assert [sorted(devices) for devices in column(report, "devices")] == [["host:0", "host:1"]] * 3
+
+
+def test_a_command_reaches_only_its_own_shell_and_no_file_name(run):
+    text = """../../x $(touch a) `touch b` {} %s "; touch c" é"""
+    report = run(
+        [f"printf %s {shlex.quote(text)}", "-x", "cd /; export A=1", "echo $A $PWD"], status=1
+    )
+    assert Path(report[0]["log"]).read_text() == text
+    assert report[1]["status"] == 127
+    assert Path(report[3]["log"]).read_text() == f"{Path.cwd()}\n"
+    assert sorted(os.listdir()) == ["jobs.logs", "jobs.txt", "saver.py"]
+    assert sorted(os.listdir("jobs.logs")) == [*(f"000{n}.log" for n in "1234"), "journal.jsonl"]
+
+
+def test_a_retry_goes_elsewhere_and_adds_to_the_log(run):
+    (job,) = run(["echo $GPUACTORS_DEVICE; false"], *TWO, "--retries", "1", status=1)
+    first, _, mark, second = Path(job["log"]).read_text().splitlines()
+    assert {first, second} == {"host:0", "host:1"}
+    assert "started again" in mark
+    assert (job["attempts"], job["last_lines"]) == (2, [second])
+
+
+def test_a_job_past_its_limit_times_out(run):
+    (job,) = run(["sleep 600"], "--run-limit", "0.05", status=1)
+    assert (job["outcome"], job["status"]) == ("timed_out", None)
+
+
+def test_a_log_that_cannot_be_opened_fails_its_job_alone(run):
+    Path("jobs.logs/0001.log").mkdir(parents=True)
+    report = run(["true", "true"], status=1)
+    assert column(report, "outcome") == ["failed", "succeeded"]
+    assert "0001.log" in report[0]["error"]
+
+
+def test_resume_matches_by_text_and_counts_equal_lines(run):
+    once, flaky = "echo once >> ran", "echo flaky >> ran; test -e go"
+    run([once, flaky, once], status=1)
+    assert run([once], status=2) is None
+    assert "Add --resume" in run.stderr
+    Path("go").touch()
+    report = run(["# moved", flaky, once, once, once], "--resume")
+    assert column(report, "outcome") == ["succeeded", "skipped", "skipped", "succeeded"]
+    assert column(report, "job") == [2, 1, 3, 4]
+    run([once, flaky], "--resume")
+    assert ran() == ["once", "flaky", "once", "flaky", "once"]
+
+
+def test_the_journal_has_the_fields_of_version_1(run):
+    run(["true"])
+    kept = Path(__file__).with_name("journal_v1.jsonl").read_text().splitlines()
+    fields = {record["event"]: list(record) for record in map(json.loads, kept)}
+    assert {record["event"]: list(record) for record in journal()} == fields
+
+
+def test_a_file_longer_than_the_pools_share_runs_every_line_once(run):
+    run([f"echo {number} >> ran" for number in range(50)], *TWO)
+    assert sorted(map(int, ran())) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--gpus", "2"], "2"),
+        (["--memory", "900T"], "could never start"),
+        (["--device", "cuda:99"], "cuda:99"),
+        (["--device", "tpu"], "tpu"),
+        (["--logs", "jobs.txt"], "cannot use jobs.txt"),
+    ],
+)
+def test_bad_input_starts_no_job_and_leaves_no_folder(run, options, words):
+    run(["touch ran"], *options, status=2)
+    assert words in run.stderr
+    assert sorted(os.listdir()) == ["jobs.txt", "saver.py"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--memory=10X", "--gpus=0", "--retries=-1", "--jobs-per-device=999", "--logs=", "--device="],
+)
+def test_a_bad_option_is_named(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _command.main(["run", "jobs.txt", option])
+    assert f"argument {option.partition('=')[0]}:" in capsys.readouterr().err
+
+
+def test_commands_come_from_standard_input_and_jobs_get_none_of_it(start):
+    report, _ = finish(start([], *TWO, file="-"), 0, "\ufeffcat\r\necho last")
+    assert [Path(job["log"]).read_text() for job in report] == ["", "last\n"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_intake_and_gives_time_to_save(start, run, number):
+    lines = ["echo first >> ran", f"cd . && {SAVE} && true", "echo last >> ran"]
+    process = start(lines, "--device", "host:0", "--retries", "3")
+    wait_for("up")
+    process.send_signal(number)
+    wait_for(f"got-{signal.SIGTERM if number == signal.SIGHUP else number}")
+    Path("go").touch()
+    report, _ = finish(process, 128 + number)
+    assert Path("saved").exists()
+    assert column(report, "outcome") == ["succeeded", "interrupted", "not_started"]
+    assert column(report, "attempts") == [1, 1, 0]
+    assert column(run(lines, "--resume"), "outcome") == ["skipped", "succeeded", "succeeded"]
+
+
+def test_a_second_signal_kills_the_jobs(start):
+    process = start([SAVE], *TWO)
+    wait_for("up")
+    process.send_signal(signal.SIGINT)
+    wait_for("got-2")
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert column(finish(process, 130)[0], "outcome") == ["interrupted"]
+    assert journal()[-1]["outcome"] == "interrupted"
+    until(lambda: not any(map(is_alive, descendants)))
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_kill_9_leaves_no_job_and_resume_repeats_only_the_one_in_flight(start, run):
+    lines = ["echo first >> ran", f"echo held >> ran; {SAVE} | cat", "echo last >> ran"]
+    process = start(lines, "--device", "host:0")
+    wait_for("up")
+    run(lines, "--resume", status=2)
+    assert "another run is using" in run.stderr
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait(PATIENCE)
+    until(lambda: not any(map(is_alive, descendants)))
+    Path("go").touch()
+    run(lines, "--resume")
+    assert ran() == ["first", "held", "held", "last"]
+
+
+def test_a_journal_that_fills_up_stops_the_run_and_loses_no_job(start, run):
+    lines = [f"echo {number} >> ran" for number in range(20)]
+    # Past this size a write is cut short and then fails, as on a full disk.
+    limited = "bash", "-c", 'ulimit -f 1; exec "$@"', "bash"
+    report, err = finish(start(lines, "--device", "host:0", before=limited), 1)
+    assert "no more jobs will start: cannot write" in err
+    assert column(report, "outcome").count("succeeded") == len(ran()) < 20
+    run(lines, "--resume")
+    assert set(map(int, ran())) == set(range(20))
+    assert len(ran()) <= 21
+
+
+def test_a_closed_output_ends_no_job(start):
+    process = start([f"echo {number} >> ran" for number in range(3)], *TWO)
+    process.stdout.close()
+    process.stderr.close()
+    assert process.wait(PATIENCE) == 0
+    assert len(ran()) == 3
+
+
+def test_with_no_gpu_it_says_how_to_use_the_cpu(capsys):
+    if gpu_count():
+        pytest.skip("this machine has a GPU")
+    write_jobs(["true"])
+    assert _command.main(["run", "jobs.txt"]) == 2
+    assert "--device host:0" in capsys.readouterr().err
