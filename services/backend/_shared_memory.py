@@ -6,8 +6,6 @@ import errno
 import mmap
 import os
 
-import numpy as np
-
 from ...actors import OutOfMemoryError
 from ...actors.lowlevel import Descriptor, shared_file
 
@@ -16,6 +14,8 @@ class HostMapping:
     """A `Mapping`. Unless it is `writable`, a stray write changes only this mapping's own copy."""
 
     def __init__(self, descriptor: Descriptor, nbytes: int, writable: bool) -> None:
+        import numpy as np  # Only here, so that describing a device does not import it.
+
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_COPY
         whole = np.frombuffer(mmap.mmap(descriptor.fd, 0, access=access), np.uint8)
         self.address: int = whole.ctypes.data

@@ -1,37 +1,22 @@
-"""The GPU server and its client. The same code serves every backend."""
+"""The GPU server and its client. The same code serves every backend.
 
-from ._arguments import RawPointer, TileMem
-from ._devices import DeviceInfo, devices
-from ._geometry import LaunchConfig
-from ._gpu import Gpu, GpuStats, open
-from ._launch._kernel import Kernel, LaunchBuilder
-from ._launch._module import Module
-from ._launch._operation import Operation
-from ._memory._buffer import Buffer
-from ._plan import Binding, DispatchPlan, PlanResult
-from ._server import GpuServer
-from ._service import GpuService
-from ._shared import Shared, share
+The names in `_public` are imported on first use. So `_devices` can be used without NumPy, whose
+import takes longer than `gpuactors run` needs for hundreds of short commands.
+"""
 
-__all__ = [
-    "Binding",
-    "Buffer",
-    "DeviceInfo",
-    "DispatchPlan",
-    "Gpu",
-    "GpuServer",
-    "GpuService",
-    "GpuStats",
-    "Kernel",
-    "LaunchBuilder",
-    "LaunchConfig",
-    "Module",
-    "Operation",
-    "PlanResult",
-    "RawPointer",
-    "Shared",
-    "TileMem",
-    "devices",
-    "open",
-    "share",
-]
+import importlib
+import typing
+
+if typing.TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name == "__all__" or not name.startswith("_"):
+            public = importlib.import_module(f"{__name__}._public")
+            if name == "__all__" or name in public.__all__:
+                return globals().setdefault(name, getattr(public, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -6,13 +6,11 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from ...actors import DeviceFaultError, Error, OutOfMemoryError
+from ...actors import DeviceFaultError, Error
 from ._context import _frameworks
 from ._context._context import DeviceContext
 
 _WHOLE_DEVICE = 0
-# How the frameworks and their libraries say it, where they have no class for it.
-_OUT_OF_MEMORY_WORDS = "out of memory", "resource_exhausted", "_alloc_failed"
 
 
 @contextlib.contextmanager
@@ -65,18 +63,3 @@ def release_unused_memory(context: DeviceContext) -> None:
             context.client.empty_cache()
         finally:
             context.client.leave()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether it, or an error behind it, says that memory ran out, in any library's words."""
-    seen: dict[int, BaseException] = {}
-    cause: BaseException | None = error
-    with contextlib.suppress(Exception):  # The user's exception may refuse to be read.
-        while cause is not None and id(cause) not in seen:
-            seen[id(cause)] = cause
-            if isinstance(cause, OutOfMemoryError | MemoryError):
-                return True
-            if any(words in str(cause).lower() for words in _OUT_OF_MEMORY_WORDS):
-                return True
-            cause = cause.__cause__ or cause.__context__
-    return False

@@ -9,7 +9,7 @@ import attrs
 
 from ...actors import DeviceId
 from ...actors.lowlevel import make_template, module_names, seconds, whole_number
-from ._executors import DeviceConfig, ProcessExecutor, ThreadExecutor, find_devices
+from ._executors import DeviceConfig, find_devices
 from ._fresh._dispatcher import JobDispatcher, JobExecutor
 from ._lifecycle import Dispatcher
 from ._local._dispatcher import LocalDispatcher
@@ -62,6 +62,8 @@ def make_dispatcher(
             config = attrs.evolve(config, template=template)
         if isolation == "job":
             return JobDispatcher([JobExecutor(one, config) for one in found], retries)
+        from ._lasting_executors import ProcessExecutor, ThreadExecutor  # They bring in NumPy.
+
         executor = ThreadExecutor if isolation == "thread" else ProcessExecutor
         return LocalDispatcher([executor(one, config) for one in found], retries)
     if hasattr(isolation, "scheduler_info"):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from gpuactors.services.cli import _command
-from support import PATIENCE, gpu_count, until
+from support import PATIENCE, gpu_count, run_python, until
 
 TWO = "--device", "host:0,host:1"
 # It notes each signal, and ends with 0 once the file "go" exists.
@@ -287,3 +287,14 @@ def test_with_no_gpu_it_says_how_to_use_the_cpu(capsys):
     write_jobs(["true"])
     assert _command.main(["run", "jobs.txt"]) == 2
     assert "--device host:0" in capsys.readouterr().err
+
+
+def test_a_run_does_not_spend_its_start_on_importing_numpy():
+    write_jobs(["true", "false"])
+    code = """
+        import sys
+        from gpuactors.services.cli._command import main
+        assert main(["run", "jobs.txt", "--device", "host:0"]) == 1
+        assert "numpy" not in sys.modules
+    """
+    run_python(code)

@@ -24,9 +24,9 @@ from ....actors.lowlevel import (
     tasks,
     text_of,
 )
-from ...gpu._job_scope import is_out_of_memory
 from .. import _generators
-from .._executors import FINISHED, AttemptResult, ThreadExecutor, error_of, find_devices
+from .._executors import FINISHED, AttemptResult, error_of, find_devices, is_out_of_memory
+from .._lasting_executors import ThreadExecutor
 
 _CAUSE = vars(BaseException)["__cause__"]  # The exception's class may override the attribute.
 

@@ -15,7 +15,6 @@ from .._local._dispatcher import LocalDispatcher
 from .._local._workers import Worker
 from ._others import RECHECK_SECONDS, OthersWork
 from ._placement import Placement
-from ._ranks import FunctionRun
 from ._run import CommandRun, JobRun
 
 
@@ -91,6 +90,13 @@ class JobDispatcher(LocalDispatcher):
         if gpus > len(self.devices):
             raise ValueError(f"gpus={gpus} is more than the {len(self.devices)} devices of {self}")
         self.check_memory(options, gpus)
+
+    def submit(self, job: Job) -> None:
+        if job.command is None:
+            # Commands do without it, and so without NumPy. On a worker, a failed import would
+            # stop the pool.
+            from . import _ranks  # noqa: F401
+        super().submit(job)
 
     def check_command(self) -> None:
         pass
@@ -175,4 +181,6 @@ class JobDispatcher(LocalDispatcher):
     def _run_for(self, job: Job, placement: Placement, executor: JobExecutor) -> JobRun:
         if job.command is not None:
             return CommandRun(job, placement, executor.template)
+        from ._ranks import FunctionRun
+
         return FunctionRun(job, placement, executor.template, executor.config.start_limit)

@@ -28,8 +28,16 @@ from ....actors.lowlevel import (
 )
 from ...backend._protocol import visible_devices
 from ...gpu._devices import find_device
-from ...gpu._job_scope import is_out_of_memory
-from .._executors import CRASHED, FINISHED, RETRY_FREE, TIMED_OUT, Attempt, Executor, error_of
+from .._executors import (
+    CRASHED,
+    FINISHED,
+    RETRY_FREE,
+    TIMED_OUT,
+    Attempt,
+    Executor,
+    error_of,
+    is_out_of_memory,
+)
 from .._generators import Kept
 from .._job import Job, Options
 from .._lifecycle import GRACE, Dispatcher, needs_job_isolation, start_thread
