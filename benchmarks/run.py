@@ -52,6 +52,9 @@ GROUPS = {
     "import": ("idle", "import_time"),
     "serving": ("serving", "rows"),
     "pools": ("pools", "rows"),
+    "warm-starts": ("jobs", "warm_starts"),
+    "short-commands": ("jobs", "short_commands"),
+    "many-commands": ("jobs", "many_commands"),
     "sharing": ("workers", "sharing"),
     "hand-overs": ("workers", "hand_overs"),
     "tensors": ("workers", "tensors"),
@@ -60,7 +63,7 @@ GROUPS = {
 NEED_A_GPU = {"c", "bindings", "core", "cupy", "torch", "triton", "executor"}
 # Importing PyTorch takes longer than most groups do, so these fork from a process that has.
 WITH_PYTORCH = {"steps", "fairness", "torch", "triton", "serving"}
-FULL_SIZE_ONLY = {"serving", "pools"}
+FULL_SIZE_ONLY = {"serving", "pools", "warm-starts"}
 PACKAGES = "gpuactors numpy trio cuda-bindings cuda-core cupy-cuda12x cupy-cuda13x torch triton"
 
 

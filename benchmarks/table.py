@@ -45,6 +45,12 @@ URGENT_CALL = "An urgent call's wait behind 2,000"
 URGENT_ITEM = "An urgent item's wait behind 2,000"
 HEAT = "Heat step in four parts, one thread"
 HEAT_THREADS = "Heat step in four parts, four threads"
+FRESH_JOB = "A PyTorch job in a new process"
+RESTART = "PyTorch's first answer after a crash"
+SHORT_COMMANDS = "200 short commands on 8 devices"
+COMMAND_TIME = "Time per command, of 10,000"
+COMMAND_MEMORY = "Memory per command, of 10,000"
+INTERPRETER, PARALLEL, THOUSAND = "new interpreter", "GNU parallel", "of 1,000"
 
 TRACEBACK_CHARACTERS = 4000  # For all the printed ones together. The JSON has them whole.
 RATES = "GB/s", "requests/s"
@@ -150,6 +156,11 @@ TARGETS = [
     Target(IDLE, (), "<", 1, "%"),
     Target(LONG_WAIT, (), "<", 5, "%"),
     Target(IMPORT, (), "<", 100, "ms"),
+    Target(FRESH_JOB, (INTERPRETER,), ">=", 5),
+    Target(RESTART, (INTERPRETER,), ">=", 5),
+    Target(SHORT_COMMANDS, (PARALLEL,), ">=", 1),
+    Target(COMMAND_TIME, (THOUSAND,), "<=", 1.2),
+    Target(COMMAND_MEMORY, (THOUSAND,), "<=", 1.2),
     Target(HAND_OVER, (), "<", 10, "ms"),
     Target(LEFT_DESCRIPTORS, (), "<=", 0, "files"),
     Target(LEFT_MEMORY, (), "<=", 0, "MiB"),

@@ -53,7 +53,9 @@ def supervise(
     starter = None
     if modules := module_names(preload):
         limit = None if start_limit is None else seconds("start_limit", start_limit)
-        starter = make_template(modules, (), limit).starter()
+        bases = [base.__module__ for base in getattr(service, "__mro__", ())]
+        ours = [name for name in bases if name.startswith("gpuactors.")]
+        starter = make_template(modules, ours, limit).starter()
     worker = start_supervisor(
         service,
         device,

@@ -212,3 +212,38 @@ def test_jobs_that_fail_everywhere_condemn_no_device(bad, retries):
 def test_random_failures_condemn_no_device(rate):
     chance = random.Random(1)
     assert simulate(4, 5000, lambda *_: chance.random() < rate, 2)[0] == []
+
+
+def test_a_job_of_several_devices_gets_them_all_at_once_and_is_not_starved():
+    schedule, a, b, c = devices(3)
+    first, second, _ = (add(schedule) for _ in range(3))
+    schedule.take(0)
+    pair, later = add(schedule, count=2), add(schedule)
+    schedule.finish(first)
+    assert schedule.take(0) == []
+    schedule.finish(second)
+    assert schedule.take(0) == [pair]
+    assert pair.devices == (a, b)
+    schedule.finish(pair)
+    assert schedule.take(0) == [later]
+    stranded = add(schedule, count=3)
+    assert schedule.retire(c) == [stranded]
+
+
+@given(st.randoms(), st.integers(1, 3))
+@settings(deadline=None, max_examples=50)
+def test_jobs_of_any_size_all_start_though_small_ones_keep_coming(chance, slots):
+    schedule, *places = devices(4, slots)
+    waiting = {
+        add(schedule, count=chance.randint(1, 4), memory=chance.choice([0, 40, 100]))
+        for _ in range(8)
+    }
+    running = []
+    for _ in range(200):
+        add(schedule, memory=chance.choice([0, 10]))
+        running += schedule.take(0)
+        waiting -= set(running)
+        assert all(len(set(job.devices)) == job.count for job in running)
+        assert all(place.free_slots >= 0 and place.free_memory >= 0 for place in places)
+        schedule.finish(running.pop(0))
+    assert not waiting
