@@ -32,6 +32,7 @@ class Progress:
         )
         self._running: dict[int, tuple[Job, float]] = {}  # By number, with when each started.
         self._occupied: Sequence[str] = ()
+        self._noted: set[str] = set()  # Said to be occupied, since a job last started there.
         self._lines: list[str] = []  # Those that `refresh` has yet to write.
         self._began = time.monotonic()
         self._next_draw = 0.0
@@ -42,6 +43,7 @@ class Progress:
 
     def started(self, job: Job) -> None:
         self._running[job.number] = job, time.monotonic()
+        self._noted.difference_update(job.devices)
         if not self._is_live:
             self._log(job, f"started on {','.join(job.devices)}")
 
@@ -55,7 +57,8 @@ class Progress:
 
     def set_occupied(self, devices: Sequence[str], advice: str = "") -> None:
         """Name the GPUs that jobs are waiting for because other programs use them."""
-        if newly := [device for device in devices if device not in self._occupied]:
+        if newly := [device for device in devices if device not in self._noted]:
+            self._noted.update(newly)
             self.note(f"waiting for {', '.join(newly)}, which another program is using.{advice}")
         self._occupied = devices
 

@@ -11,6 +11,7 @@ import functools
 import logging
 import os
 import queue
+import re
 import shutil
 import signal
 import subprocess
@@ -40,6 +41,7 @@ _JOBS_PER_SLOT = 4
 # `timeout` and some launchers signal both a process and its group. Signals that come within this
 # many seconds of the first are that same request, and not a second one.
 _SAME_SIGNAL = 0.05
+_CHOOSES_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?[0-9]""")
 
 
 @attrs.frozen(kw_only=True)
@@ -63,11 +65,11 @@ def run(options: RunOptions) -> int:
     """Run the file's jobs and return the exit status. BadInput means that none was started."""
     commands = read_commands(options.file)
     folder = options.logs or _default_folder(options.file)
-    with _open_pool(options) as pool:
+    with _kept_warnings() as warnings, _open_pool(options) as pool:
         journal = Journal(folder, resume=options.resume)
         queue_run = QueueRun(pool, options, journal, number_jobs(commands, journal))
-        with queue_run.catching_signals(), _logs_shown_by(queue_run.post_note):
-            queue_run.run()
+        with queue_run.catching_signals():
+            queue_run.run(warnings)
     report = json_report if options.json else text_report
     write(sys.stdout, "".join(f"{line}\n" for line in report(queue_run.jobs, folder)))
     return queue_run.conclude()
@@ -99,7 +101,7 @@ class QueueRun:
 
     # On the main thread.
 
-    def run(self) -> None:
+    def run(self, warnings: list[str]) -> None:
         options, control = self._options, self._control
         try:
             self._announce()
@@ -109,10 +111,12 @@ class QueueRun:
             slots = len(self._pool.devices) * options.jobs_per_device
             while self._send_jobs(_JOBS_PER_SLOT * slots):
                 self._progress.set_occupied(control.busy_gpus(), advice)
+                self._show(warnings)
                 self._progress.refresh()
                 self._do_actions(REFRESH)
             self._pool.close()
             self._do_actions(0)
+            self._show(warnings)
         except BaseException:
             control.kill()
             raise
@@ -149,6 +153,15 @@ class QueueRun:
         if self._options.resume:
             words += f" {skipped:,} succeeded in earlier runs there."
         self._progress.note(words)
+        if job := next((job for job in self.jobs if _CHOOSES_GPU.search(job.command.text)), None):
+            self._progress.note(
+                f"line {job.command.line} sets CUDA_VISIBLE_DEVICES, so it will not use the GPU "
+                "that it is given, and may share one with another job. Leave that out."
+            )
+
+    def _show(self, warnings: list[str]) -> None:
+        while warnings:
+            self._progress.note(warnings.pop(0))
 
     def _send_jobs(self, most: int) -> bool:
         """Top up the pool, and say whether it has any job."""
@@ -210,9 +223,6 @@ class QueueRun:
 
     # On any thread.
 
-    def post_note(self, text: str) -> None:
-        self._post(self._progress.note, text)
-
     def _post(self, action: Callable[..., object], *args: object, **kwargs: object) -> None:
         self._actions.put(functools.partial(action, *args, **kwargs))
 
@@ -223,7 +233,7 @@ class QueueRun:
     def _stop_because(self, reason: str) -> None:
         if not self._stopping:
             self._stop_intake()
-            self.post_note(f"no more jobs will start: {reason}")
+            self._post(self._progress.note, f"no more jobs will start: {reason}")
 
     # On the pool's workers.
 
@@ -299,22 +309,22 @@ def _open_pool(options: RunOptions) -> Iterator[Pool[Any]]:
         yield pool
 
 
-class _NoteHandler(logging.Handler):
-    def __init__(self, note: Callable[[str], None]) -> None:
+class _KeepingHandler(logging.Handler):
+    def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self._note = note
+        self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._note(record.getMessage())
+        self.messages.append(record.getMessage())
 
 
 @contextlib.contextmanager
-def _logs_shown_by(note: Callable[[str], None]) -> Iterator[None]:
-    """Keep the library's warnings from being written into the middle of the live display."""
-    logger, handler = logging.getLogger("gpuactors"), _NoteHandler(note)
+def _kept_warnings() -> Iterator[list[str]]:
+    """The library's warnings, which would otherwise land in the middle of the live display."""
+    logger, handler = logging.getLogger("gpuactors"), _KeepingHandler()
     logger.addHandler(handler)
     try:
-        yield
+        yield handler.messages
     finally:
         logger.removeHandler(handler)
 

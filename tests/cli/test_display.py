@@ -63,6 +63,7 @@ def test_a_pipe_gets_a_line_for_each_start_and_end(tmp_path):
     with open(tmp_path / "out", "w") as stream:
         progress = Progress(stream, [first, job(2, "skipped")])
         for attempt in first, second:
+            progress.set_occupied([])
             progress.set_occupied(["cuda:0"])
             progress.started(attempt)
             progress.ended(attempt, is_last_attempt=attempt is second)

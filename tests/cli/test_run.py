@@ -1,4 +1,4 @@
-"""`gpuactors run` from end to end, on host devices."""
+"""`gpuactors run` from end to end."""
 
 import contextlib
 import json
@@ -12,7 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuactors.services.cli import _command
+import gpuactors as ga
+from gpuactors.services.cli import _command, _progress
+from gpuactors.services.cuda._usage import GpuUsage, NvmlUnavailable
+from gpuactors.services.pool._fresh import _dispatcher, _others
 from support import PATIENCE, gpu_count, run_python, until
 
 TWO = "--device", "host:0,host:1"
@@ -298,3 +301,72 @@ def test_a_run_does_not_spend_its_start_on_importing_numpy():
         assert "numpy" not in sys.modules
     """
     run_python(code)
+
+
+def test_a_line_that_chooses_its_own_gpu_gets_a_warning(run):
+    run(["CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES true", "CUDA_VISIBLE_DEVICES=0 true"])
+    assert "line 2 sets CUDA_VISIBLE_DEVICES" in run.stderr
+
+
+@pytest.fixture
+def others(monkeypatch):
+    """The GiB that other programs hold of two made-up GPUs of 80. A missing key is missing NVML."""
+    held = {"GPU-0": 50, "GPU-1": 0}
+
+    def usage(uuid, name):
+        if uuid not in held:
+            raise NvmlUnavailable("NVML is missing")
+        pids = (1,) if held[uuid] else ()
+        return GpuUsage(free=(80 - held[uuid]) << 30, total=80 << 30, utilization=0, pids=pids)
+
+    def info(device):
+        return ga.DeviceInfo(device, "Test card", f"GPU-{device.index}", 80 << 30)
+
+    monkeypatch.setattr(_dispatcher, "device_info", info)
+    for module in _dispatcher, _others:
+        monkeypatch.setattr(module, "gpu_usage", usage)
+    return held
+
+
+def test_jobs_keep_off_a_gpu_that_another_program_uses(run, others):
+    run(["echo $CUDA_VISIBLE_DEVICES >> ran"] * 3, "--device", "0,1")
+    assert ran() == ["GPU-1"] * 3
+
+
+@pytest.mark.parametrize("options", [(), ("--no-wait", "--memory", "40G")])
+def test_a_run_says_what_it_waits_for_and_starts_when_that_is_free(
+    run, others, monkeypatch, options
+):
+    def leave_when_told(stream, text):
+        if "waiting for cuda:0" in text:
+            Path("told").touch()
+            others["GPU-0"] = 0
+
+    monkeypatch.setattr(_progress, "write", leave_when_told)
+    run(["test -e told"], "--device", "0", *options)
+
+
+@pytest.mark.parametrize("options", [(), ("--memory", "30G")])
+def test_no_wait_shares_a_gpu_that_has_room(run, others, options):
+    (job,) = run(["true"], "--device", "0", "--no-wait", *options)
+    assert job["devices"] == ["cuda:0"]
+
+
+def test_without_nvml_it_says_so_once_and_runs(run, others):
+    others.clear()
+    run(["true"], "--device", "0,1", "--memory", "80G")
+    assert run.stderr.count("gpuactors: NVML is missing") == 1
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_is_waited_for_and_then_shared_with_no_wait(start):
+    ga.open("cuda:0").zeros(1 << 20, "uint8").download().result()  # This is the other program.
+    code = "import gpuactors as ga; print(*[gpu.uuid for gpu in ga.devices()])"
+    lines = [shlex.join([sys.executable, "-c", code])]
+    process = start(lines, "--device", "0")
+    said = process.stderr.readline() + process.stderr.readline()
+    assert "waiting for cuda:0" in said, said
+    process.terminate()
+    assert column(finish(process, 143)[0], "outcome") == ["not_started"]
+    (job,), _ = finish(start(lines, "--device", "0", "--no-wait", "--memory", "1G"), 0)
+    assert Path(job["log"]).read_text().split() == [ga.devices()[0].uuid]
