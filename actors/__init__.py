@@ -1,5 +1,6 @@
 """Device services and the handles that reach them. Nothing here knows of CUDA or NumPy."""
 
+from ._core._as_completed import as_completed
 from ._core._call import Call
 from ._core._join import join_all
 from ._core._task import check_cancelled
@@ -48,6 +49,7 @@ __all__ = [
     "ServiceId",
     "Stage",
     "WorkerLostError",
+    "as_completed",
     "batched",
     "check_cancelled",
     "drain_on_signals",

@@ -7,11 +7,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import EllipsisType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _registry
 from ._core import _loops
 from ._core._call import Call
+from ._core._checks import finite_number
 from ._core._functions import check_function, is_generator_function
 from ._core._inspection import frames_of
 from ._core._iteration import IterableCall, Iteration
@@ -25,7 +27,7 @@ from ._runtime._batching import batching_of
 from ._runtime._device import OnFull
 from ._runtime._entry import ServiceEntry
 from ._service import DeviceService
-from ._target import HandleStats, Kind, Target
+from ._target import HandleStats, Kind, RunnerChoice, Target
 
 S = TypeVar("S")
 V = TypeVar("V")
@@ -39,6 +41,10 @@ class DeviceHandle(Generic[S]):
     Making one finds the service, or has its owner build it as `service(device_id, *args)` and
     waits for that. A device's first handle fixes `kind`, `max_pending` and `on_full` until
     `shutdown`; they default to "channel", 4096 and "wait".
+
+    A service's first handle fixes its `runner`. By default that is "shared" with the device's other
+    services. With "own" it has a thread, a mailbox and a stream to itself, and may
+    have its own `max_pending` and `on_full`.
     """
 
     __slots__ = ("__weakref__", "_cast", "_created", "_priority", "_target", "_timeout")
@@ -46,7 +52,7 @@ class DeviceHandle(Generic[S]):
     _created: int  # The process in which this handle made the service, or 0.
     _cast: Callable[[Any], Any] | None
     _timeout: float | None
-    _priority: int
+    _priority: float
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class DeviceHandle(Generic[S]):
         kind: Kind | None = None,
         max_pending: int | None = None,
         on_full: OnFull | None = None,
+        runner: RunnerChoice | None = None,
     ) -> None:
         if not isinstance(service, type):
             raise TypeError(
@@ -65,7 +72,9 @@ class DeviceHandle(Generic[S]):
             )
         if not isinstance(args, tuple | list | None):
             raise TypeError(f"args is a tuple, not {args!r}. For one argument, write args=(x,).")
-        options = _registry.Options(kind=kind, max_pending=max_pending, on_full=on_full)
+        options = _registry.Options(
+            kind=kind, max_pending=max_pending, on_full=on_full, runner=runner
+        )
         service_id = identify(service, device, name)
         given = tuple(args or ())
         make = functools.partial(build, service_id, given)
@@ -86,11 +95,14 @@ class DeviceHandle(Generic[S]):
         kind: Kind | None = None,
         max_pending: int | None = None,
         on_full: OnFull | None = None,
+        runner: RunnerChoice | None = None,
     ) -> DeviceHandle[V]:
         """Register an instance that you built. From now on, use it only through handles."""
         if isinstance(instance, type):
             raise TypeError(f"{instance!r} is a class. Pass it to DeviceHandle(), which builds it.")
-        options = _registry.Options(kind=kind, max_pending=max_pending, on_full=on_full)
+        options = _registry.Options(
+            kind=kind, max_pending=max_pending, on_full=on_full, runner=runner
+        )
         service_id = identify(type(instance), device, name)
 
         def adopt() -> V:
@@ -254,19 +266,29 @@ class DeviceHandle(Generic[S]):
 
     # Other views of the same service.
 
-    def options(self, *, timeout: float | None) -> DeviceHandle[S]:
-        """A handle whose waits, for room, a lock or a result, give up after `timeout` seconds.
+    def options(
+        self, *, timeout: float | EllipsisType | None = ..., priority: float | None = None
+    ) -> DeviceHandle[S]:
+        """A handle to the same service with these options. Those left out stay as they are.
 
-        A call that was already accepted goes on.
+        Args:
+            timeout: Seconds after which its waits, for room, a lock or a result, give up; or None.
+                A call that was already accepted goes on.
+            priority: Among waiting calls, higher starts first and equals keep their order. The
+                default is 0. No call passes a flush, `exclusive`, close or device command.
         """
-        timeout = check_timeout(timeout)
-        return handle_of(self._target, cast=self._cast, timeout=timeout)
+        return handle_of(
+            self._target,
+            cast=self._cast,
+            timeout=self._timeout if timeout is ... else check_timeout(timeout),
+            priority=self._priority if priority is None else finite_number("priority", priority),
+        )
 
     def seen_as(self, cast: Callable[[S], V]) -> DeviceHandle[V]:
         """A handle whose calls get `cast(service)`, made on the owner before each."""
         check_function(cast, "a cast")
         whole = cast if self._cast is None else functools.partial(_compose, self._cast, cast)
-        return handle_of(self._target, cast=whole, timeout=self._timeout)
+        return handle_of(self._target, cast=whole, timeout=self._timeout, priority=self._priority)
 
     # Read without queueing.
 
@@ -367,7 +389,7 @@ def handle_of(
     created: bool = False,
     cast: Callable[[Any], Any] | None = None,
     timeout: float | None = None,
-    priority: int = 0,
+    priority: float = 0,
 ) -> DeviceHandle[Any]:
     handle: DeviceHandle[Any] = object.__new__(DeviceHandle)
     handle._target, handle._cast, handle._timeout, handle._priority = (

@@ -27,7 +27,9 @@ from ._runtime._device import DEFAULT_MAX_PENDING, Device, OnFull
 from ._runtime._entry import ServiceEntry
 from ._runtime._locks import LockEntry
 from ._runtime._runner import CLOSED, CLOSING
-from ._target import Kind
+from ._target import Kind, RunnerChoice
+
+_LIMITS = "max_pending", "on_full"
 
 
 def _mailbox_limit(limit: int | None) -> int | None:
@@ -36,16 +38,24 @@ def _mailbox_limit(limit: int | None) -> int | None:
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """What a device's first handle fixes. None means: whatever the device has."""
+    """What the first handle of a device, or of a service, fixes. None means: whatever it has."""
 
     kind: Kind | None = None
     max_pending: int | None = attrs.field(default=None, converter=_mailbox_limit)
     on_full: OnFull | None = None
+    runner: RunnerChoice | None = None
 
     def __attrs_post_init__(self) -> None:
-        for name, value, choices in ("kind", self.kind, Kind), ("on_full", self.on_full, OnFull):
-            if value is not None and value not in typing.get_args(choices):
+        for name, choices in ("kind", Kind), ("on_full", OnFull), ("runner", RunnerChoice):
+            if (value := getattr(self, name)) is not None and value not in typing.get_args(choices):
                 raise ValueError(f"{name} is one of {typing.get_args(choices)}, not {value!r}")
+        self.check_runner(self.kind or "channel")
+
+    def check_runner(self, kind: Kind) -> None:
+        if self.runner == "own" and kind != "channel":
+            raise ValueError(
+                f'runner="own" needs kind="channel". Calls of the {kind} kind run on callers.'
+            )
 
 
 def _device(device_id: DeviceId, options: Options) -> Device[ServiceEntry]:
@@ -63,18 +73,38 @@ def _device(device_id: DeviceId, options: Options) -> Device[ServiceEntry]:
     return device
 
 
-def _new_entry(device: Device[ServiceEntry], service_id: ServiceId) -> ServiceEntry:
-    entry = (ChannelEntry if device.kind == "channel" else LockEntry)(device, service_id)
+def _new_entry(
+    device: Device[ServiceEntry], service_id: ServiceId, options: Options
+) -> ServiceEntry:
+    entry: ServiceEntry
+    if device.kind == "channel":
+        limits = {name: getattr(options, name) for name in _LIMITS}
+        entry = ChannelEntry(device, service_id, options.runner == "own", **limits)
+    else:
+        entry = LockEntry(device, service_id)
     entry.handles = _redefined.handle_set_for(service_id.service_type)
     return entry
 
 
-def _check_options(device: Device[ServiceEntry], options: Options) -> None:
-    for name, asked in attrs.asdict(options).items():
-        if asked is not None and asked != (fixed := getattr(device, name)):
+def _check_options(device: Device[ServiceEntry], service_id: ServiceId, options: Options) -> None:
+    options.check_runner(device.kind)
+    known = device.entries.get(service_id)
+    is_own = options.runner == "own" or (known is not None and known.runner.is_own)
+    for name in ("kind",) if is_own else ("kind", *_LIMITS):
+        if (asked := getattr(options, name)) not in (None, fixed := getattr(device, name)):
             raise ValueError(
                 f"{device.id} already has {name}={fixed!r}, not {asked!r}. Leave {name} out, "
                 f'or call shutdown("{device.id}") first.'
+            )
+
+
+def _check_runner(entry: ServiceEntry, options: Options) -> None:
+    fixed = {name: getattr(entry.runner, name) for name in _LIMITS}
+    for name, value in {"runner": "own" if entry.runner.is_own else "shared", **fixed}.items():
+        if (asked := getattr(options, name)) not in (None, value):
+            raise ValueError(
+                f"{entry} already has {name}={value!r}, not {asked!r}. Leave {name} out, give "
+                "this one a name, or close that one first."
             )
 
 
@@ -86,16 +116,19 @@ def find_or_build(
 ) -> tuple[ServiceEntry, bool]:
     """The service's entry, and whether this caller built it."""
     me = this_thread()
+    if options.runner == "own" and getattr(service_id.service_type, "_closes_last", False):
+        raise ValueError(f'{service_id} serves the whole device, so it cannot have runner="own"')
     while True:
         device = _device(service_id.device_id, options)
         if device.ended or (device.draining and me.is_outside):
             drain([device], None)  # Help the old device to its end, then start afresh.
             continue
-        _check_options(device, options)
-        entry = device.add(service_id, functools.partial(_new_entry, device, service_id))
+        _check_options(device, service_id, options)
+        entry = device.add(service_id, functools.partial(_new_entry, device, service_id, options))
         if entry.state.phase >= CLOSING and entry.last_admitted_phase(me) < CLOSING:
             wait(entry.begin_close(), None)  # If that fails, it is for whoever closed it to see.
             continue
+        _check_runner(entry, options)
         if entry.built:
             return entry, False
         _redefined.close_unused()  # First, so that the new service has the old one's memory.

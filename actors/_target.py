@@ -14,6 +14,7 @@ from ._errors import DeviceFaultError
 from ._ids import ServiceId
 
 Kind = Literal["channel", "mutex", "reentrant"]
+RunnerChoice = Literal["shared", "own"]
 Health = Literal["healthy", "restarting", "faulted", "closing", "closed"]
 
 
@@ -29,6 +30,12 @@ class HandleStats:
         calls: Functions it has run, failed ones included. A batch counts once.
         wait_time: How long those waited to start, in all.
         run_time: How long they ran, in all.
+        requests: Callers' calls that it has begun: each item of a batch, and a generator once.
+            `failures` counts those of them that failed.
+        batch_sizes: How many batches it has run of each size.
+        peak_bytes: The most memory that the device's buffers have held at once, if it is open.
+        restarts: How often a supervised service's process has been replaced.
+        pid: The process that runs the service. None while a supervised one has none.
     """
 
     health: Health
@@ -40,6 +47,17 @@ class HandleStats:
     failures: int
     wait_time: float
     run_time: float
+    requests: int = 0
+    batch_sizes: dict[int, int] = attrs.field(factory=dict, hash=False)
+    peak_bytes: int | None = None
+    restarts: int = 0
+    pid: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)  # Fields that an older pickle lacks get their defaults.
 
 
 def describe_work(stats: HandleStats) -> str:

@@ -22,6 +22,7 @@ from gpuactors._native import NativeError as NativeError
 
 from ._core import _notifier as notifier
 from ._core import _task as tasks
+from ._core import _timings as timings
 from ._core._call import forked as forked
 from ._core._checks import seconds as seconds
 from ._core._checks import whole_number as whole_number
@@ -55,6 +56,7 @@ from ._core._waits import time_left as time_left
 from ._core._waits import wait as wait
 from ._ids import device_finders as device_finders
 from ._lifecycle import _exit as exit_hooks
+from ._lifecycle._drain import live_services as live_services
 from ._runtime._batching import batching_of as batching_of
 from ._runtime._device import OnFull as OnFull
 from ._runtime._entry import ServiceEntry as ServiceEntry
@@ -81,4 +83,4 @@ if TYPE_CHECKING:
     from .supervision._template import TemplateChild as TemplateChild
 
 # Type checkers take `x as x` as an export, but need the renamed ones listed.
-__all__ = ["exit_hooks", "notifier", "tasks", "wait_async"]
+__all__ = ["exit_hooks", "notifier", "tasks", "timings", "wait_async"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gpuactors as ga
-from gpuactors import ops, testing
+from gpuactors import metrics, ops, testing
 from gpuactors.services.gpu._context._refusals import ErrorCode
 from support import PATIENCE, ROOT
 
@@ -50,5 +50,5 @@ def test_every_error_code_is_explained():
 
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "api.md").read_text()
-    names = [*ga.__all__, *ops.__all__, *testing.__all__]
+    names = [*ga.__all__, *ops.__all__, *testing.__all__, *metrics.__all__]
     assert [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 import gpuactors as ga
-from gpuactors import ops, testing
+from gpuactors import metrics, ops, testing
 
 PROTOCOLS = {
     *("__aenter__", "__aiter__", "__await__", "__cuda_array_interface__", "__dlpack__"),
@@ -48,7 +48,7 @@ def describe_class(name, kind):
 
 
 def surface():
-    for prefix, module in ("", ga), ("ops.", ops), ("testing.", testing):
+    for prefix, module in ("", ga), ("ops.", ops), ("testing.", testing), ("metrics.", metrics):
         for name in sorted(module.__all__):
             thing = getattr(module, name)
             if inspect.isclass(thing):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 import operator
 from typing import Any
@@ -35,6 +36,15 @@ def seconds(name: str, value: Any, *, zero: bool = False) -> float:
         return capped(value)
     kind = ValueError if is_number else OptionTypeError
     raise kind(f"{name} is a number of seconds {'from 0 up' if zero else 'above 0'}, not {value!r}")
+
+
+def finite_number(name: str, value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not _is_bool(value)
+    with contextlib.suppress(OverflowError):
+        if is_number and math.isfinite(value):
+            return float(value)
+    kind = ValueError if is_number else OptionTypeError
+    raise kind(f"{name} is a finite number, not {value!r}")
 
 
 def capped(seconds: Any) -> float:

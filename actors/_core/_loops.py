@@ -149,12 +149,16 @@ async def wait(call: CallBase, timeout: float | None = None) -> bool:
         await sleep(call, timeout)  # Nobody can be waiting for this thread.
         return call._done()
     left = math.inf if timeout is None else timeout
-    while True:
-        rest = refuse_cycle(call)
-        await sleep(call, min(left, rest))
-        left -= rest
-        if call._done() or left <= 0:
-            return call._done()
+    me.awaiting.append(call)
+    try:
+        while True:
+            rest = refuse_cycle(call)
+            await sleep(call, min(left, rest))
+            left -= rest
+            if call._done() or left <= 0:
+                return call._done()
+    finally:
+        me.awaiting.remove(call)
 
 
 async def stop_if_cancelled() -> None:

@@ -45,6 +45,10 @@ class TaskPlace(Protocol):
         """The call's result when its function has returned a generator."""
         return generator
 
+    def count_batch(self, size: int) -> None:
+        """Note that a batch of that many items is about to run."""
+        return
+
 
 class Task(TaskBase):
     """Made by the sender; from then on, only the thread that runs it writes to it.

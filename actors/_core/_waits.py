@@ -44,6 +44,7 @@ class ThreadState:
         self.name = threading.current_thread().name
         self.task: RunningTask | None = None  # The innermost call it is running.
         self.waiting: CallBase | None = None
+        self.awaiting: list[CallBase] = []  # In an event loop that one of its calls runs.
         self.runner: object = None
         self.is_library_thread = False
         self.failures: list[Any] = []  # An `UnreadError` for each failed call that it sent.
@@ -101,6 +102,23 @@ def blockers(call: CallBase) -> list[ThreadState]:
                     seen.add(other)
                     heads.append(other)
     return [thread_state for thread_state in found if thread_state is not None]
+
+
+def awaited_by(
+    threads: Iterable[ThreadState | None],
+) -> tuple[set[ThreadState], set[CallBase]]:
+    """The threads that these are waiting for, directly or not, and the calls that any block on."""
+    heads = [thread for thread in threads if thread is not None]
+    found: set[ThreadState] = set()
+    calls: set[CallBase] = set()
+    while heads:
+        head = heads.pop()
+        waits = [] if (waiting := head.waiting) is None else [waiting]
+        calls.update(waits)
+        for call in waits + head.awaiting:
+            heads += (new := set(blockers(call)) - found)
+            found |= new
+    return found, calls
 
 
 def check_timeout(timeout: float | None) -> float | None:

@@ -15,6 +15,7 @@ from typing import Protocol
 from gpuactors._native import CallBase, NativeError
 
 from .._core import _notifier
+from .._core._timings import Timings
 from .._core._waits import ThreadState, check_timeout, deadline_after, this_thread, time_left, wait
 from .._errors import DeadlockError
 from .._ids import DeviceId, ServiceId, identify_device
@@ -22,12 +23,18 @@ from .._runtime._device import Device
 from .._runtime._entry import ServiceEntry
 from .._runtime._locks import LockEntry
 from .._runtime._runner import CLOSING
+from .._target import HandleStats
 
 
 class Supervised(Protocol):
     """A service in a child process. It is in no registry, but is shut down with its device."""
 
     service_id: ServiceId
+
+    @property
+    def timings(self) -> Timings: ...
+
+    def stats(self) -> HandleStats: ...
 
     def begin_close(self) -> object: ...
 
@@ -46,6 +53,12 @@ _PATIENCE_FOR_RUNNERS = 0.8
 # Done-callbacks may send more too, but devices that stay open can keep them coming for ever.
 _SECONDS_FOR_SHARED_CALLBACKS = 1.0
 _SHORTEST_POLL, _LONGEST_POLL = 0.00005, 0.005
+
+
+def live_services() -> list[ServiceEntry | Supervised]:
+    """Those that have been built and have not closed, here or in a child."""
+    entries = [entry for d in devices.copy().values() for entry in d.entries.copy().values()]
+    return [*(entry for entry in entries if entry.built), *supervised.copy()]
 
 
 def shutdown(device: DeviceId | str | int | None = None, timeout: float | None = None) -> None:

@@ -153,6 +153,7 @@ class Batches:
     def _run(self, key: object, me: ThreadState) -> None:
         batch = self.gathering[key]
         if tasks := [task for task in batch.tasks if task.call._start()]:
+            tasks[0].entry.count_batch(len(tasks))
             _run_batch(tasks, batch.batching, me, len(tasks))
         self._replace(key, None)  # Only now, so that a drain sees the runner busy.
 

@@ -18,17 +18,40 @@ from ._runner import Runner
 
 
 class ChannelEntry(ServiceEntry):
-    def __init__(self, device: Device[ServiceEntry], service_id: ServiceId) -> None:
+    def __init__(
+        self, device: Device[ServiceEntry], service_id: ServiceId, own: bool, **limits: Any
+    ) -> None:
+        """An `own` runner may have `limits` of its own: `max_pending` and `on_full`."""
         super().__init__(device, service_id)
-        self.runner = self._runner_of(self.stage)
+        if own:
+            name = " ".join(filter(None, [service_id.service_type.__name__, service_id.name]))
+            is_downstream = self.stage is Stage.DOWNSTREAM
+            self.runner = device.runner(
+                self, name, Task.run, is_own=True, is_downstream=is_downstream, **limits
+            )
+        else:
+            self.runner = self._runner_of(self.stage)
 
     def _runner_of(self, stage: Stage) -> Runner:
-        return self.device.runner(stage, stage.value, Task.run)
+        is_downstream = stage is Stage.DOWNSTREAM
+        return self.device.runner(stage, stage.value, Task.run, is_downstream=is_downstream)
+
+    def _is_downstream(self, me: ThreadState) -> bool:
+        """Whether the thread is one of the runners that drive this device."""
+        runner = me.runner
+        return type(runner) is Runner and runner.is_downstream and runner.device is self.device
+
+    def _is_in_exclusive(self, me: ThreadState) -> bool:
+        return self.device.exclusion.running is not None and self._is_downstream(me)
 
     def runs_inline(self, task: Task) -> bool:
         me = task.sender
+        if me.runner is None:
+            return False
         if me.runner is not self.runner:
-            if me.runner is not None and task.blocking and task.role is CALL:
+            if self.runner.is_downstream and self._is_in_exclusive(me):
+                return task.blocking or all(t.role is not CALL for t in self._running.copy())
+            if task.blocking and task.role is CALL:
                 self._refuse_upstream_wait(me)
             return False
         if task.blocking or me.task is None:
@@ -45,11 +68,10 @@ class ChannelEntry(ServiceEntry):
         if task.offer(self.runner, self.runner.mailbox, self.state):
             return
         me = task.sender
-        if task.role is EXCLUSIVE and self.stage is Stage.UPSTREAM:
-            self._send_downstream(task, timeout)
+        if task.role is EXCLUSIVE:
+            self._send_exclusive(task, timeout)
         elif self.runs_inline(task):
-            self.admit(me)
-            task.run(me)
+            self._run_inline(task, self.runner)
         elif (admission := self.post(task.call, task, me)) is not None:
             self.runner.await_room(admission, timeout, task.name)
 
@@ -69,21 +91,34 @@ class ChannelEntry(ServiceEntry):
         self._refuse_upstream_wait(this_thread())
         self.run_internal(nothing, timeout, "flush_queue")
 
-    def _send_downstream(self, task: Task, timeout: float | None) -> None:
-        me, downstream = task.sender, self._runner_of(Stage.DOWNSTREAM)
-        if me.runner is downstream:
-            self.admit(me)
+    def _run_inline(self, task: Task, owner: Runner) -> None:
+        me = task.sender
+        self.admit(me)
+        if me.runner is owner:
             task.run(me)
-            return
-        deadline = deadline_after(timeout)
-        self.flush(timeout)
-        downstream.start()
-        if (admission := self.post(task.call, task, me, downstream)) is not None:
-            downstream.await_room(admission, time_left(deadline), task.name)
+        else:
+            self.device.exclusion.hand_over(task, owner, me)
+
+    def _send_exclusive(self, task: Task, timeout: float | None) -> None:
+        """It runs on the shared downstream runner, wherever this service does."""
+        me, exclusion = task.sender, self.device.exclusion
+        downstream, deadline = self._runner_of(Stage.DOWNSTREAM), deadline_after(timeout)
+        if self._is_in_exclusive(me):
+            self._run_inline(task, downstream)
+        elif me.runner is downstream and task.blocking:
+            self.admit(me)
+            exclusion.run(task, me)
+        else:
+            if self.stage is Stage.UPSTREAM and not self._is_downstream(me):
+                self.flush(timeout)
+            downstream.start()
+            if (admission := self.post(task.call, task, me, downstream)) is not None:
+                downstream.await_room(admission, time_left(deadline), task.name)
+            if task.blocking and self._is_downstream(me):
+                exclusion.await_own(task.call, me, deadline)
 
     def _refuse_upstream_wait(self, me: ThreadState) -> None:
-        downstream = self.device.runners.get(Stage.DOWNSTREAM)
-        if self.stage is Stage.UPSTREAM and downstream is not None and me.runner is downstream:
+        if self.stage is Stage.UPSTREAM and self._is_downstream(me):
             raise DeadlockError(
                 f"{me}, which is downstream, would wait for {self}, which is upstream and may be "
                 "waiting for it. Use submit or spawn."

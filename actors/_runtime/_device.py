@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import attrs
 
@@ -15,11 +15,12 @@ from gpuactors._native import NativeError, ServiceState
 from .._core import _failures, _notifier, _waits
 from .._core._call import Call
 from .._core._failures import StoredError, UnreadError
-from .._core._task import Task
+from .._core._task import Task, TaskPlace
 from .._core._waits import RunningTask, ThreadState
 from .._errors import DeviceFaultError
 from .._ids import DeviceId, ServiceId
 from .._target import Kind
+from ._exclusion import ExcludedRunner, Exclusion
 from ._fair_lock import Lock
 from ._runner import DRAINING, Runner
 from ._runner import OnFull as OnFull
@@ -27,7 +28,7 @@ from ._runner import OnFull as OnFull
 DEFAULT_MAX_PENDING = 4096
 
 
-class Entry(Protocol):
+class Entry(TaskPlace, Protocol):
     """What a device needs of a `ServiceEntry`."""
 
     state: ServiceState
@@ -58,6 +59,9 @@ class BackgroundWork(Protocol):
     def abandon(self, failure: NativeError) -> None:
         """End the calls of all unfinished work."""
 
+    def peak_bytes(self) -> int:
+        """The most device memory that it has held at once."""
+
 
 class Device(Generic[E]):
     """Making a Device starts nothing, so the loser of a race to register one is simply dropped."""
@@ -69,6 +73,7 @@ class Device(Generic[E]):
         self.on_full = on_full
         self.fault_call: Call[None] = Call()  # Fails at a fault; succeeds when the device ends.
         self.lock = Lock(self.fault_call)
+        self.exclusion = Exclusion(self.fault_call, self._own_runners)
         self.background_work: BackgroundWork | None = None
         self.entries: dict[ServiceId, E] = {}
         self.runners: dict[object, Runner] = {}
@@ -98,8 +103,22 @@ class Device(Generic[E]):
         entry.runner.start()
         return entry
 
-    def runner(self, key: object, name: str, run: Callable[[Task, ThreadState], None]) -> Runner:
-        return self.runners.get(key) or self.runners.setdefault(key, Runner(self, name, run))
+    def runner(
+        self, key: object, name: str, run: Callable[[Task, ThreadState], None], **options: Any
+    ) -> Runner:
+        """A runner whose key is an entry ends with that entry."""
+        return self.runners.get(key) or self.runners.setdefault(
+            key, Runner(self, name, run, **options)
+        )
+
+    def _own_runners(self) -> dict[ExcludedRunner, TaskPlace]:
+        """Those that `exclusive` holds off."""
+        entries = self.entries.copy().values()
+        return {
+            runner: entry
+            for entry in entries
+            if (runner := entry.runner).is_own and runner.is_downstream and runner.thread_state
+        }
 
     def add_thread(self, thread: threading.Thread) -> None:
         self._threads.difference_update([t for t in self._threads.copy() if not t.is_alive()])
@@ -108,8 +127,8 @@ class Device(Generic[E]):
     def remove(self, service_id: ServiceId, entry: E) -> None:
         if self.entries.get(service_id) is entry:
             del self.entries[service_id]
-        if (helper := self.runners.pop(entry, None)) is not None:
-            helper.mailbox.close()
+        if (runner := self.runners.pop(entry, None)) is not None:
+            runner.mailbox.close()
 
     def closing_order(self) -> list[E]:
         return sorted(self.entries.copy().values(), key=lambda entry: entry.closing_rank())
@@ -150,6 +169,10 @@ class Device(Generic[E]):
     def quiesce(self) -> None:
         if (background_work := self.background_work) is not None:
             background_work.quiesce()
+
+    def peak_bytes(self) -> int | None:
+        peak = getattr(self.background_work, "peak_bytes", None)
+        return None if peak is None else int(peak())
 
     def unobserved(
         self, sender: ThreadState, before: int

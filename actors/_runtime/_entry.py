@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from typing import Any
 
 from gpuactors._native import CallBase, NativeError, ServiceState
 
-from .._core import _loops, _notifier
+from .._core import _loops, _notifier, _timings
 from .._core._call import Call, forked
 from .._core._functions import check_result
 from .._core._iteration import Iteration
@@ -53,7 +54,9 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         self.closed: Call[None] = Call(self)
         self.closed._start()
         self.closed._name, self.closed._place = "close", service_id
-        self.calls = self.failures = self._waited = self._ran = 0
+        self.calls = self.requests = self.failures = self._waited = self._ran = 0
+        self.batch_sizes: dict[int, int] = {}
+        self.timings = _timings.Timings()
         self._utilities: object = None
         self._building = False
         self._plain = True  # Whether the service has neither `around_call` nor `_invoke`.
@@ -182,6 +185,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
     def invoke(self, task: Task) -> tuple[Any, Call[Any] | None]:
         if task.role is INTERNAL:
             return task.fn(), None
+        self.requests += task.requests
         if self.device.fault_call._done() or self.closed._done():
             raise self.device.fault or self.refusal()
         try:
@@ -202,8 +206,13 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         finally:
             self._running.pop(task, None)
             self.calls += 1
-            self._waited += task.started_at - task.sent_at
-            self._ran += time.monotonic_ns() - task.started_at
+            self._waited += (waited := task.started_at - task.sent_at)
+            self._ran += (ran := time.monotonic_ns() - task.started_at)
+            if _timings.collectors:
+                self.timings.add(waited / 1e9, ran / 1e9)
+
+    def count_batch(self, size: int) -> None:
+        self.batch_sizes[size] = self.batch_sizes.get(size, 0) + 1
 
     def run_as_call(self, fn: Callable[[Any], Any]) -> tuple[Any, Call[Any] | None]:
         """Run `fn(service)` inside the service's hooks, even after a fault."""
@@ -382,4 +391,8 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
             failures=self.failures,
             wait_time=self._waited / 1e9,
             run_time=self._ran / 1e9,
+            requests=self.requests,
+            batch_sizes=dict(sorted(self.batch_sizes.copy().items())),
+            peak_bytes=self.device.peak_bytes(),
+            pid=os.getpid(),
         )

@@ -26,6 +26,7 @@ class GeneratorOwner(TaskPlace, Protocol):
 
     kind: Kind
     runner: Runner
+    requests: int
     generators: dict[ServiceGenerator, None]
 
     def runs_inline(self, task: Task) -> bool: ...
@@ -53,7 +54,7 @@ class ServiceGenerator:
         self.stopped: Call[None] = Call(entry)
         self.stopped._start()
         self._entry = entry
-        self._name, self._timeout = task.name, task.timeout
+        self._name, self._timeout, self._priority = task.name, task.timeout, task.priority
         # One context for all steps, so that what the generator sets lasts.
         self._context: contextvars.Context = task.context.copy()
         self._recipe = None if made else (task.fn, task.cast, task.args, task.kwargs)
@@ -154,7 +155,7 @@ class ServiceGenerator:
 
     def _may_finish_here(self, task: Task) -> bool:
         entry, running = self._entry, task.sender.task
-        if entry.kind == "channel" and task.sender.runner is not entry.runner:
+        if entry.kind == "channel" and not entry.runs_inline(task):
             return False
         inside = [] if running is None else [t for t in running.enclosing() if t.entry is entry]
         if any(t.context is self._context for t in inside):
@@ -168,7 +169,7 @@ class ServiceGenerator:
         task = _Step(self._advance)
         task.name = task.call._name = self._name
         task.entry = task.call._place = self._entry
-        task.context = self._context
+        task.context, task.priority, task.requests = self._context, self._priority, 0
         return task
 
     def _post(self, task: Task) -> Call[Any]:
@@ -204,6 +205,7 @@ class ServiceGenerator:
         assert self._recipe is not None
         (fn, cast, args, kwargs), self._recipe = self._recipe, None
         self._entry.generators[self] = None
+        self._entry.requests += 1
         made: Iterator[Any] = fn(service if cast is None else cast(service), *args, **kwargs)
         check_result(made)
         if not hasattr(type(made), "__next__"):

@@ -17,11 +17,12 @@ from .._core._call import Call
 from .._core._failures import error_of
 from .._core._functions import nothing
 from .._core._inspection import detach, text_of, type_name
-from .._core._task import CALL, INTERNAL, Task
+from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import DeadlockError, OverloadedError
 from .._ids import DeviceId
 from ._batching import Batches
+from ._exclusion import Exclusion
 
 OnFull = Literal["wait", "raise"]
 ACCEPTED, FULL, REFUSED, FAULTED = range(4)  # What `Mailbox.post` returns.
@@ -44,6 +45,7 @@ class DeviceState(Protocol):
     fault_call: Call[None]
     draining: bool
     ended: bool
+    exclusion: Exclusion
 
     def add_thread(self, thread: threading.Thread) -> None: ...
     def runner_failed(self, runner: Runner) -> None: ...
@@ -51,14 +53,28 @@ class DeviceState(Protocol):
 
 
 class Runner:
-    """On the channel kind, a stage's owner. On the lock kinds, the helper of async callers."""
+    """On the channel kind, the owner of a stage or, if it `is_own`, of one service.
+
+    On the lock kinds, the helper of async callers.
+    """
 
     def __init__(
-        self, device: DeviceState, name: str, run: Callable[[Task, ThreadState], None]
+        self,
+        device: DeviceState,
+        name: str,
+        run: Callable[[Task, ThreadState], None],
+        *,
+        is_own: bool = False,
+        is_downstream: bool = False,
+        max_pending: int | None = None,
+        on_full: OnFull | None = None,
     ) -> None:
         self.device = device
         self.name = f"{device.id} {name}"
-        self.mailbox = Mailbox(device.max_pending, device.fault_call)
+        self.is_own, self.is_downstream = is_own, is_downstream
+        self.max_pending = max_pending or device.max_pending
+        self.on_full = on_full or device.on_full
+        self.mailbox = Mailbox(self.max_pending, device.fault_call)
         self.thread_state: ThreadState | None = None
         self.run = run
         self._batches = Batches()
@@ -88,9 +104,9 @@ class Runner:
         verdict = self.mailbox.post(call, task, state, last_admitted_phase, bounded, None)
         if verdict != FULL:
             return verdict
-        if self.device.on_full == "raise":
+        if self.on_full == "raise":
             raise OverloadedError(
-                f"{self.name} has {self.device.max_pending} messages waiting. "
+                f"{self.name} has {self.max_pending} messages waiting. "
                 "Send less, or raise max_pending."
             )
         admission = CallBase(self)
@@ -102,7 +118,7 @@ class Runner:
 
         Callbacks pass a full mailbox, since all the others wait while one does.
         """
-        limit = self.device.max_pending
+        limit = self.max_pending
         if self.mailbox.size() > limit + _CALLBACK_ALLOWANCE:
             with contextlib.suppress(DeadlockError):
                 while self.mailbox.size() > limit + _CALLBACK_ALLOWANCE // 2:
@@ -146,6 +162,8 @@ class Runner:
             return
         me = self.thread_state = this_thread()
         me.runner, me.is_library_thread = self, True
+        if self.is_own and self.is_downstream:
+            self.device.exclusion.join(me)
         while True:
             try:
                 return self._run_messages(me)
@@ -181,7 +199,11 @@ class Runner:
             if task is None or (batching := task.batching) is None:
                 if batches.gathering:
                     self._run_batches_before(task, me)
-                if task is not None:
+                if task is None:
+                    pass
+                elif task.role is EXCLUSIVE and self.is_downstream:
+                    self.device.exclusion.run(task, me, mailbox)
+                else:
                     self.run(task, me)
             else:
                 batches.add(task, batching, me)

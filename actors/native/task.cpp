@@ -92,7 +92,7 @@ int initialise(PyObject* self, PyObject* given, PyObject* keywords) {
   t.is_plain = t.batching != Py_None || is_plain_function(fn);
   if (role != python_layer.call_role) Py_SETREF(t.batching, Py_NewRef(Py_None));
   t.requests = role == python_layer.call_role;
-  if (priority && (t.priority = PyLong_AsLongLong(priority)) == -1 && PyErr_Occurred()) return -1;
+  if (priority && (t.priority = PyFloat_AsDouble(priority)) == -1 && PyErr_Occurred()) return -1;
   if (!(t.args = args ? Py_NewRef(args) : PyTuple_New(0))) return -1;
   if (!(t.kwargs = kwargs == Py_None ? PyDict_New() : Py_NewRef(kwargs))) return -1;
   t.name = PyFunction_Check(fn) ? Py_NewRef(reinterpret_cast<PyFunctionObject*>(fn)->func_qualname)
@@ -293,17 +293,17 @@ PyMethodDef methods[] = {{"offer", as_method(offer), METH_FASTCALL, nullptr},
                          {}};
 
 #define GA_FIELD(name, kind) {#name, kind, offsetof(TaskBase, name), 0, nullptr}
-PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),      GA_FIELD(args, T_OBJECT_EX),
-                         GA_FIELD(kwargs, T_OBJECT_EX),  GA_FIELD(role, T_OBJECT_EX),
-                         GA_FIELD(cast, T_OBJECT_EX),    GA_FIELD(timeout, T_OBJECT_EX),
-                         GA_FIELD(site, T_OBJECT_EX),    GA_FIELD(call, T_OBJECT_EX),
-                         GA_FIELD(name, T_OBJECT_EX),    GA_FIELD(context, T_OBJECT_EX),
-                         GA_FIELD(sender, T_OBJECT_EX),  GA_FIELD(entry, T_OBJECT_EX),
-                         GA_FIELD(outer, T_OBJECT_EX),   GA_FIELD(batching, T_OBJECT_EX),
-                         GA_FIELD(sent_at, T_LONGLONG),  GA_FIELD(started_at, T_LONGLONG),
-                         GA_FIELD(priority, T_LONGLONG), GA_FIELD(requests, T_LONGLONG),
-                         GA_FIELD(blocking, T_BOOL),     GA_FIELD(waits_in_send, T_BOOL),
-                         GA_FIELD(is_plain, T_BOOL),     {}};
+PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),     GA_FIELD(args, T_OBJECT_EX),
+                         GA_FIELD(kwargs, T_OBJECT_EX), GA_FIELD(role, T_OBJECT_EX),
+                         GA_FIELD(cast, T_OBJECT_EX),   GA_FIELD(timeout, T_OBJECT_EX),
+                         GA_FIELD(site, T_OBJECT_EX),   GA_FIELD(call, T_OBJECT_EX),
+                         GA_FIELD(name, T_OBJECT_EX),   GA_FIELD(context, T_OBJECT_EX),
+                         GA_FIELD(sender, T_OBJECT_EX), GA_FIELD(entry, T_OBJECT_EX),
+                         GA_FIELD(outer, T_OBJECT_EX),  GA_FIELD(batching, T_OBJECT_EX),
+                         GA_FIELD(sent_at, T_LONGLONG), GA_FIELD(started_at, T_LONGLONG),
+                         GA_FIELD(priority, T_DOUBLE),  GA_FIELD(requests, T_LONGLONG),
+                         GA_FIELD(blocking, T_BOOL),    GA_FIELD(waits_in_send, T_BOOL),
+                         GA_FIELD(is_plain, T_BOOL),    {}};
 #undef GA_FIELD
 
 PyType_Slot slots[] = {{Py_tp_init, reinterpret_cast<void*>(initialise)},

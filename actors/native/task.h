@@ -12,7 +12,8 @@ struct TaskBase {
   PyObject ob_base;
   PyObject *fn, *args, *kwargs, *role, *cast, *timeout, *site, *batching;
   PyObject *call, *name, *context, *sender, *entry, *outer;
-  long long sent_at, started_at, priority, requests;
+  long long sent_at, started_at, requests;
+  double priority;
   char blocking, waits_in_send, is_plain;
 };
 

@@ -73,6 +73,7 @@ __all__ = [
     "Stage",
     "TileMem",
     "WorkerLostError",
+    "as_completed",
     "batched",
     "check_cancelled",
     "devices",

@@ -80,7 +80,7 @@ class TaskBase:
     waits_in_send: bool  # Whether `send` may do that waiting, with no time-out.
     cast: Callable[[Any], Any] | None
     timeout: float | None  # Its handle's time-out, for a generator's steps.
-    priority: int
+    priority: float
     requests: int  # How many of its service's requests it stands for.
     is_plain: bool  # True only if `fn` is a function that is not async and makes no generator.
     batching: Batching | None  # If it is an item for a batch.
@@ -102,7 +102,7 @@ class TaskBase:
         blocking: bool = True,
         cast: Callable[[Any], Any] | None = None,
         timeout: float | None = None,
-        priority: int = 0,
+        priority: float = 0,
         place: object = None,
     ) -> None: ...
     def offer(self, runner: object, mailbox: Mailbox, state: ServiceState, /) -> bool:

@@ -35,7 +35,7 @@ from ._server import GpuServer, Policy, Settings
 T = TypeVar("T")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, getstate_setstate=False)  # Its base's loads older pickles.
 class GpuStats(HandleStats):
     """A device at one moment. The inherited fields are those of `gpu.handle`.
 

@@ -32,6 +32,7 @@ from ...actors.lowlevel import (
     outlast,
     text_of,
     this_thread,
+    timings,
     type_name,
 )
 from ._dependencies import Dependencies
@@ -67,6 +68,7 @@ class Dispatcher(abc.ABC):
         self.discards: list[object] = []
         self.ended = self.failed = 0
         self.wait_time = self.run_time = 0.0
+        self.timings = timings.Timings()
         self._inbox: collections.deque[Job | Callable[[], object]] = collections.deque()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -225,6 +227,16 @@ class Dispatcher(abc.ABC):
         if self._thread is not None and not notifier.is_current() and not exit_hooks.is_draining():
             self._thread.join(GRACE)  # It may be waiting for a slow done-callback.
         return True
+
+    def count_wait(self, seconds: float) -> None:
+        self.wait_time += seconds
+        if timings.collectors:
+            self.timings.waits.add(seconds)
+
+    def count_run(self, seconds: float) -> None:
+        self.run_time += seconds
+        if timings.collectors:
+            self.timings.runs.add(seconds)
 
     def stats(self) -> PoolStats:
         self.check_process()

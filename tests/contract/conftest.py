@@ -15,7 +15,8 @@ def nothing_left_behind():
 
 
 @pytest.fixture(
-    scope="module", params=[*KINDS, "supervised", "thread pool", "process pool", "dask pool"]
+    scope="module",
+    params=[*KINDS, "own runner", "supervised", "thread pool", "process pool", "dask pool"],
 )
 def flavour(request):
     return request.param
@@ -31,6 +32,8 @@ def make(flavour):
         def make(device):
             if flavour in KINDS:
                 return ga.DeviceHandle(ga.DeviceService, device, kind=flavour)
+            if flavour == "own runner":
+                return ga.DeviceHandle(ga.DeviceService, device, runner="own")
             if flavour == "supervised":
                 return ga.supervise(ga.DeviceService, device)
             isolation = client if flavour == "dask pool" else flavour.split()[0]

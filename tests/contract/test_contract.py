@@ -144,6 +144,14 @@ def test_callbacks_joins_and_futures_see_each_ending(target):
     assert ga.join_all([good, bad]).exception(PATIENCE).exceptions == (bad.exception(),)
 
 
+async def test_as_completed_gives_every_call_to_a_thread_or_a_task(target):
+    calls = [target.spawn(echo, 1), target.spawn(diverge), target.spawn(echo, 2)]
+    seen = [call async for call in ga.as_completed(calls, PATIENCE) if call.done()]
+    assert len(seen) == 3
+    assert set(seen) == set(ga.as_completed(calls)) == set(calls)
+    assert isinstance(calls[1].exception(), TwoArgumentError)
+
+
 def test_a_call_cannot_be_pickled(target):
     call = target.spawn(echo)
     with pytest.raises(TypeError, match="its result"):

@@ -181,8 +181,8 @@ class DaskDispatcher(Dispatcher):
         counters, now = self.counters.setdefault(reply.worker, DeviceCounters()), time.monotonic()
         value, error, fault = reply.unpack(job)
         self.discards.append((job, value, job.task.fn, job.task.args, job.task.kwargs))
-        self.run_time += reply.seconds
-        self.wait_time += max(now - job.since - reply.seconds, 0)
+        self.count_run(reply.seconds)
+        self.count_wait(max(now - job.since - reply.seconds, 0))
         job.since = now
         counters.add_busy_time(reply.seconds)
         if fault is not None and counters.reason is None:

@@ -174,7 +174,7 @@ class LocalDispatcher(Dispatcher):
                     self.end_cancelled(job)
                     again = True
                     continue
-                self.wait_time += now - job.since
+                self.count_wait(now - job.since)
                 job.since = now
                 for one in job.devices:
                     self.counters[one.name].occupy(1, now)
@@ -186,7 +186,7 @@ class LocalDispatcher(Dispatcher):
         value, error, result = attempt
         device, now = worker.device, time.monotonic()
         self.schedule.finish(job)
-        self.run_time += now - job.since
+        self.count_run(now - job.since)
         for one in job.devices:
             self.counters[one.name].occupy(-1, now)
         worker.job = None

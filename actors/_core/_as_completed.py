@@ -1,0 +1,106 @@
+"""Going through calls in the order in which they end."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any, Generic, Self, TypeVar
+
+from gpuactors._native import CallBase
+
+from . import _loops
+from ._call import Call, forked
+from ._notifier import Notifier
+from ._waits import ThreadState, blockers, check_timeout, deadline_after, time_left, wait
+
+T = TypeVar("T")
+
+
+class _Arrivals(Notifier):
+    """Owns one `place` for each call. The nth call to end becomes the value of the nth place."""
+
+    def __init__(self, calls: dict[Call[Any], None]) -> None:
+        self.pending = calls
+        self.places: collections.deque[Call[Any]] = collections.deque(Call(self) for _ in calls)
+
+    def arrive(self, call: Call[Any]) -> None:
+        del self.pending[call]
+        self.places.popleft()._resolve(call)
+
+    def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
+        # Any one of the calls will do, so only a thread that they all need must move.
+        shared: set[ThreadState] | None = None
+        for pending in self.pending.copy():
+            shared = set(blockers(pending)) if shared is None else shared & set(blockers(pending))
+            if not shared:
+                break
+        return [*super().blockers(call), *(shared or ())]
+
+
+class Completions(Generic[T]):
+    """What `as_completed` returns. Each call goes to one of its readers."""
+
+    def __init__(self, calls: dict[Call[T], None], timeout: float | None) -> None:
+        self._timeout, self._deadline = timeout, deadline_after(timeout)
+        self._count = len(calls)
+        arrivals = _Arrivals(calls.copy())
+        self._places = dict(enumerate(arrivals.places))
+        self._next = 0
+        for call in sorted(calls, key=lambda call: not call.done()):
+            call.add_done_callback(arrivals.arrive)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Call[T]:
+        while (index := self._first_unread()) is not None:
+            if (place := self._places.get(index)) is not None:
+                if not place._done() and not wait(place, time_left(self._deadline)):
+                    raise self._timed_out()
+                if self._places.pop(index, None) is not None:
+                    call: Call[T] = place._value
+                    return call
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Call[T]:
+        while (index := self._first_unread()) is not None:
+            if (place := self._places.get(index)) is not None:
+                if not await _loops.wait(place, time_left(self._deadline)):
+                    raise self._timed_out()
+                if self._places.pop(index, None) is not None:
+                    call: Call[T] = place._value
+                    return call
+        raise StopAsyncIteration
+
+    def _first_unread(self) -> int | None:
+        for index in range(self._next, self._count):
+            if (place := self._places.get(index)) is not None:
+                if place._inherited:
+                    raise forked("this as_completed")
+                self._next = index
+                return index
+        return None
+
+    def _timed_out(self) -> TimeoutError:
+        return TimeoutError(
+            f"{len(self._places)} of {self._count} calls did not end within {self._timeout:g} s; "
+            "they go on"
+        )
+
+
+def as_completed(calls: Iterable[Call[T]], timeout: float | None = None) -> Completions[T]:
+    """Each of the calls once, as it ends in any way. Read it with `for` or `async for`.
+
+    Those that have ended already come first. Reading raises TimeoutError if the next has not ended
+    `timeout` seconds after this was called. Leaving the loop early cancels nothing.
+    """
+    timeout, given = check_timeout(timeout), list(calls)
+    for call in given:
+        if not isinstance(call, Call):
+            raise TypeError(
+                f"as_completed takes Calls, not {call!r}. Start an operation with spawn()."
+            )
+    return Completions(dict.fromkeys(given), timeout)

@@ -1,0 +1,102 @@
+import asyncio
+import gc
+import threading
+import weakref
+
+import pytest
+import trio
+
+import gpuactors as ga
+from support import PATIENCE, finish_drops, held, in_threads, until
+
+
+@pytest.fixture
+def gated(ledger):
+    """Three calls on three devices, each of which ends when its gate is set."""
+    gates = [threading.Event() for _ in range(3)]
+    handles = [ga.DeviceHandle(ledger, f"gated:{n}") for n in range(3)]
+    yield (
+        gates,
+        [h.spawn(lambda _, g: g.wait(PATIENCE), g) for h, g in zip(handles, gates, strict=True)],
+    )
+    for gate in gates:
+        gate.set()
+
+
+def test_calls_come_once_each_as_they_end(gated):
+    gates, calls = gated
+    gates[2].set()
+    calls[2].result(PATIENCE)
+    completions = ga.as_completed(call for call in calls * 2)
+    for n in 2, 0, 1:
+        gates[n].set()
+        assert next(completions) is calls[n]
+    assert list(completions) == list(ga.as_completed([])) == []
+
+
+@pytest.mark.parametrize(
+    "run", [trio.run, lambda main: asyncio.run(main())], ids=["trio", "asyncio"]
+)
+def test_it_can_be_read_in_an_event_loop(gated, run):
+    gates, calls = gated
+
+    async def main():
+        order, seen = [0, 2, 1], []
+        gates[order.pop()].set()
+        async for call in ga.as_completed(calls):
+            seen.append(calls.index(call))
+            if order:
+                gates[order.pop()].set()
+        return seen
+
+    assert run(main) == [1, 2, 0]
+
+
+def test_a_time_out_or_a_cancelled_read_loses_nothing(gated):
+    gates, calls = gated
+    completions = ga.as_completed(calls, timeout=0)
+    with pytest.raises(TimeoutError, match="3 of 3 calls"):
+        next(completions)
+    patient = ga.as_completed(calls)
+
+    async def give_up():
+        with trio.move_on_after(0.001):
+            await anext(patient)
+
+    trio.run(give_up)
+    for gate in gates:
+        gate.set()
+    assert set(patient) == set(calls)
+
+
+def test_several_readers_share_the_calls(channel):
+    completions = ga.as_completed(channel.spawn(lambda _, n: n, n) for n in range(300))
+    parts = in_threads(3, lambda _: [call.result() for call in completions])
+    assert sorted(n for part in parts for n in part) == [*range(300)]
+
+
+def test_it_lets_go_of_a_call_that_it_has_given(channel, gated):
+    completions = ga.as_completed([channel.spawn(str), *gated[1]])
+    given = weakref.ref(next(completions))
+    until(lambda: (gc.collect(), finish_drops(), given())[2] is None)
+
+
+def test_a_wait_that_no_call_can_end_is_a_deadlock(channel, gated):
+    gates, calls = gated
+
+    def inside(_):
+        completions = ga.as_completed([channel.spawn(str), calls[1]])
+        threading.Timer(0.01, gates[1].set).start()
+        assert next(completions) is calls[1]
+        with pytest.raises(ga.DeadlockError):
+            next(completions)
+
+    gates[0].set()
+    channel.spawn(inside).result(PATIENCE)
+
+
+def test_bad_input_is_refused(channel):
+    with pytest.raises(TypeError, match="takes Calls"):
+        ga.as_completed([1])
+    with held(channel), pytest.raises(ValueError, match="timeout"):
+        ga.as_completed([channel.spawn(str)], timeout=-1)

@@ -1,0 +1,127 @@
+import gc
+import os
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+import gpuactors as ga
+from gpuactors.actors.lowlevel import timings
+from gpuactors.metrics import Collector
+from support import PATIENCE, held, run_python
+
+
+class Model(ga.DeviceService):
+    @ga.batched(max_size=3, max_wait=3600)
+    def invert(self, numbers):
+        return [1 / n if n else ZeroDivisionError() for n in numbers]
+
+    def count(self):
+        yield from range(5)
+
+
+@pytest.fixture
+def registry():
+    registry, collector = CollectorRegistry(), Collector()
+    registry.register(collector)
+    yield registry
+    registry.unregister(collector)
+
+
+def scrape(registry, **labels):
+    """The samples with those labels, through the text that a server would send."""
+    families = text_string_to_metric_families(generate_latest(registry).decode())
+    samples = [sample for family in families for sample in family.samples]
+    keys = [(sample.name, *sorted(sample.labels.items())) for sample in samples]
+    assert len(keys) == len(set(keys))
+    return {
+        (
+            sample.name.removeprefix("gpuactors_") + " " + sample.labels.get("le", "")
+        ).strip(): sample.value
+        for sample in samples
+        if labels.items() <= sample.labels.items()
+    }
+
+
+def use(model):
+    calls = [model.spawn(Model.invert, n) for n in range(4)]
+    model.spawn(str).result(PATIENCE)
+    assert isinstance(calls[0].exception(PATIENCE), ZeroDivisionError)
+    model.flush_queue(PATIENCE)
+
+
+def test_stats_count_requests_and_batches():
+    model = ga.DeviceHandle(Model, "test:0")
+    use(model)
+    assert list(model.iterate(Model.count)) == [*range(5)]
+    model.exclusive(int)
+    stats = model.stats()
+    assert (stats.requests, stats.failures, stats.batch_sizes) == (6, 1, {1: 1, 3: 1})
+    assert (stats.pid, stats.restarts, stats.peak_bytes) == (os.getpid(), 0, None)
+    assert len({stats, stats}) == 1
+
+
+def test_a_batch_that_is_run_again_singly_counts_its_requests_once():
+    model = ga.DeviceHandle(Model, "test:0")
+    calls = [model.spawn(Model.invert, n) for n in (1, "two", 3)]
+    assert [call.exception(PATIENCE) is None for call in calls] == [True, False, True]
+    stats = model.stats()
+    assert (stats.requests, stats.failures, stats.batch_sizes) == (3, 1, {3: 1})
+
+
+def test_a_service_is_scraped_while_its_call_is_stuck(registry):
+    model = ga.DeviceHandle(Model, "test:0", name="small", runner="own")
+    use(model)
+    with held(model):
+        model.submit(str)
+        found = scrape(registry, service="Model", device="test:0", name="small", replica="0")
+    expected = {
+        "service_healthy": 1,
+        "service_pending": 1,
+        "service_requests_total": 6,
+        "service_failures_total": 1,
+        "service_calls_total": 3,
+        "service_pid": os.getpid(),
+        "service_batch_size_bucket 2.0": 1,
+        "service_batch_size_bucket 4.0": 2,
+        "service_batch_size_sum": 4,
+        "service_wait_seconds_count": 3,
+        "service_run_seconds_bucket +Inf": 3,
+    }
+    assert {name: found[name] for name in expected} == expected
+    model.close(PATIENCE)
+    assert scrape(registry, service="Model") == {}
+
+
+def test_pools_are_told_apart_and_keep_their_numbers(registry):
+    with ga.Pool("host:0") as first, ga.Pool("host:0") as second:
+        assert isinstance(second.spawn(lambda _: 1 / 0).exception(PATIENCE), ZeroDivisionError)
+        assert scrape(registry, pool="0")["pool_jobs_total"] == 0
+        first.close()
+        found = scrape(registry, pool="1")
+        assert found["pool_failures_total"] == found["pool_device_failures_total"] == 1
+        assert found["pool_wait_seconds_count"] == found["pool_run_seconds_count"] == 1
+    assert scrape(registry, pool="1") == {}
+
+
+def test_times_are_recorded_only_while_a_collector_is_registered():
+    gc.collect()
+    model, collector, registry = ga.DeviceHandle(Model, "test:0"), Collector(), CollectorRegistry()
+    model.submit_blocking(str)
+    registry.register(collector)
+    model.submit_blocking(str)
+    found = scrape(registry, service="Model")
+    assert (found["service_calls_total"], found["service_run_seconds_count"]) == (2, 1)
+    assert found["service_run_seconds_sum"] <= model.stats().run_time
+    del collector, registry
+    gc.collect()
+    assert not timings.collectors
+
+
+def test_without_the_extra_the_import_says_what_to_install():
+    program = """
+        import sys
+        sys.modules["prometheus_client"] = None
+        import gpuactors.metrics
+    """
+    assert "pip install 'gpuactors[metrics]'" in run_python(program, status=1).stderr
