@@ -95,6 +95,7 @@ class ChildLoop:
         packet = self._receive()
         while packet.op != Op.CLOSE:
             runner_reads = self._accept(packet)
+            self._responder.note_read(packet.serial)
             del packet
             packet = (self._responder.turns.get() if runner_reads else None) or self._receive()
         answer = Answer.to(packet, self._responder)
@@ -121,6 +122,7 @@ class ChildLoop:
                 packet = self._receive()
             if packet is not None and packet.op == Op.DIRECT:
                 direct, packet = packet, None
+                self._responder.note_read(direct.serial)
                 if self._accept(direct):
                     return
         except OSError:
@@ -156,7 +158,7 @@ class ChildLoop:
             if task is None:
                 answer.give(Gone if packet.op == Op.STEPS else None, None)
                 return False
-            task.call = answer
+            task.call, task.priority = answer, packet.detail
             answer.name, answer.task = task.name, task
             if not is_step:
                 answer.entry = self._place(task, thread)
@@ -169,11 +171,11 @@ class ChildLoop:
     def _step_of(self, packet: Packet, answer: Answer) -> Task | None:
         """The task that advances or closes a generator, unless that has gone."""
         _codec.arrived.clear()
-        key, detail = unpack(packet)
+        key, *details = unpack(packet)
         if not key:
-            key, (fn, cast, args, kwargs, thread) = packet.serial, detail
-            recipe = Task(fn, args, kwargs)
-            recipe.cast = cast
+            key, (fn, cast, args, kwargs, thread) = packet.serial, details[1]
+            recipe, details[1] = Task(fn, args, kwargs), None
+            recipe.cast, recipe.priority = cast, packet.detail
             generator = ServiceGenerator(self._place(recipe, thread), recipe)
             self._responder.generators[key] = KeptGenerator(generator, _take_arrived())
         if (kept := self._responder.generators.get(key)) is None:
@@ -181,9 +183,11 @@ class ChildLoop:
         assert isinstance(kept.generator._entry, ServiceEntry)
         answer.entry, answer.classes = kept.generator._entry, kept.classes
         if packet.op == Op.STEPS:
-            return Steps(key, kept.generator, answer)
+            most, index = details
+            area = None if index is None else self._status_table.area(index)
+            return Steps(key, kept.generator, answer, most, area)
         self._responder.generators.pop(key, None)
-        return Stop(kept.generator, detail)
+        return Stop(kept.generator, *details)
 
     def _place(self, task: Task, thread: int | None) -> ServiceEntry:
         if not self._threads:

@@ -8,6 +8,7 @@ import os
 import queue
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -27,6 +28,9 @@ from ._codec import Codec
 from ._remote import pack_error, unsendable
 from ._status import RUNNING, StatusTable
 from ._wire import EMPTY, Op, Packet, Payload
+
+
+_URGENT_PATIENCE = 0.1
 
 
 @attrs.frozen
@@ -66,16 +70,43 @@ class Responder:
         self.direct = direct
         self.turns: queue.SimpleQueue[Packet | None] = queue.SimpleQueue()
         self.connection = connection
+        self.batch_size = 0  # How many items have started since a batch was last answered.
         self._pid = os.getpid()
+        self._highest_read = self._given_up = 0
+        self._awaited, self._has_read = False, threading.Event()
 
-    def send(
-        self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None
-    ) -> None:
+    def exit_if_forked(self) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # A call forked, and its copy has returned.
+
+    def note_read(self, serial: int) -> None:
+        """A request has been queued, or has been found to need no queueing."""
+        if serial > self._highest_read:
+            self._highest_read = serial
+            if self._awaited:
+                self._has_read.set()
+
+    def await_urgent(self) -> None:
+        """On the runner, between calls: let an urgent request that is on its way reach the mailbox.
+
+        It may be behind many others in the socket, and a busy runner leaves their reader little of
+        the GIL. The wait is bounded, since the request may have been withdrawn.
+        """
+        urgent = self.status_table.urgent[0]
+        if urgent <= self._highest_read or urgent == self._given_up:
+            return
+        self._awaited, deadline = True, time.monotonic() + _URGENT_PATIENCE
+        while urgent > self._highest_read and self._has_read.wait(deadline - time.monotonic()):
+            self._has_read.clear()
+        self._awaited, self._given_up = False, urgent
+
+    def send(
+        self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None, detail: int = 0
+    ) -> None:
+        self.exit_if_forked()
         while True:
             try:
-                payload.send(to or self.connection, op, serial, extra)
+                payload.send(to or self.connection, op, serial, extra, 0, detail)
                 return
             except OSError as error:
                 if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
@@ -104,7 +135,7 @@ class Answer(Call[Any]):
 
     __slots__ = (
         *("classes", "is_direct", "is_flush", "row", "name", "run", "serial", "responder", "entry"),
-        "task",
+        *("batch_size", "task"),
     )
     classes: Collection[type]  # Those that the parent keeps until it has the answer.
     task: Task | None  # Until it starts.
@@ -116,6 +147,7 @@ class Answer(Call[Any]):
     is_flush: bool
     name: str
     run: int
+    batch_size: int  # Of its batch, if it is the first item of that to end.
 
     @classmethod
     def to(cls, packet: Packet, responder: Responder) -> Answer:
@@ -128,7 +160,7 @@ class Answer(Call[Any]):
         )
         answer.serial, answer.row = packet.serial, packet.extra
         answer.is_direct, answer.is_flush = packet.op == Op.DIRECT, packet.op == Op.FLUSH
-        answer.classes, answer.task = (), None
+        answer.classes, answer.task, answer.batch_size = (), None, 0
         responder.unanswered[packet.serial] = answer
         return answer
 
@@ -137,10 +169,12 @@ class Answer(Call[Any]):
         return bool(self.responder.status_table.cancelled[self.row])
 
     def _start(self) -> bool:
-        responder, self.task = self.responder, None
+        responder, task, self.task = self.responder, self.task, None
         if responder.is_faulted() or not super()._start():
             return False  # The next child will run it.
         if self.is_flush or responder.status_table.start(self.row):
+            if task is not None and task.batching is not None:
+                responder.batch_size += 1
             return True
         self.drop()
         if self.is_direct:
@@ -161,29 +195,32 @@ class Answer(Call[Any]):
         ):
             task.forget()
 
+    def _note_run(self) -> None:
+        responder = self.responder
+        self.run = self.entry.calls
+        if responder.batch_size:
+            self.batch_size, responder.batch_size = responder.batch_size, 0
+
     def _settle(
         self, value: object, error: StoredError | None, wake_later: bool = False, /
     ) -> bool:
         # On the runner: that saves a hop, and copies the result before a later call changes it.
-        self.run = self.entry.calls
+        self._note_run()
         self.give(value, None if error is None else error.take())
         if self.is_direct:
             self.responder.linger()
+        else:
+            self.responder.await_urgent()
         return super()._settle(None, None)
 
     def _follow(self, leader: CallBase, /) -> None:
-        self.run = self.entry.calls
+        self._note_run()
         super()._follow(leader)
         self._notify(lambda: self.give(self._value, self._verdict()))
         if self.is_direct:
             self.responder.turns.put(None)
-
-    def give_item(self, item: object) -> None:
-        try:
-            payload = self.responder.codec.pack(item, self.classes)
-        except BaseException as problem:
-            raise unsendable(f"an item of {self.name}", problem) from problem
-        self.responder.send(Op.ITEM, self.serial, 0, payload)
+        else:
+            self.responder.await_urgent()
 
     def give(self, value: object, error: BaseException | None) -> None:
         responder = self.responder
@@ -217,7 +254,7 @@ class Answer(Call[Any]):
             return
         if self.is_direct:
             responder.send(Op.ELSEWHERE, self.serial, 0, EMPTY, responder.direct)
-        responder.send(op, self.serial, self.run, payload)
+        responder.send(op, self.serial, self.run, payload, None, self.batch_size)
 
 
 def exit_now() -> NoReturn:

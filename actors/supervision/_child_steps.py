@@ -11,39 +11,64 @@ from .._core._task import INTERNAL, Task
 from .._core._waits import ThreadState
 from .._runtime._generators import ServiceGenerator
 from ._child_answers import Answer
-
-# One request's steps end at either limit. So a slow generator takes one step for each request,
-# runs little ahead, and holds up other calls for no longer than that step.
-_MOST_STEPS, _MOST_SECONDS = 16, 0.001
+from ._item_area import STEPS_SECONDS, ItemArea
+from ._remote import unsendable
+from ._wire import EMPTY, Op
 
 
 class Steps(Task):
-    """Each step is a call on the service. The last one's item is the answer."""
+    """Each step is a call on the service. The last one's item is the answer.
 
-    __slots__ = ("_answer", "_generator", "_key")
+    They end after `most`, or after STEPS_SECONDS. So a slow generator takes one step for each
+    request, runs little ahead, and holds up other calls for no longer than that step.
+    """
+
+    __slots__ = ("_answer", "_area", "_generator", "_key", "_most")
     reaches_flush = False
 
-    def __init__(self, key: int, generator: ServiceGenerator, answer: Answer) -> None:
+    def __init__(
+        self, key: int, generator: ServiceGenerator, answer: Answer, most: int, area: ItemArea | None
+    ) -> None:
         super().__init__(generator._advance, blocking=False)
         self.name, self.context = generator._name, generator._context
         self._key, self._generator, self._answer = key, generator, answer
+        self._most, self._area = most, area
 
     def perform(self, me: ThreadState, observed: bool = True) -> tuple[Any, Call[Any] | None]:
-        answer, left = self._answer, _MOST_STEPS
-        until = time.monotonic() + _MOST_SECONDS
+        answer, left, is_first = self._answer, self._most, True
+        responder, cancelled = answer.responder, answer.responder.status_table.cancelled
+        until = time.monotonic() + STEPS_SECONDS
         try:
             while True:
                 item, device_work = Task.perform(self, me)
                 left -= 1
-                if device_work is not None or type(item) is End or not left:
+                if device_work is not None and not device_work._succeeded:
                     return item, device_work
-                if time.monotonic() > until or answer._cancel_requested:
+                if type(item) is End or not left:
                     return item, None
-                answer.give_item(item)
+                if time.monotonic() > until or cancelled[answer.row]:
+                    return item, None
+                if self._add_to_area(item) and (is_first or time.monotonic() > until):
+                    responder.send(Op.ITEMS, answer.serial, 0, EMPTY)
+                is_first = False
                 del item
         finally:
             if self._generator._finished:
-                answer.responder.generators.pop(self._key, None)
+                responder.generators.pop(self._key, None)
+
+    def _add_to_area(self, item: object) -> bool:
+        """Say whether it went there. If not, it and the request's later items go in packets."""
+        answer, responder = self._answer, self._answer.responder
+        try:
+            payload = responder.codec.pack(item, answer.classes)
+        except BaseException as problem:
+            raise unsendable(f"an item of {answer.name}", problem) from problem
+        responder.exit_if_forked()
+        if self._area is not None and payload.is_bytes_only and self._area.add(payload.inline):
+            return True
+        self._area = None
+        responder.send(Op.ITEM, answer.serial, 0, payload)
+        return False
 
     def checked(self, value: object) -> object:
         return value

@@ -223,7 +223,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, BaseException):
             return _reduce_exception(value)
         if kind is DeviceHandle and (target := self._codec.target) and value._target is target():
-            return _own_handle, (value._cast, value._timeout)
+            return _own_handle, (value._cast, value._timeout, value._priority)
         pickled = self._pickled
         if issubclass(kind, DescriptorHolder) and pickled.most_in_band is not None:
             descriptor, details = value._split()
@@ -292,8 +292,8 @@ def method(name: str) -> Any:
     return getattr(served[0].service_id.service_type, name)
 
 
-def _own_handle(cast: Callable[[Any], Any] | None, timeout: float | None) -> DeviceHandle[Any]:
-    return handle_of(served[0]._target, cast=cast, timeout=timeout)
+def _own_handle(cast: Callable[[Any], Any] | None, timeout: float | None, priority: Any) -> DeviceHandle[Any]:
+    return handle_of(served[0]._target, cast=cast, timeout=timeout, priority=priority)
 
 
 def _reduce_exception(error: BaseException) -> Any:

@@ -16,8 +16,9 @@ from .._core._call import Call
 from .._core._waits import ThreadState
 from ._descriptors import Descriptor
 from ._direct_reply import DirectReply
+from ._priority import by_priority
 from ._status import StatusRow, StatusTable
-from ._wire import DONT_WAIT, Packet, Payload, SocketPair
+from ._wire import DONT_WAIT, EMPTY, Op, Packet, Payload, SocketPair
 
 _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno.ECONNRESET
 
@@ -38,7 +39,7 @@ class Request(Call[Any]):
 
     __slots__ = (
         *("admission", "deaths", "limit", "row", "lost", "name", "op", "payload", "sender"),
-        *("gathers_for", "on_cancel", "sent_at", "serial", "site", "timeout"),
+        *("gathers_for", "on_cancel", "priority", "sent_at", "serial", "site", "timeout"),
     )
     op: int
     serial: int
@@ -46,6 +47,7 @@ class Request(Call[Any]):
     payload: Payload | None
     name: str
     limit: float
+    priority: float
     sent_at: float
     sender: ThreadState | None
     site: tuple[str, int] | None
@@ -62,7 +64,7 @@ class Request(Call[Any]):
         request.op, request.payload, request.name, request.limit = op, payload, name, limit
         request.row = request.sender = request.site = request.admission = request.on_cancel = None
         request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
-        request.sent_at, request.timeout = time.monotonic(), None
+        request.sent_at, request.timeout, request.priority = time.monotonic(), None, 0
         return request
 
     @property
@@ -77,6 +79,13 @@ class Request(Call[Any]):
     def take_item(self, packet: Packet) -> None:
         raise TypeError(f"{self.name} is not a generator's request, and has no items")
 
+    def read_area(self) -> None:
+        """Take the items that its steps have left in shared memory, if it has steps."""
+
+    def release(self) -> None:
+        """Called when no child will touch it again, just before it ends."""
+        self.payload = self.row = self.on_cancel = None
+
     def cancel(self) -> bool:
         if self._inherited:
             return False
@@ -84,6 +93,13 @@ class Request(Call[Any]):
         if row is not None and row.cancel() and self._cancel() and tell is not None:
             tell(self)
         return self._never_started()
+
+
+def placeholder() -> Request:
+    """It is never sent. In the backlog it keeps senders off the socket."""
+    request = Request.of(Op.FLUSH, EMPTY, "nothing")
+    request.payload = None
+    return request
 
 
 class Connection(SocketPair):
@@ -97,6 +113,7 @@ class Connection(SocketPair):
         self.status_table = status_table
         self.backlog: collections.deque[Request] = collections.deque()
         """Unsent, oldest first. Only the monitor removes one, and only after sending it."""
+        self.needs_sorting = False
         self.wakeup = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))
         self.direct = DirectReply()
         super().__init__()
@@ -115,6 +132,21 @@ class Connection(SocketPair):
         self.backlog.append(request)
         self.wake()
 
+    def note_urgent(self, request: Request) -> None:
+        """A request that has been posted may pass earlier ones, in the backlog and in the child."""
+        self.status_table.urgent[0] = request.serial
+        if self.backlog:
+            self.needs_sorting = True
+
+    def sort_backlog(self) -> None:
+        """For the monitor. Senders only ever append, and must never find the backlog empty."""
+        self.needs_sorting = False  # First, so that a request which this misses asks again.
+        backlog, unsent = self.backlog, self.backlog.copy()
+        backlog.appendleft(placeholder())
+        for _ in unsent:
+            del backlog[1]
+        backlog.extendleft(reversed(by_priority(r for r in unsent if r.payload is not None)))
+
     def transmit(self, request: Request) -> bool:
         """Say whether it went, or no longer needs to."""
         row, payload = request.row, request.payload
@@ -124,7 +156,7 @@ class Connection(SocketPair):
             return False
         try:
             index = 0 if row is None else row.index
-            payload.send(self.socket, request.op, request.serial, index, DONT_WAIT)
+            payload.send(self.socket, request.op, request.serial, index, DONT_WAIT, request.priority)
         except OSError as error:
             if error.errno in _TRY_LATER:
                 return False

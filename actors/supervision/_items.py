@@ -1,7 +1,9 @@
 """The parent's side of a generator that runs in the child.
 
-One request asks for a few steps, which share its cost. The child sends each item as it is yielded,
-and the last as the request's answer. So limits, losses and closing treat steps as they do any call.
+One request asks for a few steps, which share its cost. The child passes on each item as it is
+yielded, in an `ItemArea` or else a packet, and the last as the request's answer. So limits, losses
+and closing treat steps as they do any call.
+
 A generator's key is the serial of the request that made it.
 """
 
@@ -18,12 +20,17 @@ from .._core._iteration import End, IterableCall, Iteration, ended_call
 from .._errors import Error, WorkerLostError
 from ._codec import Codec
 from ._connection import Request
+from ._item_area import ItemArea
 from ._requests import load_answer
 from ._state import SupervisedState
+from ._status import StatusTable
 from ._wire import Gone, Op, Packet
 
 # The child works on one while the consumer reads the other.
 _REQUESTS_AHEAD = 2
+# The steps of one request. They grow with the items read, so only a long iteration runs far ahead.
+FEWEST_STEPS, _MOST_STEPS, _READ_PER_STEP = 16, 128, 8
+_CODEC = Codec()  # Only for numbers.
 
 
 class IterableRequest(Request, IterableCall):  # type: ignore[misc]
@@ -37,16 +44,24 @@ class IterableRequest(Request, IterableCall):  # type: ignore[misc]
         return super().cancel()
 
 
+class _Items(collections.deque[Packet]):
+    """Items that arrived together. The consumer unpickles each, so a failure comes in its turn."""
+
+    __slots__ = ()
+
+
 class _Step(Call[Any]):
-    """One item. The consumer unpickles it, so that a failure to do so comes in its turn."""
+    """One item, or the first of its `_Items`."""
 
     __slots__ = ("name",)
     name: str
 
     def result(self, timeout: float | None = None) -> Any:
-        item = super().result(timeout)
-        if type(item) is Packet:
-            item, error = load_answer(item, self.name)
+        item = self._value
+        if type(item) is not _Items:
+            item = super().result(timeout)
+        if type(item) is _Items:
+            item, error = load_answer(item[0], self.name)
             if error is not None:
                 raise error
         elif item is Gone:
@@ -57,12 +72,13 @@ class _Step(Call[Any]):
 class StepsRequest(Request):
     """Invariant: a step is added before the one ahead of it ends, so none left means the end."""
 
-    __slots__ = ("last", "steps")
+    __slots__ = ("_area", "last", "steps")
     steps: collections.deque[_Step]
     last: _Step
+    _area: tuple[ItemArea, StatusTable] | None
 
-    def begin(self) -> None:
-        self.steps = collections.deque()
+    def begin(self, area: tuple[ItemArea, StatusTable] | None = None) -> None:
+        self.steps, self._area = collections.deque(), area
         self._add_step()
 
     def _add_step(self) -> None:
@@ -70,10 +86,25 @@ class StepsRequest(Request):
         step.name = self.name
         self.steps.append(step)
 
-    def take_item(self, packet: Packet) -> None:
+    def _take(self, items: _Items) -> None:
         step = self.last
         self._add_step()
-        step._settle(packet, None)
+        step._settle(items, None)
+
+    def take_item(self, packet: Packet) -> None:
+        self.read_area()  # Once an item has gone in a packet, the child adds none to the area.
+        self._take(_Items([packet]))
+
+    def read_area(self) -> None:
+        if self._area is not None and (pickles := self._area[0].take_new()):
+            self._take(_Items([Packet(Op.ITEM, 0, 0, 0, pickled) for pickled in pickles]))
+
+    def release(self) -> None:
+        self.read_area()
+        area, self._area = self._area, None
+        if area is not None:
+            area[1].free_area(area[0])
+        super().release()
 
     def _settle(
         self, value: object, error: StoredError | None, wake_later: bool = False, /
@@ -93,7 +124,7 @@ class RemoteGenerator:
         self._supervisor = supervisor  # Held so that the service stays open.
         self._key, self._name, self._limit = origin.serial, origin.name, origin.limit
         self._classes = classes
-        self._more = Codec().pack((self._key, None))
+        self._priority, self._items_read = origin.priority, 0
         self._requests: collections.deque[StepsRequest] = collections.deque()
         if isinstance(origin, StepsRequest):
             self._requests.append(origin)
@@ -122,6 +153,12 @@ class RemoteGenerator:
             step._cancel()
 
     def read_ahead(self, steps: collections.deque[Call[Any]]) -> None:
+        self._items_read += 1
+        if (step := self._awaited) is not None and type(items := step._value) is _Items:
+            items.popleft()
+            if items:
+                steps.append(step)
+                return
         requests, self._awaited = self._requests, None
         if not requests[0].steps:
             requests.popleft()
@@ -139,13 +176,18 @@ class RemoteGenerator:
             return  # It is met again when the consumer has caught up, after the items before it.
 
     def _ask(self) -> None:
-        request = StepsRequest.of(Op.STEPS, self._more, self._name, self._limit)
-        request.begin()
+        table = self._state.status_table()
+        area = table.new_area()
+        most = min(max(self._items_read // _READ_PER_STEP, FEWEST_STEPS), _MOST_STEPS)
+        payload = _CODEC.pack((self._key, most, None if area is None else area.index))
+        request = StepsRequest.of(Op.STEPS, payload, self._name, self._limit)
+        request.begin(None if area is None else (area, table))
         self._post(request)
         self._requests.append(request)
 
     def _post(self, request: Request) -> None:
         """It takes no turn for room: an overload refuses new work, not half of it."""
+        request.priority = self._priority
         self._state.admit()
         self._state.post(request)
 
@@ -168,7 +210,7 @@ class RemoteGenerator:
                 last.exception()  # One loss fails them all, and the first tells of it.
         if has_ended:
             return ended_call()
-        payload = Codec().pack((self._key, dropped))
+        payload = _CODEC.pack((self._key, dropped))
         closing = Request.of(Op.STOP, payload, f"closing {self._name}", self._limit)
         try:
             self._post(closing)

@@ -7,7 +7,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._core._failures import record_failure
 from .._core._inspection import add_note, as_call_failure, is_instance
@@ -15,6 +15,7 @@ from .._errors import CancelledError
 from .._ids import ServiceId
 from ._codec import unpack
 from ._connection import Connection, Request
+from ._priority import by_priority
 from ._remote import unpack_error
 from ._status import FINISHED, LOADING, RUNNING, WAITING, StatusTable
 from ._wire import EMPTY, Op, Packet
@@ -52,6 +53,7 @@ class PendingRequests:
         self._threads = threads
         self._stall: tuple[object, float] = None, 0.0  # What is due to start, and since when.
         self._serials = itertools.count(1)
+        self._lowest_priority, self._highest_priority = math.inf, -math.inf  # Of any call so far.
         self._last_run = 0
         self._last_success = math.inf, 0.0  # When it started and ended.
 
@@ -60,6 +62,15 @@ class PendingRequests:
         request.row = status_table.new_row()
         request.serial = next(self._serials)
         self.open[request.serial] = request
+        if request.op in USERS_OPS:
+            if request.priority < self._lowest_priority:
+                self._lowest_priority = request.priority
+            if request.priority > self._highest_priority:
+                self._highest_priority = request.priority
+
+    def is_urgent(self, request: Request) -> bool:
+        """Whether a waiting request may have a lower priority. Never, unless priorities are used."""
+        return request.priority > self._lowest_priority and len(self.open) > 1
 
     def hold_for_room(self, request: Request) -> None:
         self.queue[request.serial] = request
@@ -88,8 +99,13 @@ class PendingRequests:
 
     def admit(self, connection: Connection) -> None:
         if (room := self._max_pending - self.pending(connection.status_table)) > 0:
-            for request in itertools.islice(self.queue.copy().values(), room):
+            waiting: Iterable[Request] = self.queue.copy().values()
+            if self._lowest_priority < self._highest_priority:
+                waiting = by_priority(waiting)
+            for request in itertools.islice(waiting, room):
                 connection.backlog.append(request)
+                if self.is_urgent(request):
+                    connection.note_urgent(request)
                 self._release_sender(request)
 
     def _release_sender(self, request: Request) -> None:
@@ -206,7 +222,7 @@ class PendingRequests:
 
     def retire(self, request: Request) -> None:
         self.open.pop(request.serial, None)
-        request.payload = request.row = request.on_cancel = None
+        request.release()
         self._release_sender(request)
 
     def succeed(self, request: Request, value: object) -> None:

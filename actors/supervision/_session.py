@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import math
 import os
 import select
 import time
@@ -12,6 +14,7 @@ from .._core._task import never_iterated
 from .._errors import ClosedError, DeviceFaultError, WorkerLostError
 from ._codec import Codec, SentClass
 from ._connection import Connection, Request
+from ._item_area import STEPS_SECONDS
 from ._items import RemoteGenerator
 from ._process import Child
 from ._remote import unpack_error
@@ -49,6 +52,8 @@ class ChildSession:
         self._receiver = Receiver(connection.socket)
         self._dead_classes = dead_classes
         self._late: list[Request] = []
+        self._filling: collections.deque[tuple[float, int]] = collections.deque()
+        """When to look at a request's item area again, and its serial."""
         self._calls_before = state.requests.calls
 
     def run(self, child: Child) -> BaseException:
@@ -116,6 +121,8 @@ class ChildSession:
                 self._late, self.loss = late, self._too_long(late[0])
                 return False
             until = min(next_poll, requests.next_check if self.built else start_by)
+            if self._filling:
+                until = min(until, self._read_areas(now))
             wait = min(until - now, SHORT_POLL_SECONDS if requests.queue else _POLL_SECONDS)
             for fd, events in poller.poll(max(wait, 0) * 1000):
                 if fd == wakeup:
@@ -127,6 +134,17 @@ class ChildSession:
                 elif events & ~select.POLLOUT and not self._read_some():
                     return True
         return not state.killed and not is_instance(self.loss, DeviceFaultError)
+
+    def _read_areas(self, now: float) -> float:
+        """Take the items that a slow step would hold up, and say when more may be due."""
+        while self._filling:
+            due, serial = self._filling[0]
+            if (request := self._requests.open.get(serial)) is not None:
+                if due > now:
+                    return due
+                request.read_area()
+            self._filling.popleft()
+        return math.inf
 
     def _await_exit(self, child: Child) -> None:
         deadline = time.monotonic() + _EXIT_PATIENCE
@@ -159,6 +177,8 @@ class ChildSession:
     def _write(self) -> bool:
         """Send from the backlog, and say whether more could go if the socket had room."""
         backlog = self._connection.backlog
+        if self._connection.needs_sorting:
+            self._connection.sort_backlog()
         for _ in range(min(len(backlog), _BURST)):
             if (request := backlog[0]).awaits_copy:
                 return False  # The copying thread wakes this one when it has finished.
@@ -199,6 +219,9 @@ class ChildSession:
         elif (request := self._requests.open.get(packet.serial)) is not None:
             if packet.op == Op.KEPT:
                 self._adopt(request, packet)
+            elif packet.op == Op.ITEMS:
+                request.read_area()
+                self._filling.append((time.monotonic() + STEPS_SECONDS, packet.serial))
             else:
                 self._requests.answer(request, packet)
         return True

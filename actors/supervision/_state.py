@@ -25,7 +25,7 @@ from .._lifecycle import _exit
 from .._runtime._device import OnFull
 from .._target import HandleStats, Health
 from ._codec import Codec
-from ._connection import Connection, Request
+from ._connection import Connection, Request, placeholder
 from ._process import Starter
 from ._remote import caused_by, summary_of
 from ._requests import USERS_OPS, PendingRequests
@@ -119,6 +119,8 @@ class SupervisedState:
                 self.wake()
             elif (connection := self.connection) is not None:
                 connection.post(request)
+                if requests.is_urgent(request):
+                    connection.note_urgent(request)
                 if request.sent_at + request.limit < requests.next_check:
                     requests.check_soon()
                     connection.wake()
@@ -218,12 +220,13 @@ class SupervisedState:
         connection = Connection(status_table)
         first = Request.of(Op.SETUP, setup, "the setup"), Request.of(Op.BUILD, build, "the build")
         # A backlog holds senders off the socket until the older requests are ahead of them.
-        placeholder = Request.of(Op.FLUSH, EMPTY, "nothing")
-        placeholder.payload = None
-        connection.backlog.append(placeholder)
+        connection.backlog.append(placeholder())
         self.connection = connection
         accepted = [request for request in self.requests.requests() if not request.awaits_room]
         connection.backlog.extendleft(reversed([*first, *accepted]))
+        status_table.urgent[0] = 0
+        if urgent := [request for request in accepted if self.requests.is_urgent(request)]:
+            connection.note_urgent(urgent[-1])
 
     def child_built(self, utilities: bytes | str) -> None:
         self.utilities, self.cause = utilities, None

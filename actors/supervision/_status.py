@@ -19,17 +19,29 @@ from gpuactors._native import memory_fence
 
 from .._errors import OverloadedError
 from ._descriptors import Descriptor, shared_file
+from ._item_area import AREA_BYTES, ItemArea
 
 WAITING, LOADING, RUNNING, FINISHED = range(4)
 _ROW_BYTES = 18
+_AREAS = 32  # Without one, a request's items go in a packet each.
+_ROWS_START = _AREAS * AREA_BYTES + 16
 
 
 class StatusTable:
-    """Times are `time.monotonic()`, which the two processes share."""
+    """Times are `time.monotonic()`, which the two processes share.
+
+    Attributes:
+        urgent: One number: the serial of the latest request that may pass others.
+        peak_bytes: One number: the most device memory that any child has held.
+    """
 
     def __init__(self, file: Descriptor) -> None:
         self.file = file
         memory = memoryview(mmap.mmap(file.fd, 0))
+        self._areas, self._free_areas = memory, list(range(_AREAS))
+        self.urgent = memory[_ROWS_START - 16 : _ROWS_START - 8].cast("q")
+        self.peak_bytes = memory[_ROWS_START - 8 : _ROWS_START].cast("q")
+        memory = memory[_ROWS_START:]
         rows = len(memory) // _ROW_BYTES
         self.started = memory[: 8 * rows].cast("d")
         self.ended = memory[8 * rows : 16 * rows].cast("d")
@@ -44,7 +56,7 @@ class StatusTable:
     def create(cls, rows: int) -> StatusTable:
         """Only the rows that get used take memory."""
         file = shared_file("status_table")
-        os.ftruncate(file.fd, rows * _ROW_BYTES)
+        os.ftruncate(file.fd, _ROWS_START + rows * _ROW_BYTES)
         return cls(file)
 
     def new_row(self) -> StatusRow:
@@ -71,6 +83,21 @@ class StatusTable:
                 continue  # Another thread took it, or Ctrl-C interrupted `new_row`.
             self.state[index] = self.cancelled[index] = 0
             self._free.append(index)
+
+    def area(self, index: int) -> ItemArea:
+        return ItemArea(self._areas[index * AREA_BYTES : (index + 1) * AREA_BYTES], index)
+
+    def new_area(self) -> ItemArea | None:
+        try:
+            area = self.area(self._free_areas.pop())
+        except IndexError:
+            return None
+        area.clear()
+        return area
+
+    def free_area(self, area: ItemArea) -> None:
+        """Once no child will write to it."""
+        self._free_areas.append(area.index)
 
     def count_started(self) -> int:
         self._reclaim()

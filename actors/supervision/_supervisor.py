@@ -27,7 +27,7 @@ from .._target import HandleStats, Kind, Target
 from . import _direct_reply
 from ._codec import Codec
 from ._connection import Request
-from ._items import IterableRequest, RemoteGenerator, StepsRequest
+from ._items import FEWEST_STEPS, IterableRequest, RemoteGenerator, StepsRequest
 from ._memo import PickleMemo
 from ._monitor import ChildMonitor
 from ._remote import unsendable
@@ -184,12 +184,13 @@ class Supervisor(Target):
         self._state.admit()
         recipe = task.fn, task.cast, task.args, task.kwargs, thread
         try:
-            payload = self._codec.pack((0, recipe), late=_is_in_event_loop())
+            payload = self._codec.pack((0, FEWEST_STEPS, recipe), late=_is_in_event_loop())
         except Exception as error:
             raise unsendable(f"{task.name}, or one of its arguments,", error) from error
         task.forget()
         limit = self._settings.run_limit if run_limit is None else run_limit
         request = StepsRequest.of(Op.STEPS, payload, task.name, limit)
+        request.priority = task.priority
         request.begin()
         self._post_then_copy(request)
         return Iteration(RemoteGenerator(self._state, self, request, payload.classes), timeout)
@@ -233,7 +234,7 @@ class Supervisor(Target):
         kind = IterableRequest if type(task.call) is IterableCall else Request
         request = task.call = kind.of(op, payload, name, self._settings.run_limit)
         request.sender, request.site, request.timeout = task.sender, task.site, task.timeout
-        request._name, request._place = name, self.service_id
+        request._name, request._place, request.priority = name, self.service_id, task.priority
         if batching is not None:
             request.gathers_for = batching.max_wait_nanos / 1e9
         task.forget()

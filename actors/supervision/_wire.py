@@ -19,7 +19,7 @@ from ._large import Part, Piece, copy_of, read_file, size_of, write_file
 INLINE_BYTES = 32 << 10
 _MOST_DESCRIPTORS = 253  # In one packet. This is Linux's limit.
 
-_HEADER = struct.Struct("=Bqq")
+_HEADER = struct.Struct("=Bqqd")
 PACKET_BYTES = _HEADER.size + INLINE_BYTES
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
@@ -30,7 +30,7 @@ DONT_WAIT = int(socket.MSG_DONTWAIT)
 class Op:
     """What a packet is. Plain numbers, since an enum is slow to look up."""
 
-    # To the child. The packet's `extra` is the request's row in the status table.
+    # To the child. `extra` is the request's row in the status table, and `detail` its priority.
     SETUP = 1
     BUILD = 2
     CALL = 3
@@ -43,6 +43,7 @@ class Op:
     STEPS = 17  # Advance a generator.
     STOP = 18  # Close one.
     # To the parent. `extra` counts the service's calls so far, so a batch's answers share it.
+    # The `detail` of a batch's first answer is its size.
     RESULT = 9
     ERROR = 10
     DROPPED = 11
@@ -52,6 +53,7 @@ class Op:
     SHORTAGE = 16  # The build failed for lack of something. `extra` is 1 if that is threads.
     ITEM = 19  # One of a request's steps has yielded, and the request goes on.
     KEPT = 20  # The call returned a generator, which stays in the child.
+    ITEMS = 21  # A request's steps have begun to fill its item area.
     # Either way.
     DESCRIPTORS = 30  # Those that do not fit in the packet to come. `extra` is the first's index.
 
@@ -114,9 +116,9 @@ class Payload:
         return bool(self.inline) and not self.descriptors
 
     def send(
-        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0
+        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0, detail: float = 0
     ) -> None:
-        packet, flags = _HEADER.pack(op, serial, extra) + self.inline, flags | _NO_SIGPIPE
+        packet, flags = _HEADER.pack(op, serial, extra, detail) + self.inline, flags | _NO_SIGPIPE
         files = self.descriptors
         if (large := self._large) is not None:
             files = [large if isinstance(large, Descriptor) else write_file(large), *files]
@@ -124,7 +126,7 @@ class Payload:
             connection.send(packet, flags)
             return
         for start in reversed(range(0, len(files), _MOST_DESCRIPTORS)):
-            data = _HEADER.pack(Op.DESCRIPTORS, serial, start) if start else packet
+            data = _HEADER.pack(Op.DESCRIPTORS, serial, start, 0) if start else packet
             numbers = array.array("i", [f.fd for f in files[start : start + _MOST_DESCRIPTORS]])
             connection.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, numbers)], flags)
 
@@ -154,11 +156,11 @@ class LatePayload(Payload):
         self.is_ready = True
 
     def send(
-        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0
+        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0, detail: float = 0
     ) -> None:
         if self._error is not None:
             raise self._error
-        super().send(connection, op, serial, extra, flags)
+        super().send(connection, op, serial, extra, flags, detail)
 
 
 EMPTY = Payload(b"N.")  # The pickle of None.
@@ -168,6 +170,7 @@ class Packet(NamedTuple):
     op: int
     serial: int
     extra: int
+    detail: float
     inline: bytes
     files: dict[int, Descriptor] | None = None  # By index. The kernel may have dropped some.
 
@@ -206,14 +209,14 @@ class Receiver:
             if not data:
                 self._early.clear()
                 return None
-            op, serial, extra = _HEADER.unpack_from(data)
+            op, serial, extra, detail = _HEADER.unpack_from(data)
             files = self._early.pop(serial, None)
             if rights:
                 numbers = array.array("i", rights[0][2])
                 arrived = enumerate(map(Descriptor, numbers), extra if op == Op.DESCRIPTORS else 0)
                 files = {**(files or {}), **dict(arrived)}
             if op != Op.DESCRIPTORS:
-                return Packet(op, serial, extra, data[_HEADER.size :], files)
+                return Packet(op, serial, extra, detail, data[_HEADER.size :], files)
             self._early[serial] = files or {}
 
 
@@ -223,5 +226,5 @@ def receive(connection: socket.socket) -> Packet | None:
 
 
 def parse(data: bytes) -> Packet:
-    op, serial, extra = _HEADER.unpack_from(data)
-    return Packet(op, serial, extra, data[_HEADER.size :])
+    op, serial, extra, detail = _HEADER.unpack_from(data)
+    return Packet(op, serial, extra, detail, data[_HEADER.size :])

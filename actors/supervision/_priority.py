@@ -1,0 +1,27 @@
+"""Priorities among the requests that the parent has not sent yet. The child's mailbox does the rest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+from ._wire import Op
+
+_BARRIERS = frozenset([Op.SETUP, Op.BUILD, Op.EXCLUSIVE, Op.FLUSH, Op.CLOSE])
+
+
+class _Ranked(Protocol):
+    op: int
+    priority: float
+
+
+R = TypeVar("R", bound=_Ranked)
+
+
+def by_priority(requests: Iterable[R]) -> list[R]:
+    """The highest first. Equals keep their order, and nothing passes a barrier either way."""
+    ordered: list[R] = []
+    for is_barrier, run in itertools.groupby(requests, lambda request: request.op in _BARRIERS):
+        ordered += run if is_barrier else sorted(run, key=lambda request: -request.priority)
+    return ordered
