@@ -81,6 +81,7 @@ class ChildLoop:
             )
             return False
         _codec.served.append(self.handle)
+        responder.note_peak()
         try:
             utilities: object = responder.codec.dumps(self.handle.utilities)
         except BaseException as error:

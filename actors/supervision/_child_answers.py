@@ -29,7 +29,6 @@ from ._remote import pack_error, unsendable
 from ._status import RUNNING, StatusTable
 from ._wire import EMPTY, Op, Packet, Payload
 
-
 _URGENT_PATIENCE = 0.1
 
 
@@ -79,6 +78,11 @@ class Responder:
         if os.getpid() != self._pid:
             os._exit(0)  # A call forked, and its copy has returned.
 
+    def note_peak(self) -> None:
+        peak, shared = self.entry.device.peak_bytes(), self.status_table.peak_bytes
+        if peak is not None and peak > shared[0]:
+            shared[0] = peak
+
     def note_read(self, serial: int) -> None:
         """A request has been queued, or has been found to need no queueing."""
         if serial > self._highest_read:
@@ -101,7 +105,13 @@ class Responder:
         self._awaited, self._given_up = False, urgent
 
     def send(
-        self, op: int, serial: int, extra: int, payload: Payload, to: socket.socket | None = None, detail: int = 0
+        self,
+        op: int,
+        serial: int,
+        extra: int,
+        payload: Payload,
+        to: socket.socket | None = None,
+        detail: int = 0,
     ) -> None:
         self.exit_if_forked()
         while True:
@@ -243,6 +253,7 @@ class Answer(Call[Any]):
             op, payload = Op.ERROR, pack_error(responder.codec, error, self.classes)
         if responder.unanswered.pop(self.serial, None) is not None:
             responder.status_table.finish(self.row)
+            responder.note_peak()
             self._send(op, payload)
 
     def _send(self, op: int, payload: Payload) -> None:

@@ -27,7 +27,12 @@ class Steps(Task):
     reaches_flush = False
 
     def __init__(
-        self, key: int, generator: ServiceGenerator, answer: Answer, most: int, area: ItemArea | None
+        self,
+        key: int,
+        generator: ServiceGenerator,
+        answer: Answer,
+        most: int,
+        area: ItemArea | None,
     ) -> None:
         super().__init__(generator._advance, blocking=False)
         self.name, self.context = generator._name, generator._context

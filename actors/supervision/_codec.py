@@ -292,7 +292,9 @@ def method(name: str) -> Any:
     return getattr(served[0].service_id.service_type, name)
 
 
-def _own_handle(cast: Callable[[Any], Any] | None, timeout: float | None, priority: Any) -> DeviceHandle[Any]:
+def _own_handle(
+    cast: Callable[[Any], Any] | None, timeout: float | None, priority: float
+) -> DeviceHandle[Any]:
     return handle_of(served[0]._target, cast=cast, timeout=timeout, priority=priority)
 
 

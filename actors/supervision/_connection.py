@@ -34,12 +34,13 @@ class Request(Call[Any]):
         on_cancel: Called when it has been cancelled before it started.
         timeout: Its handle's timeout, for the items of a generator that it returns.
         deaths: How many children died while unpickling it.
+        is_callers: Whether it counts among the `requests` of the statistics.
         lost: Whether it failed because its child was lost.
     """
 
     __slots__ = (
         *("admission", "deaths", "limit", "row", "lost", "name", "op", "payload", "sender"),
-        *("gathers_for", "on_cancel", "priority", "sent_at", "serial", "site", "timeout"),
+        *("gathers_for", "is_callers", "on_cancel", "priority", "sent_at", "serial", "site", "timeout"),
     )
     op: int
     serial: int
@@ -54,6 +55,7 @@ class Request(Call[Any]):
     admission: CallBase | None
     deaths: int
     lost: bool
+    is_callers: bool
     gathers_for: float
     timeout: float | None
     on_cancel: Callable[[Request], None] | None
@@ -65,6 +67,7 @@ class Request(Call[Any]):
         request.row = request.sender = request.site = request.admission = request.on_cancel = None
         request.serial, request.deaths, request.lost, request.gathers_for = 0, 0, False, 0.0
         request.sent_at, request.timeout, request.priority = time.monotonic(), None, 0
+        request.is_callers = op in (Op.CALL, Op.BATCHED)
         return request
 
     @property
@@ -156,7 +159,9 @@ class Connection(SocketPair):
             return False
         try:
             index = 0 if row is None else row.index
-            payload.send(self.socket, request.op, request.serial, index, DONT_WAIT, request.priority)
+            payload.send(
+                self.socket, request.op, request.serial, index, DONT_WAIT, request.priority
+            )
         except OSError as error:
             if error.errno in _TRY_LATER:
                 return False

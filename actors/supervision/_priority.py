@@ -1,4 +1,4 @@
-"""Priorities among the requests that the parent has not sent yet. The child's mailbox does the rest."""
+"""Priorities among requests that have not been sent yet. The child's mailbox does the rest."""
 
 from __future__ import annotations
 
@@ -22,6 +22,6 @@ R = TypeVar("R", bound=_Ranked)
 def by_priority(requests: Iterable[R]) -> list[R]:
     """The highest first. Equals keep their order, and nothing passes a barrier either way."""
     ordered: list[R] = []
-    for is_barrier, run in itertools.groupby(requests, lambda request: request.op in _BARRIERS):
-        ordered += run if is_barrier else sorted(run, key=lambda request: -request.priority)
+    for _, run in itertools.groupby(requests, lambda request: request.op in _BARRIERS):
+        ordered += sorted(run, key=lambda r: 0 if r.op in _BARRIERS else -r.priority)
     return ordered

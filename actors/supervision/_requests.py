@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from .._core import _timings
 from .._core._failures import record_failure
 from .._core._inspection import add_note, as_call_failure, is_instance
 from .._errors import CancelledError
@@ -36,6 +37,7 @@ class PendingRequests:
         open: Requests that a child has yet to answer, in the order they were accepted.
         queue: Those among them whose senders still wait for room. They have not been sent.
         cancelled: Those that will never start, and whose arguments are still held.
+        ended: How many callers' calls have ended, other than by cancelling. A generator is one.
         next_check: No call can pass its limit before this time.
         check_now: Whether a request has been entered that can pass its limit sooner.
     """
@@ -46,7 +48,9 @@ class PendingRequests:
         self.queue: dict[int, Request] = {}
         self.next_check = math.inf
         self.check_now = False
-        self.calls = self.failures = self.successes = 0
+        self.calls = self.failures = self.successes = self.ended = 0
+        self.batch_sizes: dict[int, int] = {}
+        self.timings = _timings.Timings()
         self.waited = self.ran = 0.0
         self._service_id = service_id
         self._max_pending = max_pending
@@ -69,7 +73,7 @@ class PendingRequests:
                 self._highest_priority = request.priority
 
     def is_urgent(self, request: Request) -> bool:
-        """Whether a waiting request may have a lower priority. Never, unless priorities are used."""
+        """Whether a waiting request may have a lower priority than this one."""
         return request.priority > self._lowest_priority and len(self.open) > 1
 
     def hold_for_room(self, request: Request) -> None:
@@ -195,7 +199,7 @@ class PendingRequests:
             request._cancel()
             self.retire(request)
             return
-        self.count(request, packet.extra, packet.op == Op.RESULT)
+        self.count(request, packet)
         if packet.op != Op.RESULT:
             self.fail(request, unpack_error(packet))
             return
@@ -206,18 +210,22 @@ class PendingRequests:
         self.successes += request.op in USERS_OPS
         self.succeed(request, value)
 
-    def count(self, request: Request, run: int, succeeded: bool) -> None:
+    def count(self, request: Request, answer: Packet) -> None:
         """Add an answered request to the statistics."""
-        row = request.row
+        row, run = request.row, answer.extra
+        if size := int(answer.detail):
+            self.batch_sizes[size] = self.batch_sizes.get(size, 0) + 1
         if row is None or row.state != FINISHED or request.op not in USERS_OPS:
             return
         started, ended = row.started, row.status_table.ended[row.index]
-        if succeeded:
+        if answer.op != Op.ERROR:
             self._last_success = started, ended
         if request.op != Op.BATCHED or run != self._last_run:
             self.calls += 1
             self.waited += started - request.sent_at
             self.ran += ended - started
+            if _timings.collectors:
+                self.timings.add(started - request.sent_at, ended - started)
         self._last_run = run
 
     def retire(self, request: Request) -> None:
@@ -261,6 +269,7 @@ class PendingRequests:
 
     def _close(self, request: Request) -> None:
         request._start()  # So that a cancel cannot get in ahead of the answer.
+        self.ended += request.is_callers and not request._done()
         self.retire(request)
 
 

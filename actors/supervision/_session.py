@@ -59,9 +59,11 @@ class ChildSession:
     def run(self, child: Child) -> BaseException:
         """Serve until the child has gone and its answers are read. Returns how it was lost."""
         try:
+            self._state.set_pid(child.pid)
             if self._watch(child):
                 self._await_exit(child)
         finally:
+            self._state.set_pid(None)
             ended = child.stop()
         self._read_direct()
         while self._read():
@@ -228,7 +230,7 @@ class ChildSession:
 
     def _adopt(self, request: Request, packet: Packet) -> None:
         """End a call that has returned a generator."""
-        self._requests.count(request, packet.extra, True)
+        self._requests.count(request, packet)
         if (owner := self._state.owner()) is None:
             error = ClosedError(f"{self._state.name} was dropped, with its generators")
             self._requests.fail(request, error)

@@ -74,6 +74,8 @@ class SupervisedState:
         self.close_request: Request | None = None
         self.closing = self.killed = self.exiting = False
         self.restarts = 0
+        self.pid: int | None = None
+        self._peak_bytes = -1  # As of the last child's end.
         self.cause: BaseException | None = None
         self.utilities: bytes | str = "it has not been built"
         self._closes_at_exit = self._runs_close = True
@@ -176,7 +178,7 @@ class SupervisedState:
 
     def stats(self) -> HandleStats:
         requests, connection, cause = self.requests, self.connection, self.cause
-        now = time.monotonic()
+        now, peak = time.monotonic(), self._read_peak()
         health: Health = "healthy" if cause is None else "restarting"
         if self.closing or self.exiting:
             health = "closed" if connection is None else "closing"
@@ -198,9 +200,21 @@ class SupervisedState:
             failures=requests.failures,
             wait_time=requests.waited,
             run_time=requests.ran,
+            requests=requests.ended,
+            batch_sizes=dict(sorted(requests.batch_sizes.copy().items())),
+            peak_bytes=None if peak < 0 else peak,
+            restarts=self.restarts,
+            pid=self.pid,
         )
 
+    def _read_peak(self) -> int:
+        connection = self.connection
+        return self._peak_bytes if connection is None else connection.status_table.peak_bytes[0]
+
     # For the monitor's thread.
+
+    def set_pid(self, pid: int | None) -> None:
+        self.pid, self._peak_bytes = pid, self._read_peak()
 
     def wants_child(self) -> bool:
         """Whether there is a use for a child that has yet to build its service."""

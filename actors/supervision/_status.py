@@ -32,7 +32,7 @@ class StatusTable:
 
     Attributes:
         urgent: One number: the serial of the latest request that may pass others.
-        peak_bytes: One number: the most device memory that any child has held.
+        peak_bytes: One number: the most device memory that any child has held, or -1.
     """
 
     def __init__(self, file: Descriptor) -> None:
@@ -57,7 +57,9 @@ class StatusTable:
         """Only the rows that get used take memory."""
         file = shared_file("status_table")
         os.ftruncate(file.fd, _ROWS_START + rows * _ROW_BYTES)
-        return cls(file)
+        table = cls(file)
+        table.peak_bytes[0] = -1
+        return table
 
     def new_row(self) -> StatusRow:
         self._reclaim()

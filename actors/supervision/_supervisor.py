@@ -190,7 +190,7 @@ class Supervisor(Target):
         task.forget()
         limit = self._settings.run_limit if run_limit is None else run_limit
         request = StepsRequest.of(Op.STEPS, payload, task.name, limit)
-        request.priority = task.priority
+        request.priority, request.is_callers = task.priority, True
         request.begin()
         self._post_then_copy(request)
         return Iteration(RemoteGenerator(self._state, self, request, payload.classes), timeout)

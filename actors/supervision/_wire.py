@@ -116,7 +116,13 @@ class Payload:
         return bool(self.inline) and not self.descriptors
 
     def send(
-        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0, detail: float = 0
+        self,
+        connection: socket.socket,
+        op: int,
+        serial: int,
+        extra: int,
+        flags: int = 0,
+        detail: float = 0,
     ) -> None:
         packet, flags = _HEADER.pack(op, serial, extra, detail) + self.inline, flags | _NO_SIGPIPE
         files = self.descriptors
@@ -156,7 +162,13 @@ class LatePayload(Payload):
         self.is_ready = True
 
     def send(
-        self, connection: socket.socket, op: int, serial: int, extra: int, flags: int = 0, detail: float = 0
+        self,
+        connection: socket.socket,
+        op: int,
+        serial: int,
+        extra: int,
+        flags: int = 0,
+        detail: float = 0,
     ) -> None:
         if self._error is not None:
             raise self._error

@@ -183,3 +183,40 @@ def test_every_step_runs_on_the_lane_that_was_asked_for():
         task = Task(threads)
         assert set(worker.iterate(task, None, thread=1)) == {thread}
         assert handle.stats().failures == 0
+
+
+def test_a_long_iteration_runs_further_ahead_but_still_a_bounded_way(diary, endless):
+    with diary.iterate(endless) as items:
+        assert list(itertools.islice(items, 5000)) == list(range(5000))
+        diary.flush_queue()
+        assert diary.submit_blocking(lambda service: service.made) <= 5000 + 257
+
+
+@pytest.mark.parametrize("end", [Worker.hang, Worker.crash])
+def test_neither_a_step_that_hangs_nor_one_that_crashes_keeps_earlier_items(supervised, end):
+    def numbers(service):
+        yield from range(100)
+        end(service)
+
+    items = supervised(Worker, restarts=0).options(timeout=PATIENCE).iterate(numbers)
+    assert list(itertools.islice(items, 100)) == list(range(100))
+    items.cancel()
+
+
+def test_items_of_every_size_keep_their_order(diary):
+    sizes = [1, 5000, 3, 20_000, 20_000, 2, 100_000, 7] * 40
+
+    def sized(service):
+        yield from map(bytes, sizes)
+
+    assert list(map(len, diary.iterate(sized))) == sizes
+
+
+def test_many_iterations_at_once_get_their_own_items(diary):
+    def count(service, start):
+        yield from range(start, start + 100)
+
+    rows = zip(*[diary.iterate(count, 1000 * n) for n in range(40)], strict=True)
+    assert list(rows) == [tuple(range(i, 40_000, 1000)) for i in range(100)]
+    diary.flush_queue()
+    assert len(diary._target._state.status_table()._free_areas) == 32
