@@ -8,6 +8,7 @@ A status table says which calls have started. It is in shared memory, so it outl
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -17,6 +18,7 @@ from .._handle import DeviceHandle, identify
 from .._ids import DeviceId
 from .._registry import Options
 from .._runtime._device import DEFAULT_MAX_PENDING, OnFull
+from .._target import RunnerChoice
 
 if TYPE_CHECKING:
     from ._process import Starter
@@ -37,6 +39,7 @@ def supervise(
     on_full: OnFull | None = None,
     start_limit: float | None = None,
     preload: Iterable[str] | None = None,
+    runner: RunnerChoice | None = None,
 ) -> DeviceHandle[S]:
     """Build `service(device_id, *args)` in a child process, and return the one handle to it.
 
@@ -50,6 +53,7 @@ def supervise(
 
     Functions, arguments and results are copied by cloudpickle. Context variables stay behind.
     """
+    Options(runner=runner)
     starter = None
     if modules := module_names(preload):
         limit = None if start_limit is None else seconds("start_limit", start_limit)
@@ -65,6 +69,7 @@ def supervise(
         max_pending=max_pending,
         on_full=on_full,
         start_limit=start_limit,
+        build=None if runner is None else functools.partial(_build_on, runner),
         starter=starter,
     )
     try:
@@ -73,6 +78,12 @@ def supervise(
         worker.kill().exception()
         raise
     return worker.handle
+
+
+def _build_on(
+    runner: RunnerChoice, service: type, device_id: DeviceId, args: tuple[Any, ...]
+) -> DeviceHandle[Any]:
+    return DeviceHandle(service, device_id, args=args, runner=runner)
 
 
 def start_supervisor(

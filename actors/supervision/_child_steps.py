@@ -11,6 +11,7 @@ from .._core._task import INTERNAL, Task
 from .._core._waits import ThreadState
 from .._runtime._generators import ServiceGenerator
 from ._child_answers import Answer
+from ._codec import pickle_if_plain
 from ._item_area import STEPS_SECONDS, ItemArea
 from ._remote import unsendable
 from ._wire import EMPTY, Op
@@ -63,13 +64,16 @@ class Steps(Task):
 
     def _add_to_area(self, item: object) -> bool:
         """Say whether it went there. If not, it and the request's later items go in packets."""
-        answer, responder = self._answer, self._answer.responder
+        answer, area = self._answer, self._area
+        responder = answer.responder
+        responder.exit_if_forked()
+        if area is not None and (plain := pickle_if_plain(item)) and area.add(plain):
+            return True
         try:
             payload = responder.codec.pack(item, answer.classes)
         except BaseException as problem:
             raise unsendable(f"an item of {answer.name}", problem) from problem
-        responder.exit_if_forked()
-        if self._area is not None and payload.is_bytes_only and self._area.add(payload.inline):
+        if area is not None and payload.is_bytes_only and area.add(payload.inline):
             return True
         self._area = None
         responder.send(Op.ITEM, answer.serial, 0, payload)

@@ -173,6 +173,10 @@ class Codec:
         return payload
 
 
+def pickle_if_plain(value: object) -> bytes | None:
+    return pickle.dumps(value, 5) if type(value) in _ATOMS or _is_plain(value) else None
+
+
 def _is_plain(value: Any, depth: int = 2) -> bool:
     """Whether it is small and needs none of our pickler, which is slow to set up."""
     kind = type(value)
@@ -186,7 +190,9 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
     return kind in _ATOMS or (kind is dict and not value)
 
 
-def unpack(packet: Packet) -> Any:
+def unpack(packet: Packet | bytes) -> Any:
+    if isinstance(packet, bytes):
+        return pickle.loads(packet)
     if packet.inline and not packet.files:
         return pickle.loads(packet.inline)
     first, *buffers = packet.parts()

@@ -40,7 +40,16 @@ class Request(Call[Any]):
 
     __slots__ = (
         *("admission", "deaths", "limit", "row", "lost", "name", "op", "payload", "sender"),
-        *("gathers_for", "is_callers", "on_cancel", "priority", "sent_at", "serial", "site", "timeout"),
+        *(
+            "gathers_for",
+            "is_callers",
+            "on_cancel",
+            "priority",
+            "sent_at",
+            "serial",
+            "site",
+            "timeout",
+        ),
     )
     op: int
     serial: int

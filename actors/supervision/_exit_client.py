@@ -13,6 +13,7 @@ from .._core._call import Call
 from .._core._waits import time_left
 from .._errors import ClosedError
 from .._ids import ServiceId
+from .._target import HandleStats
 from ._state import SupervisedState
 
 # How long the exit waits for a killed child to be gone.
@@ -22,7 +23,11 @@ _KILL_PATIENCE = 1.0
 class ExitClient:
     def __init__(self, service_id: ServiceId, state: SupervisedState) -> None:
         self.service_id = service_id
+        self.timings = state.requests.timings
         self._state = state
+
+    def stats(self) -> HandleStats:
+        return self._state.stats()
 
     def begin_close(self) -> Call[None]:
         return self._state.begin_close()

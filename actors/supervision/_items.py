@@ -44,7 +44,7 @@ class IterableRequest(Request, IterableCall):  # type: ignore[misc]
         return super().cancel()
 
 
-class _Items(collections.deque[Packet]):
+class _Items(collections.deque[Packet | bytes]):
     """Items that arrived together. The consumer unpickles each, so a failure comes in its turn."""
 
     __slots__ = ()
@@ -97,7 +97,7 @@ class StepsRequest(Request):
 
     def read_area(self) -> None:
         if self._area is not None and (pickles := self._area[0].take_new()):
-            self._take(_Items([Packet(Op.ITEM, 0, 0, 0, pickled) for pickled in pickles]))
+            self._take(_Items(pickles))
 
     def release(self) -> None:
         self.read_area()

@@ -273,7 +273,7 @@ class PendingRequests:
         self.retire(request)
 
 
-def load_answer(packet: Packet, name: str) -> tuple[object, BaseException | None]:
+def load_answer(packet: Packet | bytes, name: str) -> tuple[object, BaseException | None]:
     """The value, or why it cannot be loaded. Only what a signal's handler raises gets out."""
     try:
         return unpack(packet), None
@@ -286,7 +286,7 @@ def load_answer(packet: Packet, name: str) -> tuple[object, BaseException | None
         return None, failure
 
 
-def _loads(packet: Packet) -> bool:
+def _loads(packet: Packet | bytes) -> bool:
     try:
         unpack(packet)
     except BaseException:

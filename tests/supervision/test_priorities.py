@@ -37,7 +37,9 @@ def test_an_urgent_call_passes_those_that_have_not_been_sent(supervised):
     os.kill(pid, signal.SIGCONT)
     assert urgent.result() <= 2001 - unsent
     diary.flush_queue()
-    assert [entry for entry in diary.submit_blocking(Diary.read) if entry != "urgent"] == [*range(2000)]
+    assert [entry for entry in diary.submit_blocking(Diary.read) if entry != "urgent"] == [
+        *range(2000)
+    ]
 
 
 def test_nothing_passes_a_flush(supervised):
@@ -65,7 +67,11 @@ def test_the_highest_gets_room_first(supervised, gate):
         await calls
 
     asyncio.run(main())
-    assert [entry for entry in diary.submit_blocking(Diary.read) if entry != "accepted"] == [2, 0, 0]
+    assert [entry for entry in diary.submit_blocking(Diary.read) if entry != "accepted"] == [
+        2,
+        0,
+        0,
+    ]
 
 
 def test_a_generators_steps_have_its_priority(supervised, gate):
