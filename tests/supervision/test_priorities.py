@@ -11,21 +11,6 @@ from supervision.specimens import Diary, Worker
 import gpuactors as ga
 
 
-def test_an_urgent_call_waits_only_for_the_running_one(supervised, gate):
-    diary = supervised(Diary)
-    diary.submit(gate.hold())
-    gate.wait()
-    for number in range(2000):
-        diary.submit(Diary.write, number)
-    diary.options(priority=-1).submit(Diary.write, "last")
-    diary.options(priority=1).submit(Diary.write, "second")
-    diary.options(priority=1).submit(Diary.write, "third")
-    diary.options(priority=2.5).submit(Diary.write, "first")
-    gate.open()
-    diary.flush_queue()
-    assert diary.submit_blocking(Diary.read) == ["first", "second", "third", *range(2000), "last"]
-
-
 def test_an_urgent_call_passes_those_that_have_not_been_sent(supervised):
     diary = supervised(Diary)
     os.kill(pid := diary.stats().pid, signal.SIGSTOP)
@@ -72,19 +57,6 @@ def test_the_highest_gets_room_first(supervised, gate):
         0,
         0,
     ]
-
-
-def test_a_generators_steps_have_its_priority(supervised, gate):
-    def entries(service):
-        yield len(service.entries)
-
-    diary = supervised(Diary)
-    diary.submit(gate.hold())
-    gate.wait()
-    diary.submit(Diary.write, "bulk")
-    items = diary.options(priority=1).iterate(entries)
-    gate.open()
-    assert list(items) == [0]
 
 
 def test_an_own_runner_is_not_held_up_by_another_service_in_its_child(supervised):

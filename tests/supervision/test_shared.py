@@ -191,6 +191,13 @@ def test_pool_jobs_pass_it_on():
         assert list(sums) == [66, 67, 68, 69]
 
 
+def test_it_passes_from_one_isolated_job_to_the_next(device):
+    with ga.Pool([device], isolation="job") as pool:
+        made = pool.spawn(lambda gpu: ga.share(gpu.upload(NUMBERS)))
+        got = pool.spawn(lambda gpu, shared: shared.open(gpu).download().result(), made)
+        np.testing.assert_equal(got.result(), NUMBERS)
+
+
 def test_no_process_keeps_what_it_has_dropped(supervised):
     producer, consumer = supervised(ga.GpuService), supervised(ga.GpuService)
     pids = ["self", *(each.submit_blocking(lambda _: os.getpid()) for each in (producer, consumer))]
