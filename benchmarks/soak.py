@@ -1,7 +1,8 @@
 """Send messages from 16 threads and two event loops, amid random cancels, closes and interrupts.
 
-Fails if any message is lost, repeated or out of order, or if memory, threads or descriptors grow
-after the first million.
+They go to shared and own runners and to the lock kinds, at several priorities, among generators
+and exclusives. Fails if any message is lost, repeated or out of order within its priority,
+or if memory, threads or descriptors grow after the first million.
 
     python benchmarks/soak.py --messages 10000000 --seed 1 --device host:0
 """
@@ -10,6 +11,7 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -27,7 +29,11 @@ TASKS_PER_LOOP = 4
 MILLION = 1_000_000
 LANES = {"soak:0": "channel", "soak:1": "mutex", "soak:2": "reentrant"}
 # Closed services come and go with their threads, and the allocator keeps some memory in hand.
-SLACK = {"MiB": 32, "threads": 10, "descriptors": 2}
+SLACK = {"MiB": 32, "threads": 12, "descriptors": 2}
+NAMES = "a", "b", "own"
+PRIORITIES = 0, 0, 0, 1, -1
+
+stamps = collections.Counter()  # By service, for `exclusive` to see that none moves.
 
 SOURCE = """
 __global__ void step(long long* state, long long n, long long* scratch) {
@@ -41,24 +47,34 @@ __global__ void step(long long* state, long long n, long long* scratch) {
 class Receipt:
     """One Python message: how often it ran, and how often it should have."""
 
-    __slots__ = ("allowed", "number", "runs", "sender")
+    __slots__ = ("allowed", "number", "priority", "runs", "sender")
 
     def __init__(self, sender):
         self.sender, self.number = sender, sender.sent
+        self.priority = sender.random.choice(PRIORITIES)
         self.runs, self.allowed = 0, (0, 1)  # Until its send returns or is refused, either.
 
 
 class Clerk(ga.DeviceService):
-    def __init__(self, device_id, problems):
+    def __init__(self, device_id, problems, name):
+        self.key = device_id, name
         self.problems, self.closed = problems, False
 
     def stamp(self, receipt):
         receipt.runs += 1
+        stamps[self.key] += 1
         if self.closed or receipt.runs not in receipt.allowed:
             self.problems.append(f"message {receipt.number} ran when it should not have")
-        if receipt.number <= receipt.sender.last_run:
+        if receipt.number <= receipt.sender.last_run[receipt.priority]:
             self.problems.append(f"message {receipt.number} ran out of order")
-        receipt.sender.last_run = receipt.number
+        receipt.sender.last_run[receipt.priority] = receipt.number
+
+    def count(self, events):
+        events.append("began")
+        try:
+            yield from itertools.count()
+        finally:
+            events.append("ended late" if self.closed else "ended")
 
     def close(self):
         if self.closed:
@@ -72,7 +88,7 @@ class Sender:
     def __init__(self, soak, name):
         self.soak, self.random = soak, random.Random(f"{soak.seed} {name}")
         self.sent = self.launched = 0
-        self.last_run = -1
+        self.last_run = dict.fromkeys(PRIORITIES, -1)
         self.events = collections.Counter()
         self.interruptible = False
         self.state = soak.gpu.zeros(2, "int64")
@@ -81,8 +97,10 @@ class Sender:
     def any_clerk(self):
         device = self.random.choice([*LANES, self.soak.gpu.handle.device_id])
         options = {"kind": LANES[device], "max_pending": 64} if device in LANES else {}
-        name = self.random.choice("ab")
-        return ga.DeviceHandle(Clerk, device, args=(self.soak.problems,), name=name, **options)
+        name = self.random.choice(NAMES)
+        if name == "own" and LANES.get(device, "channel") == "channel":
+            options["runner"] = "own"
+        return ga.DeviceHandle(Clerk, device, args=(self.soak.problems, name), name=name, **options)
 
     def receipts(self, kept, most):
         for _ in range(self.random.randint(1, most)):
@@ -104,7 +122,7 @@ class Sender:
         return True
 
     def send(self, clerk, receipt):
-        dice = self.random.random()
+        dice, clerk = self.random.random(), clerk.options(priority=receipt.priority)
         if dice < 0.7:
             clerk.submit(Clerk.stamp, receipt)
         elif dice < 0.73:
@@ -144,6 +162,34 @@ class Sender:
                 self.attempt(clerk.close)
         self.check(clerk, receipts)
 
+    def exclusive_round(self):
+        clerk = self.any_clerk()
+
+        def counts():
+            return [stamps[clerk.device_id, name] for name in NAMES]
+
+        def alone():
+            before = counts()
+            time.sleep(0)
+            if counts() != before:
+                self.soak.problems.append(f"a call ran beside an exclusive on {clerk.device_id}")
+
+        self.events["exclusives"] += 1
+        with contextlib.suppress(ga.ClosedError):
+            self.attempt(clerk.exclusive, alone)
+
+    def generator_round(self):
+        clerk = self.any_clerk().options(priority=self.random.choice(PRIORITIES))
+        events, seen = [], []
+        with contextlib.suppress(ga.ClosedError), clerk.iterate(Clerk.count, events) as items:
+            for item in itertools.islice(items, self.random.randint(0, 40)):
+                seen.append(item)
+        self.sent += len(seen)
+        self.events["items"] += len(seen)
+        self.check(clerk, [])
+        if seen != list(range(len(seen))) or events not in ([], ["began", "ended"]):
+            self.soak.problems.append(f"a generator gave {seen}, and {events}")
+
     def launch(self):
         """Send a round of launches, and return how many the device may have counted."""
         scratch = self.soak.gpu.empty(1 << self.random.randint(0, 12), "int64")
@@ -162,8 +208,12 @@ class Sender:
 
     def work(self):
         while not self.soak.over():
-            if self.random.random() < 0.3:
+            if (dice := self.random.random()) < 0.3:
                 self.check_launches(self.launch(), self.state.download().result())
+            elif dice < 0.4:
+                self.generator_round()
+            elif dice < 0.43:
+                self.exclusive_round()
             else:
                 self.call_round()
 
@@ -177,7 +227,7 @@ class Sender:
                 try:
                     with contextlib.suppress(TimeoutError):
                         async with within(self.random.choice([0, 1e-4, 600, 600])):
-                            await clerk.run(Clerk.stamp, receipt)
+                            await clerk.options(priority=receipt.priority).run(Clerk.stamp, receipt)
                             receipt.allowed = (1,)
                     self.events["cancels"] += receipt.allowed != (1,)
                 except ga.ClosedError:
