@@ -100,6 +100,7 @@ def start_supervisor(
     owned: bool = False,
     build: Callable[[type, DeviceId, tuple[Any, ...]], DeviceHandle[Any]] | None = None,
     starter: Starter | None = None,
+    known_as: str | None = None,
 ) -> Supervisor:
     """`supervise` for the library's own use. It does not wait for the child.
 
@@ -110,6 +111,7 @@ def start_supervisor(
         owned: The caller will close or kill it at exit, so the exit drain leaves it alone.
         build: Makes the service's handle in each child, in place of `DeviceHandle`.
         starter: Starts each child. By default, that is a new interpreter.
+        known_as: The device's name in this process, if the child has another for it.
     """
     if not isinstance(service, type):
         raise TypeError(f"{service!r} is not a class. A child has to build the service itself.")
@@ -123,6 +125,7 @@ def start_supervisor(
     from ._state import Settings
     from ._supervisor import Supervisor
 
+    service_id = identify(service, device, None)
     settings = Settings(
         restarts=None if restarts is None else whole_number("restarts", restarts, 0),
         run_limit=math.inf if run_limit is None else seconds("run_limit", run_limit),
@@ -133,8 +136,9 @@ def start_supervisor(
         owned=owned,
         build=build,
         starter=starter or ChildStarter(),
+        device=known_as or str(service_id.device_id),
     )
-    return Supervisor(identify(service, device, None), tuple(args), settings)
+    return Supervisor(service_id, tuple(args), settings)
 
 
 def module_names(preload: Iterable[str] | None) -> list[str]:

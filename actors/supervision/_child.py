@@ -22,6 +22,7 @@ from .._runtime._entry import ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from . import _codec
 from ._child_answers import Answer, KeptGenerator, Responder, exit_now
+from ._child_logs import forward_logs
 from ._child_steps import Steps, Stop
 from ._codec import unpack
 from ._descriptors import Descriptor
@@ -62,7 +63,8 @@ class ChildLoop:
     def build(self) -> bool:
         responder, setup, build = self._responder, self._receive(), self._receive()
         try:
-            sys.argv[:], files, threads = unpack(setup)
+            sys.argv[:], files, threads, levels = unpack(setup)
+            forward_logs(self._connection, levels)
             ParentsModules(files).install()
             service, device, args, make = unpack(build)
             responder.codec.known = set(_take_arrived())

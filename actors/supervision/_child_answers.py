@@ -119,6 +119,8 @@ class Responder:
                 payload.send(to or self.connection, op, serial, extra, 0, detail)
                 return
             except OSError as error:
+                if self.connection.fileno() < 0:
+                    return  # It has served its last request, and its atexit handlers are to run.
                 if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
                     exit_now()  # The parent fails the call when it sees this process gone.
                 time.sleep(0.01)

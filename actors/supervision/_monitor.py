@@ -11,6 +11,7 @@ from .._core import _notifier
 from .._core._inspection import detach
 from .._ids import ServiceId
 from .._lifecycle import _exit
+from ._child_logs import logging_levels
 from ._codec import Codec
 from ._exit_client import ExitClient
 from ._imports import module_files
@@ -35,7 +36,7 @@ class ChildMonitor:
         """Pack what every child is sent first: how to import, and then what to build."""
         settings, service = state.settings, service_id.service_type
         try:
-            setup = codec.pack((sys.argv, module_files(), settings.threads))
+            setup = codec.pack((sys.argv, module_files(), settings.threads, logging_levels()))
             recipe = service, service_id.device_id, args, settings.build
             self._payloads = [setup, codec.pack_service(service, recipe)]
         except Exception as error:

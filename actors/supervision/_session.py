@@ -12,6 +12,7 @@ from .._core._inspection import is_instance, text_of
 from .._core._iteration import Iteration
 from .._core._task import never_iterated
 from .._errors import ClosedError, DeviceFaultError, WorkerLostError
+from ._child_logs import LogRelay
 from ._codec import Codec, SentClass
 from ._connection import Connection, Request
 from ._item_area import STEPS_SECONDS
@@ -51,6 +52,7 @@ class ChildSession:
         self._state, self._requests, self._connection = state, state.requests, connection
         self._receiver = Receiver(connection.socket)
         self._dead_classes = dead_classes
+        self._logs = LogRelay(state.settings.device)
         self._late: list[Request] = []
         self._filling: collections.deque[tuple[float, int]] = collections.deque()
         """When to look at a request's item area again, and its serial."""
@@ -246,6 +248,8 @@ class ChildSession:
     def _take_notice(self, packet: Packet) -> None:
         if packet.op == Op.CLOSING:
             self._state.begin_close()
+        elif packet.op == Op.LOG:
+            self._logs.take(packet)
         elif packet.op == Op.RESULT:
             pickled, error = load_answer(packet, "utilities")
             self.built = True

@@ -44,6 +44,7 @@ class Settings:
     owned: bool
     build: Callable[..., Any] | None
     starter: Starter
+    device: str  # What the child's log records are tagged with.
 
     def patience(self, default: float) -> float:
         """How long a start waits for a shortage to pass."""

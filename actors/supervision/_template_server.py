@@ -54,12 +54,12 @@ class _Child:
         self.channel, self.pid, self.tag, self.popen = channel, pid, tag, popen
 
 
-def main(parent: int, requests: int, preload: list[str]) -> None:
-    """Returns only in a fork, when that has finished."""
+def main(parent: int, requests: int, preload: list[str]) -> NoReturn:
     as_job, descriptors = TemplateServer(parent, requests).serve(preload)
-    from ._child_start import run_child
+    from ._child_start import exit_fork, run_child
 
     run_child(descriptors, as_job)
+    exit_fork()
 
 
 class TemplateServer:

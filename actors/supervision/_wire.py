@@ -54,6 +54,7 @@ class Op:
     ITEM = 19  # One of a request's steps has yielded, and the request goes on.
     KEPT = 20  # The call returned a generator, which stays in the child.
     ITEMS = 21  # A request's steps have begun to fill its item area.
+    LOG = 22  # A log record.
     # Either way.
     DESCRIPTORS = 30  # Those that do not fit in the packet to come. `extra` is the first's index.
 

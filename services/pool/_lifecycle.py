@@ -37,6 +37,7 @@ from ...actors.lowlevel import (
 )
 from ._dependencies import Dependencies
 from ._job import Job, Options
+from ._room import Room
 from ._stats import DeviceCounters, DeviceReport, PoolHealth, PoolStats
 
 # How long an interrupted pool is given to stop. Processes need far less; a thread may never.
@@ -53,6 +54,7 @@ class Dispatcher(abc.ABC):
 
     def __init__(self, retries: int) -> None:
         self.retries = retries
+        self.room: Room | None = None  # Set before it starts, if it has a max_pending.
         self.lock = threading.Lock()
         self.counters: dict[str, DeviceCounters] = {}
         self.jobs: dict[Job, None] = {}  # Accepted, and not ended.
@@ -203,6 +205,26 @@ class Dispatcher(abc.ABC):
         if self.stopped and job.call._cancel():
             raise self._refusal()
 
+    def submit_bounded(self, job: Job, may_block: bool) -> None:
+        """`submit`, subject to `max_pending`."""
+        if (room := self.room) is None:
+            self.submit(job)
+            return
+        self.admit()
+        call = job.call
+        try:
+            fits = room.enter(job, self, self.width())
+            self.submit(job)
+            # Inside a job or a callback, the wait might be for the very thread that waits.
+            if not fits and may_block and this_thread().is_outside:
+                self.post(room.hold_back, job, admission := CallBase(), self.width())
+                while not admission._wait(GRACE) and not call._done():
+                    pass  # A pool that fails or is abandoned ends only the call.
+        except BaseException:
+            room.withdraw(job)
+            call.cancel()  # Its sender will never have it.
+            raise
+
     def begin_close(self) -> None:
         self.refusing = self.closing = True
         if not self.closed._inherited:
@@ -241,9 +263,10 @@ class Dispatcher(abc.ABC):
     def stats(self) -> PoolStats:
         self.check_process()
         running, arriving = self.running(), self._arriving()
+        held_back = 0 if self.room is None else len(self.room.held_back)
         return PoolStats(
             health=self.health(),
-            pending=max(len(self.jobs) + len(arriving) - len(running), 0),
+            pending=max(len(self.jobs) + len(arriving) - len(running) - held_back, 0),
             running=tuple(job.name for job in running),
             jobs=self.ended,
             failures=self.failed,
@@ -327,6 +350,8 @@ class Dispatcher(abc.ABC):
         if job not in self.jobs:
             return
         del self.jobs[job]
+        if self.room is not None:
+            self.room.leave(job, self.width())  # Before its waiter wakes, and sends another.
         self.ended += 1
         if error is not None:
             self.failed += not is_instance(error, CancelledError)

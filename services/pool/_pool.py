@@ -24,6 +24,7 @@ from ...actors import Call, DeadlockError
 from ...actors.lowlevel import (
     IterableCall,
     Iteration,
+    OnFull,
     PickleMemo,
     batching_of,
     check_function,
@@ -42,6 +43,7 @@ from ._isolation import make_dispatcher
 from ._job import Broadcast, IterablePoolCall, Job, Options
 from ._lifecycle import GRACE, Dispatcher
 from ._results import JobFailure, Results
+from ._room import room_for
 from ._stats import DeviceReport, PoolStats, no_device_left
 
 if TYPE_CHECKING:
@@ -82,6 +84,8 @@ class Pool(Generic[S]):
             killed. Only process and job isolation can do that.
         preload: Modules to import once, in a process from which the workers are then forked. They
             must not start CUDA.
+        max_pending: The most jobs to hold beyond those that can run at once. No limit by default.
+        on_full: Past that, `spawn` and `command` "wait" for room, or "raise" OverloadedError.
     """
 
     _dispatcher: Dispatcher
@@ -99,6 +103,8 @@ class Pool(Generic[S]):
         jobs_per_device: int = 1,
         start_limit: float | None = None,
         preload: Iterable[str] | None = None,
+        max_pending: int | None = None,
+        on_full: OnFull = "wait",
     ) -> None: ...
 
     @overload
@@ -113,6 +119,8 @@ class Pool(Generic[S]):
         jobs_per_device: int = 1,
         start_limit: float | None = None,
         preload: Iterable[str] | None = None,
+        max_pending: int | None = None,
+        on_full: OnFull = "wait",
     ) -> None: ...
 
     def __init__(
@@ -126,22 +134,30 @@ class Pool(Generic[S]):
         jobs_per_device: int = 1,
         start_limit: float | None = None,
         preload: Iterable[str] | None = None,
+        max_pending: int | None = None,
+        on_full: OnFull = "wait",
     ) -> None:
-        self._options = Options()
+        self._options, room = Options(), room_for(max_pending, on_full)
         self._dispatcher = make_dispatcher(
             devices, service, args, isolation, retries, jobs_per_device, start_limit, preload
         )
+        self._dispatcher.room = room
         self._dispatcher.start()
 
     # Jobs.
 
     def spawn(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> Call[T]:
-        """Queue `fn(gpu, *a, **k)`. Its Call ends when the job's device work has. Never blocks.
+        """Queue `fn(gpu, *a, **k)`. Its Call ends when the job's device work has.
 
-        An argument that is a Call is waited for and replaced with its result; if it fails, so
-        does the job, with the same exception. If `fn` makes a generator, the Call's result is an
-        iterator, as from `iterate`.
+        It blocks only for room under `max_pending`. An argument that is a Call is waited for and
+        replaced with its result; if it fails, so does the job, with the same exception. If `fn`
+        makes a generator, the Call's result is an iterator, as from `iterate`.
         """
+        return self._spawn(fn, a, k, may_block=True)
+
+    def _spawn(
+        self, fn: Callable[..., Any], a: tuple[Any, ...], k: dict[str, Any], may_block: bool
+    ) -> Call[Any]:
         check_function(fn, "a job")
         yields = is_generator_function(fn) and batching_of(fn) is None
         if yields and is_generator_function(fn, wrapped=False):
@@ -150,7 +166,7 @@ class Pool(Generic[S]):
         if yields:
             job.call = job.task.call = IterablePoolCall(job)
         call = job.call  # A job that returns a generator goes on with another.
-        self._dispatcher.submit(job)
+        self._dispatcher.submit_bounded(job, may_block)
         return call
 
     def iterate(
@@ -178,7 +194,7 @@ class Pool(Generic[S]):
         job.name = job.task.name = name
         job.items = _generators.ItemQueue(job.call, self)
         items: Iteration[Any] = Iteration(job.items.feed, None)
-        self._dispatcher.submit(job)
+        self._dispatcher.submit_bounded(job, may_block=False)
         return items
 
     def command(
@@ -205,13 +221,13 @@ class Pool(Generic[S]):
         job = Job(self._dispatcher, self._options, lambda gpu: None, (), {})
         job.command = command
         job.name = job.task.name = command.name
-        self._dispatcher.submit(job)
+        self._dispatcher.submit_bounded(job, may_block=True)
         return job.call
 
     async def run(self, fn: Callable[Concatenate[S, ...], T], /, *a: Any, **k: Any) -> T:
         """`await spawn(...)`, except that cancelling the wait cancels the job."""
         await stop_if_cancelled()
-        call = self.spawn(fn, *a, **k)
+        call: Call[T] = self._spawn(fn, a, k, may_block=False)
         del fn, a, k  # A kept exception holds this frame, and must not hold device memory.
         try:
             await wait_async(call)

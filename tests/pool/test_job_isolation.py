@@ -47,6 +47,8 @@ def test_nothing_of_a_job_outlives_it_and_its_exit_handlers_run(pool, tmp_path):
         os.chdir("/")
         os.environ["MEDDLED"] = "yes"
         atexit.register((tmp_path / "exited").touch)
+        sys.unclosed = (tmp_path / "unclosed").open("w")
+        sys.unclosed.write("flushed")
         stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
         return found, os.getpid(), stray.pid
 
@@ -56,6 +58,7 @@ def test_nothing_of_a_job_outlives_it_and_its_exit_handlers_run(pool, tmp_path):
         assert not psutil.pid_exists(pids[0])
         until(lambda: not psutil.pid_exists(pids[1]))  # noqa: B023
         (tmp_path / "exited").unlink()
+        assert (tmp_path / "unclosed").read_text() == "flushed"
 
 
 def test_failures_keep_their_type_and_a_crash_is_not_logged_twice(pool, caplog):

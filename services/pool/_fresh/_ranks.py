@@ -79,6 +79,7 @@ class FunctionRun(JobRun):
                     owned=True,
                     start_limit=self._start_limit,
                     starter=starter,
+                    known_as=placement.names[rank],
                 )
             )
         self._calls = [rank.ready for rank in self._ranks]
