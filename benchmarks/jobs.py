@@ -81,12 +81,17 @@ def short_commands(bench):
     with tempfile.TemporaryDirectory() as folder:
         (lines := Path(folder, "jobs.txt")).write_text(f"{SHORT_COMMAND}\n" * count)
 
+        # An installed package has its bytecode, whatever this environment says.
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+
         def run(*command):
             logs = Path(tempfile.mkdtemp(dir=folder))
             argv = [str(word).replace("LOGS", str(logs)) for word in command]
             with lines.open() as source:
                 took = timed(
-                    lambda: subprocess.run(argv, stdin=source, capture_output=True, check=True)
+                    lambda: subprocess.run(
+                        argv, stdin=source, env=env, capture_output=True, check=True
+                    )
                 )
             done = sum("done" in log.read_text().splitlines() for log in logs.glob("*.log"))
             expect(done, count, "the number of finished logs")

@@ -13,20 +13,23 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from .._errors import WorkerLostError
 from . import _guard, _template_server
 from ._descriptors import shared_file
 from ._process import ChildStarter, describe_end
 from ._template_server import StartRequest
-from ._wire import Packet, SocketPair, receive
+from ._wire import SocketPair
 
 _BOOT = """\
 import sys
-parent, requests, preload = sys.argv[1:4]
-sys.path[:] = sys.argv[4:]
+parent, requests, folder, preload = sys.argv[1:5]
+sys.path[:] = sys.argv[5:]
 del sys.argv[1:]
-from gpuactors.actors.supervision._template_server import main
+package = sys.modules["_gpuactors_template"] = type(sys)("_gpuactors_template")
+package.__path__ = [folder]
+from _gpuactors_template._template_server import main
 main(int(parent), int(requests), preload.split())
 """
 # How often a wait for the template asks whether its answer is still wanted.
@@ -104,7 +107,7 @@ class Template:
         child = None
         try:
             if self._await_answer(channel.socket, is_wanted):
-                pid = self._pid_in(receive(channel.socket), server)
+                pid = self._pid_in(_receive(channel.socket), server)
                 child = None if request.tag is None else TemplateChild(pid, request.tag, channel)
             return child
         finally:
@@ -122,18 +125,18 @@ class Template:
                 )
         return True
 
-    def _pid_in(self, answer: Packet | None, server: _Server) -> int:
+    def _pid_in(self, answer: int | bytes | None, server: _Server) -> int:
         if answer is None:
             ended = "could not take a request"
             with contextlib.suppress(subprocess.TimeoutExpired):
                 ended = describe_end(server.process.wait(_guard.PATIENCE))
             raise WorkerLostError(f"{self} {ended}")
         server.has_answered = True
-        if answer.op == _template_server.FAILED:
-            from ._remote import unpack_error
+        if isinstance(answer, bytes):
+            from ._remote import load_error
 
-            raise unpack_error(answer)
-        return answer.extra
+            raise load_error(answer)
+        return answer
 
     def __str__(self) -> str:
         preloading = f" that preloads {', '.join(self._preload)}" if self._preload else ""
@@ -147,15 +150,15 @@ class _Server:
         self.has_answered = False
         self._requests = SocketPair()
         with self._requests.far_end as far_end:
-            fd = far_end.fileno()
-            self.process = surroundings.interpreter(_BOOT, (fd,), " ".join(preload))
+            fd, folder = far_end.fileno(), os.path.dirname(__file__)
+            self.process = surroundings.interpreter(_BOOT, (fd,), folder, " ".join(preload))
         # If this process is itself a child with a tag, the template must outlive it to clean up.
         _guard.set_tag(self.process.pid, None)
 
     def send(self, request: StartRequest, descriptors: Sequence[int]) -> None:
         file = shared_file("request")
         with open(file.fd, "wb", closefd=False) as writer:
-            pickle.dump(request, writer)
+            pickle.dump(tuple(request), writer)
         channel, *rest = descriptors
         rights = [channel, file.fd, *rest]
         # A template that has died closes the request's channel, and is reported there.
@@ -213,8 +216,7 @@ class TemplateChild:
     def wait(self, timeout: float | None) -> bool:
         """Say whether it has ended."""
         if not self._ended and _is_readable(self._channel.socket, timeout):
-            packet = receive(self._channel.socket)
-            self.status, self._ended = None if packet is None else packet.extra, True
+            self.status, self._ended = _receive(self._channel.socket), True
         return self._ended
 
     def has_ended(self) -> bool:
@@ -259,6 +261,15 @@ class TemplateChild:
         if self.status is None:
             return "was killed, because the template process that started it had died"
         return describe_end(self.status)
+
+
+def _receive(channel: socket.socket) -> Any:
+    """The template's next answer, or None if it has closed the channel."""
+    try:
+        data = channel.recv(_template_server.ANSWER_BYTES)
+    except ConnectionResetError:
+        return None
+    return pickle.loads(data) if data else None
 
 
 def _is_readable(channel: socket.socket, timeout: float | None) -> bool:

@@ -3,6 +3,10 @@
 It has one thread and never starts CUDA, so it is safe to fork. Each request brings a socket of its
 own. On that the template sends the new process's id or an error, and later its exit status. The
 parent answers with `SWEPT` once it has killed whatever that process left behind.
+
+A queue of commands should not wait for the library to be imported a second time. So the template
+loads this folder under another name, and this file may import only modules that need nothing but
+the standard library. It imports the library itself when it has to fork or to report an error.
 """
 
 from __future__ import annotations
@@ -22,14 +26,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from . import _guard
 from ._child_signals import LEFT_TO_PARENT
-from ._wire import EMPTY, Payload
 
 SWEPT = b"swept"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MOST_DESCRIPTORS = 8
 _CAUGHT = (*LEFT_TO_PARENT, signal.SIGCHLD, _guard.PARENT_DIED)
-# What the template says of a request, as the `op` of a packet. `extra` has the number.
-STARTED, FAILED, ENDED = 1, 2, 3
+# An answer is a pickle of a process id, an exit status, or the bytes of an error.
+ANSWER_BYTES = 64 << 10
+_LIBRARY = "gpuactors.actors.supervision"
 
 
 class StartRequest(NamedTuple):
@@ -54,12 +58,11 @@ class _Child:
         self.channel, self.pid, self.tag, self.popen = channel, pid, tag, popen
 
 
-def main(parent: int, requests: int, preload: list[str]) -> NoReturn:
+def main(parent: int, requests: int, preload: list[str]) -> None:
     as_job, descriptors = TemplateServer(parent, requests).serve(preload)
-    from ._child_start import exit_fork, run_child
-
-    run_child(descriptors, as_job)
-    exit_fork()
+    child = importlib.import_module(f"{_LIBRARY}._child_start")
+    child.run_child(descriptors, as_job)
+    child.exit_fork()
 
 
 class TemplateServer:
@@ -135,7 +138,7 @@ class TemplateServer:
                     status = os.waitstatus_to_exitcode(ended[1])
                     if child.popen is not None:
                         child.popen.returncode = status  # So that it never waits for that id.
-                    _tell(child.channel, ENDED, status)
+                    _tell(child.channel, status)
 
     def _forget(self, fd: int) -> None:
         child, last_word = self._by_channel.pop(fd), b""
@@ -159,20 +162,18 @@ class TemplateServer:
         channel = socket.socket(fileno=descriptors.pop(0))
         with open(descriptors.pop(0), "rb") as file:
             file.seek(0)
-            request: StartRequest = pickle.load(file)
+            request = StartRequest(*pickle.load(file))
         try:
             if self._refusal is not None:
                 raise self._refusal
             if request.tag is None:
-                _tell(channel, STARTED, 0)
+                _tell(channel, 0)
                 channel.close()
                 return None
             popen = None if request.argv is None else self._spawn(request, descriptors)
             pid = self._fork(request) if popen is None else popen.pid
         except BaseException as error:
-            from ._remote import dump_error
-
-            _tell(channel, FAILED, 0, Payload.of([[dump_error(error, "in the template process")]]))
+            _tell(channel, _dump(error))
             channel.close()
         else:
             if not pid:
@@ -181,7 +182,7 @@ class TemplateServer:
             child = _Child(channel, pid, request.tag, popen)
             self._by_channel[channel.fileno()] = self._running[pid] = child
             self._poller.register(channel, select.POLLIN)
-            _tell(channel, STARTED, pid)
+            _tell(channel, pid)
         _close_all(descriptors)
         return None
 
@@ -203,7 +204,7 @@ class TemplateServer:
             _guard.set_tag(0, None)
 
     def _fork(self, request: StartRequest) -> int:
-        for name in (f"{__package__}._child_start", *request.imports):
+        for name in (f"{_LIBRARY}._child_start", *request.imports):
             importlib.import_module(name)
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
@@ -269,9 +270,17 @@ def _reseed() -> None:
         generator.seed()
 
 
-def _tell(channel: socket.socket, what: int, number: int, payload: Payload = EMPTY) -> None:
+def _dump(error: BaseException) -> bytes:
+    dump_error = importlib.import_module(_LIBRARY).dump_error
+    data: bytes = dump_error(error, "in the template process")
+    if len(data) > ANSWER_BYTES // 2:
+        data = dump_error(RuntimeError(repr(error)[:1000]), "in the template process")
+    return data
+
+
+def _tell(channel: socket.socket, answer: int | bytes) -> None:
     with contextlib.suppress(OSError):  # The parent has lost interest, which `_forget` acts on.
-        payload.send(channel, what, 0, number)
+        channel.send(pickle.dumps(answer), socket.MSG_NOSIGNAL)
 
 
 def _close_all(descriptors: list[int]) -> None:

@@ -126,6 +126,11 @@ def test_what_does_not_carry_over_is_refused(make, client):
     for option in {"memory": 1}, {"run_limit": 1}, {"device": "host:0"}:
         with pytest.raises(ValueError, match="does not carry over"):
             pool.options(**option)
+    for use in lambda: pool.options(gpus=1), lambda: pool.command(["true"]):
+        with pytest.raises(ValueError, match='needs isolation="job"'):
+            use()
+    with pytest.raises(ValueError, match="on Dask use its own preload"):
+        make("host:0", isolation=client, preload=["json"])
     with pytest.raises(ValueError, match="threads_per_worker"):
         make("host:0", isolation=client, jobs_per_device=2)
     with pytest.raises(ValueError, match="the one device"):
