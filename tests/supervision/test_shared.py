@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import logging
 import os
 import pickle
@@ -199,6 +200,7 @@ def test_it_passes_from_one_isolated_job_to_the_next(device):
 
 
 def test_no_process_keeps_what_it_has_dropped(supervised):
+    gc.collect()  # Earlier tests' exceptions may hold some.
     producer, consumer = supervised(ga.GpuService), supervised(ga.GpuService)
     pids = ["self", *(each.submit_blocking(lambda _: os.getpid()) for each in (producer, consumer))]
     for _ in range(50):
