@@ -146,7 +146,7 @@ def test_a_services_launch_is_sent_from_inside_its_call(gpu, path):
     trace = Recorded(path)
     (launch,), (call,) = trace.named("spin"), trace.named(Model.step.__qualname__)
     send = trace.send_of(launch)
-    assert launch["row"] == "GpuService stream"
+    assert launch["row"].startswith("stream")
     assert send["tid"] == call["tid"]
     assert call["start"] <= send["start"] <= call["end"]
     model.close()

@@ -89,7 +89,10 @@ class ChannelEntry(ServiceEntry):
 
     def flush(self, timeout: float | None) -> None:
         self._refuse_upstream_wait(this_thread())
+        deadline = deadline_after(timeout)
         self.run_internal(nothing, timeout, "flush_queue")
+        if self.runner is self.device.runners.get(Stage.DOWNSTREAM):
+            self.device.flush_work(time_left(deadline))
 
     def _run_inline(self, task: Task, owner: Runner) -> None:
         me = task.sender

@@ -50,6 +50,9 @@ class BackgroundWork(Protocol):
     def quiesce(self) -> None:
         """Wait for all of it. Only the owner of the device calls this."""
 
+    def flush(self, timeout: float | None) -> None:
+        """Wait until all of it has been issued."""
+
     def idle_mark(self) -> int:
         """A count that grows with the work it is given, or -1 while any is unfinished."""
 
@@ -165,6 +168,10 @@ class Device(Generic[E]):
         for runner in self.runners.copy().values():
             runner.fail_pending(self.fault_call._failure)
         _notifier.log.error("%s", fault)
+
+    def flush_work(self, timeout: float | None) -> None:
+        if (background_work := self.background_work) is not None:
+            background_work.flush(timeout)
 
     def quiesce(self) -> None:
         if (background_work := self.background_work) is not None:

@@ -13,7 +13,7 @@ from .._core import _waits
 from .._core._call import Call
 from .._core._functions import nothing
 from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
-from .._core._waits import ThreadState, deadline_after, this_thread
+from .._core._waits import ThreadState, deadline_after, this_thread, time_left
 from .._errors import Error, ReentrancyError
 from .._ids import ServiceId
 from ._device import Device
@@ -77,7 +77,7 @@ class LockEntry(ServiceEntry):
         work(argument)
 
     def flush(self, timeout: float | None) -> None:
-        task = Task(nothing, role=INTERNAL)
+        task, deadline = Task(nothing, role=INTERNAL), deadline_after(timeout)
         task.entry = self
         if self._inside_device(task.sender):
             self.admit(task.sender)
@@ -85,6 +85,7 @@ class LockEntry(ServiceEntry):
             # Through the helper, to come after the async calls that are waiting there.
             self.post(task.call, task, task.sender)
             self.await_internal(task, timeout, "flush_queue")
+        self.device.flush_work(time_left(deadline))
 
     def pending(self) -> int:
         return super().pending() + (self.lock or self.device.lock).fair_lock.waiting()

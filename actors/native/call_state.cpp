@@ -62,7 +62,7 @@ void CallState::publish(ErrorPtr failure, bool wake_later) {
 
 void CallState::add(DoneHook* watcher) {
   for (watcher->next = watchers_.load(); watcher->next != kFired;) {
-    if (watchers_.compare_exchange_weak(watcher->next, watcher)) return;
+    if (watchers_.compare_exchange_weak(watcher->next, watcher)) return expedite();
   }
   watcher->fire(*this);
   delete watcher;
@@ -87,12 +87,13 @@ void CallState::sleep(Nanos longest) {
 
 int CallState::wait(Nanos longest, Wakeup* first) {
   if (done() && !first) return 1;
-  bool interrupted = false;
+  bool interrupted = false, helped = false;
   waiters_.fetch_add(1);
   for (Nanos end = now() + longest; longest > 0; longest = end - now()) {
     {
       WithoutGil released;
       if (first) std::exchange(first, nullptr)->ring();
+      if (!std::exchange(helped, true) && !origin.inherited()) help();
       sleep(std::min(longest, kSignalCheckInterval));
     }
     if (done() || (interrupted = PyErr_CheckSignals() < 0)) break;

@@ -69,6 +69,8 @@ class CallState {
   void settle(ErrorPtr failure = nullptr) {
     if (claim()) publish(std::move(failure));
   }
+  // Whether anyone but its one holder could be waiting for it.
+  bool is_observed() const { return refs_.load(std::memory_order_relaxed) > 1 || watchers_.load(); }
   const ErrorPtr& failure() const { return failure_; }  // Once done.
 
   // Runs `fire(call_state)` when it is settled, or now if it has been.
@@ -91,6 +93,12 @@ class CallState {
   PyObject* take_kept() { return kept_.load() ? kept_.exchange(nullptr) : nullptr; }
 
   const ForkMark origin{};
+
+ protected:
+  // A thread is about to sleep until it is settled, and may do some of the work instead. No GIL.
+  virtual void help() {}
+  // Something now waits for it that cannot help.
+  virtual void expedite() {}
 
  private:
   void add(DoneHook*);

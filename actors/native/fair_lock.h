@@ -29,6 +29,15 @@ class FairLock {
     }
   }
 
+  // Runs `brief`, which takes no time and no GIL, as if under the lock; unless that means waiting.
+  template <class Brief>
+  bool if_free(bool shared, Brief brief) {
+    std::lock_guard lock(mutex_);
+    auto mine = [](Request& r) { return r.thread == thread_serial() && r.call_state->done(); };
+    bool shares = shared && std::ranges::all_of(line_, &Request::shared);
+    return (line_.empty() || shares || std::ranges::any_of(line_, mine)) && brief();
+  }
+
   void leave(const CallState& call_state) {
     if (origin_.inherited()) return;
     std::lock_guard lock(mutex_);

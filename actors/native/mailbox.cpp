@@ -3,40 +3,66 @@
 namespace ga {
 namespace {
 
-constexpr std::size_t kCommandBatch = 64;
 // Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
 constexpr Nanos kRunnerSpin = 200 * kMicro;
-// Past this, the wake-ups that sleeping costs are a small share of a kernel's time.
-constexpr Nanos kPollingSpin = kMilli;
 
 }  // namespace
 
-std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault_call) {
-  auto mailbox = make_fork_safe<Mailbox>(limit, fault_call);
+std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault_call,
+                                         bool independent) {
+  auto mailbox = make_fork_safe<Mailbox>(limit, fault_call, independent);
   fault_call->watch([weak = std::weak_ptr(mailbox)](CallState& rung) {
     if (auto alive = weak.lock(); alive && rung.failure()) alive->fail_pending(rung.failure());
   });
   return mailbox;
 }
 
+// A backlog in the sink counts only against its own sender, so it leaves room for the others.
+bool Mailbox::is_full_for(const Message& message) {
+  if (queue_.size() + (sink_ && message.native ? sink_->backlog_of(message) : 0) >= limit_)
+    return true;
+  auto is_theirs = [&](const Waiting& w) { return w.message->sender == message.sender; };
+  return !waiting_.empty() &&
+         (!queue_.empty() || std::any_of(waiting_.rbegin(), waiting_.rend(), is_theirs));
+}
+
+// True if it went straight to the sink.
+bool Mailbox::enqueue(Ref<Message> message) {
+  ++accepted_;
+  if (message->native && sink_ && queue_.empty() && !in_python_)
+    return sink_->accept(std::move(message)), true;
+  message->note_queued(true);
+  queue_.push_back(std::move(message));
+  size_.store(queue_.size());
+  return false;
+}
+
 Mailbox::Verdict Mailbox::post(Message& message, const ServiceState& state, const Terms& terms) {
   if (origin.inherited()) return kRefused;
-  {
-    std::lock_guard lock(mutex_);
-    if (closed_.load() || state.phase.load() > terms.last_admitted_phase) return kRefused;
-    if (!message.essential && fault_call_->done() && fault_call_->failure()) return kFaulted;
-    bool full = terms.bounded && (queue_.size() >= limit_ || !waiting_.empty());
-    if (!full || terms.admission) message.state = &state;
-    if (full) {
-      if (terms.admission) waiting_.push_back({Ref(&message), Ref(terms.admission)});
-      return kFull;
-    }
-    queue_.emplace_back(&message);
-    size_.store(queue_.size());
-    ++accepted_;
+  std::unique_lock lock(mutex_);
+  if (closed_.load() || state.phase.load() > terms.last_admitted_phase) return kRefused;
+  if (!message.essential && fault_call_->done() && fault_call_->failure()) return kFaulted;
+  bool full = terms.bounded && is_full_for(message);
+  if (!full || terms.admission) message.state = &state;
+  if (full) {
+    if (!terms.admission) return kFull;
+    waiting_.push_back({Ref(&message), Ref(terms.admission)});
+    // The sink may have made room just before it could know that anyone waits.
+    if (sink_ && !sink_->has_waiting_senders.exchange(true)) admit(lock);
+    return kFull;
   }
-  if (terms.rings) wakeup_.ring();
+  bool bypassed = enqueue(Ref(&message));
+  std::shared_ptr<CommandSink> sink = bypassed && terms.announces ? sink_ : nullptr;
+  lock.unlock();
+  if (sink) sink->announce();
+  if (!bypassed && terms.rings) wakeup_.ring();
   return kAccepted;
+}
+
+std::size_t Mailbox::size() {
+  if (origin.inherited()) return 0;
+  std::lock_guard lock(mutex_);
+  return queue_.size() + (sink_ ? sink_->backlog() : 0);
 }
 
 bool Mailbox::withdraw(const CallState& admission) {
@@ -107,9 +133,9 @@ bool Mailbox::claim() {
   return true;
 }
 
-void Mailbox::attach(std::shared_ptr<CommandSink> executor) {
+void Mailbox::attach(std::shared_ptr<CommandSink> sink) {
   std::lock_guard lock(mutex_);
-  attached_.swap(executor);
+  sink_.swap(sink);
 }
 
 bool Mailbox::ended() {
@@ -129,88 +155,86 @@ std::int64_t Mailbox::idle_mark() {
   return busy_ || !queue_.empty() ? -1 : accepted_;
 }
 
+void Mailbox::admit_waiting() {
+  std::unique_lock lock(mutex_);
+  admit(lock);
+}
+
 // Lets waiting senders in, and unlocks.
-void Mailbox::admit(std::unique_lock<Mutex>& lock) {
+void Mailbox::admit(std::unique_lock<Mutex>& lock, bool announces) {
   std::vector<Ref<CallState>> admitted;
-  for (; !waiting_.empty() && queue_.size() < limit_; waiting_.pop_front(), ++accepted_) {
-    queue_.push_back(std::move(waiting_.front().message));
-    admitted.push_back(std::move(waiting_.front().admission));
+  std::vector<std::uint64_t> held_back;
+  for (auto next = waiting_.begin(); next != waiting_.end() && queue_.size() < limit_;) {
+    // Waking a sender costs as much as many commands, so wait until it has room for many.
+    std::size_t backlog = sink_ ? sink_->backlog_of(*next->message) : 0;
+    bool is_held = std::ranges::count(held_back, next->message->sender);
+    if (is_held || backlog > limit_ / 2 || backlog + queue_.size() >= limit_) {
+      if (!is_held) held_back.push_back(next->message->sender);
+      ++next;
+      continue;
+    }
+    announces |= enqueue(std::move(next->message));
+    admitted.push_back(std::move(next->admission));
+    next = waiting_.erase(next);
   }
+  if (sink_ && waiting_.empty() && sink_->has_waiting_senders.load())
+    sink_->has_waiting_senders.store(false);
   size_.store(queue_.size());
+  std::shared_ptr<CommandSink> sink = announces ? sink_ : nullptr;
   lock.unlock();
+  if (sink) sink->announce();
+  if (!admitted.empty()) wakeup_.ring();
   for (Ref<CallState>& admission : admitted) admission->settle();
 }
 
-// The task at the head of the queue, if that is a Python call.
-PyObject* Mailbox::take_task() {
+// Passes on the commands at the head of the queue, and returns the first task behind them. With
+// one, or if the runner is `leaving` anyway, it sets `behind` to a sink that has yet to issue some.
+PyObject* Mailbox::take_task(bool leaving, std::shared_ptr<CommandSink>* behind) {
   for (;;) {
     std::unique_lock lock(mutex_);
-    busy_ = !queue_.empty();
-    if (!busy_ || queue_.front()->native) return nullptr;
-    Ref<Message> message = std::move(queue_.front());
-    queue_.pop_front();
-    admit(lock);
-    if (PyObject* task = message->take_kept()) {  // A cancelled call has none.
+    bool passed = false;
+    for (; sink_ && !queue_.empty() && queue_.front()->native; queue_.pop_front(), passed = true) {
+      sink_->accept(queue_.front());
+      queue_.front()->note_queued(false);
+    }
+    Ref<Message> message;
+    if ((busy_ = !queue_.empty())) {
+      message = std::move(queue_.front());
+      queue_.pop_front();
+    }
+    in_python_ = busy_ || leaving;
+    *behind = in_python_ && sink_ && sink_->has_unissued() ? sink_ : nullptr;
+    admit(lock, passed);
+    if (!message) return nullptr;
+    if (message->native) {
+      message->reject(make_error("ClosedError", {"the device was closed before this command ran"}));
+    } else if (PyObject* task = message->take_kept()) {  // A cancelled call has none.
       taken_ = std::move(message);
       return task;
     }
   }
 }
 
-// False if there was no native command at the head of the queue.
-bool Mailbox::run_commands() {
-  std::unique_lock lock(mutex_);
-  auto at_command = [this] { return !queue_.empty() && queue_.front()->native; };
-  for (; at_command() && batch_.size() < kCommandBatch; queue_.pop_front()) {
-    batch_.push_back(std::move(queue_.front()));
-  }
-  if (batch_.empty()) return false;
-  busy_ = true;
-  bool backlog = at_command();
-  std::shared_ptr<CommandSink> former;
-  if (executor_ != attached_) former = std::exchange(executor_, attached_);
-  // Waking a sender costs as much as many commands, so wait until it has room for many.
-  if (queue_.size() <= limit_ / 2) {
-    admit(lock);
-  } else {
-    size_.store(queue_.size());
-    lock.unlock();
-  }
-  if (former) former->rest();
-  if (executor_) {
-    executor_->execute(batch_, backlog);
-  } else {
-    auto failure = make_error("ClosedError", {"the device was closed before this command ran"});
-    for (Ref<Message>& message : batch_) message->reject(failure);
-  }
-  batch_.clear();
-  return true;
-}
-
 void Mailbox::idle(Nanos deadline) {
   auto has_mail = [this] { return size_.load() > 0 || closed_.load(); };
-  auto has_news = [&] { return has_mail() || (executor_ && executor_->poll()); };
-  Nanos budget = executor_ && executor_->needs_polling() ? kPollingSpin : kRunnerSpin;
-  if (spinner_.spin(std::min(budget, deadline - now()), has_news)) return;
-  if (executor_) executor_->rest();
+  if (spinner_.spin(std::min(kRunnerSpin, deadline - now()), has_mail)) return;
   wakeup_.sleep(deadline - now(), has_mail);
 }
 
 PyObject* Mailbox::take(Nanos deadline) {
-  PyObject* task = take_task();
-  if (task) {
+  std::shared_ptr<CommandSink> behind;
+  PyObject* task = take_task(false, &behind);
+  if (task && !behind) {
     CallState::wake_put_off();
     return task;
   }
   WithoutGil released;
   CallState::wake_put_off();
-  for (;;) {
-    bool ran = run_commands();
-    if ((task = take_task()) || (closed_.load() && ended())) break;
-    if (deadline != kForever && now() >= deadline) break;
-    if (!ran) idle(deadline);
+  for (bool leaving = false; !task && !leaving; task = take_task(leaving, &behind)) {
+    idle(deadline);
+    leaving = (closed_.load() && ended()) || (deadline != kForever && now() >= deadline);
   }
-  if (executor_) executor_->rest();
+  if (behind) behind->issue_before_call();
   return task;
 }
 

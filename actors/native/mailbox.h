@@ -1,5 +1,6 @@
-// A runner's queue. Invariant: every accepted message is handed to the runner, in the order of
-// acceptance, or is failed. Any thread posts; one thread, the runner, takes.
+// A runner's queue. Invariant: every accepted message is handed on, in the order of acceptance,
+// or is failed: a Python call to the runner, and a native command to the sink once no Python call
+// is ahead of it. Any thread posts; one thread, the runner, takes.
 #pragma once
 
 #include <deque>
@@ -26,23 +27,30 @@ struct Message : CallState {
   virtual void reject(ErrorPtr failure) { settle(std::move(failure)); }
   // What a time-out calls it. Any thread may ask, while it runs too.
   virtual std::string label() const { return {}; }
+  // Told when it starts and stops waiting in a mailbox. Under the mailbox's lock.
+  virtual void note_queued(bool) {}
 
   const bool native;
+  const std::uint64_t sender = thread_serial();
   bool essential = false;  // Survives a fault and a missed deadline: a service's close.
   const ServiceState* state = nullptr;  // Null until it is queued. Only compared.
 };
 
-// Runs native commands. Called by the runner alone, without the GIL.
+// Takes native commands, and runs them as if one by one. Any thread may call it.
 struct CommandSink {
   virtual ~CommandSink() = default;
-  // Takes over the messages. `backlog` says that more commands are right behind them.
-  virtual void execute(std::span<Ref<Message>>, bool backlog) = 0;
-  // The runner is spinning, and has time to look for finished work. True if it found any.
-  virtual bool poll() = 0;
-  // Whether work is on a device that only polling can find finished.
-  virtual bool needs_polling() = 0;
-  // The runner is leaving, to sleep or to run Python.
-  virtual void rest() = 0;
+  // Takes over a command, which fixes its order. It neither blocks nor settles anything.
+  virtual void accept(Ref<Message>) = 0;
+  // After `accept`, with no lock held.
+  virtual void announce() = 0;
+  // The commands that it has not begun to issue: all, or those that count against that sender.
+  virtual std::size_t backlog() const = 0;
+  virtual std::size_t backlog_of(const Message&) const = 0;
+  virtual bool has_unissued() const = 0;
+  // Returns once a Python call could not tell that any command is still to be issued. No GIL.
+  virtual void issue_before_call() = 0;
+
+  std::atomic<bool> has_waiting_senders{false};  // If so, it calls Mailbox::admit_waiting.
 };
 
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
@@ -53,13 +61,15 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
     bool bounded = true;
     // If given and the mailbox is full, the message waits and this is settled once it is in.
     CallState* admission = nullptr;
-    bool rings = true;  // If not, the sender must go on to await_answer().
+    bool rings = true;      // If not, the sender must go on to await_answer().
+    bool announces = true;  // If not, the sender tells the sink of a command that it got at once.
   };
 
   // Queued messages fail when `fault_call` does.
-  static std::shared_ptr<Mailbox> create(std::size_t limit, Ref<CallState> fault_call);
-  Mailbox(std::size_t limit, Ref<CallState> fault_call)
-      : limit_(limit), fault_call_(std::move(fault_call)) {}
+  static std::shared_ptr<Mailbox> create(std::size_t limit, Ref<CallState> fault_call,
+                                         bool independent);
+  Mailbox(std::size_t limit, Ref<CallState> fault_call, bool independent)
+      : independent(independent), limit_(limit), fault_call_(std::move(fault_call)) {}
 
   Verdict post(Message&, const ServiceState&, const Terms&);
   int await_answer(Message& message) { return message.wait(kForever, &wakeup_); }
@@ -75,21 +85,28 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   // True for the one thread that is to be the runner.
   bool claim();
-  // By the runner, with the GIL. Executes native commands until a Python call comes, and returns
-  // its task; or null when `deadline` passes or the mailbox has ended.
+  // By the runner, with the GIL. Waits for a Python call and returns its task; or null
+  // when `deadline` passes or the mailbox has ended.
   PyObject* take(Nanos deadline);
-  // From any thread. Commands accepted after this go to `executor`.
-  void attach(std::shared_ptr<CommandSink> executor);
+  // From any thread. Commands accepted after this go to `sink`.
+  void attach(std::shared_ptr<CommandSink> sink);
+  // By the sink, when its backlog has shrunk.
+  void admit_waiting();
 
   bool is_runner() const { return served_ == this; }
+  // The one that this thread is the runner of, or null.
+  static const Mailbox* served() { return served_; }
   bool ended();
   bool holds(const ServiceState&);
-  std::size_t size() const { return size_.load(); }
+  // The messages that wait, here or in the sink.
+  std::size_t size();
   // How many messages it has ever accepted, or -1 while any is unfinished.
   std::int64_t idle_mark();
   CallState& fault_call() const { return *fault_call_; }
 
   const ForkMark origin{};
+  // Its runner serves one service, whose commands need not wait for the device's other calls.
+  const bool independent;
 
  private:
   struct Waiting {
@@ -97,9 +114,10 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
     Ref<CallState> admission;
   };
 
-  PyObject* take_task();
-  bool run_commands();
-  void admit(std::unique_lock<Mutex>&);
+  PyObject* take_task(bool leaving, std::shared_ptr<CommandSink>* behind);
+  bool is_full_for(const Message&);
+  bool enqueue(Ref<Message>);
+  void admit(std::unique_lock<Mutex>&, bool announces = false);
   void idle(Nanos deadline);
 
   static inline thread_local const Mailbox* served_ = nullptr;
@@ -110,10 +128,11 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   alignas(kCacheLine) Mutex mutex_;
   std::deque<Ref<Message>> queue_;
   std::deque<Waiting> waiting_;
-  std::shared_ptr<CommandSink> attached_;
+  std::shared_ptr<CommandSink> sink_;
   std::int64_t accepted_ = 0;
   bool claimed_ = false;
-  bool busy_ = false;
+  bool busy_ = false;       // The runner has a call.
+  bool in_python_ = false;  // It is outside take(), so it may be running one, or a batch.
 
   // What a spinning runner reads.
   alignas(kCacheLine) std::atomic<std::size_t> size_{0};
@@ -121,9 +140,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   Wakeup wakeup_;
 
   // The runner's own.
-  alignas(kCacheLine) std::shared_ptr<CommandSink> executor_;
-  std::vector<Ref<Message>> batch_;
-  Ref<Message> taken_;
+  alignas(kCacheLine) Ref<Message> taken_;
   Spinner spinner_;
 };
 

@@ -28,9 +28,10 @@ void bind_mailbox(nb::module_& m) {
       .def_prop_ro("phase", [](ServiceState& state) { return state.phase.load(); });
 
   nb::class_<Mailbox>(m, "Mailbox")
-      .def(nb::new_([](std::size_t limit, nb::handle fault_call) {
-        return Mailbox::create(limit, Ref<CallState>(&state_of(fault_call)));
-      }))
+      .def(nb::new_([](std::size_t limit, nb::handle fault_call, bool independent) {
+             return Mailbox::create(limit, Ref<CallState>(&state_of(fault_call)), independent);
+           }),
+           "limit"_a, "fault_call"_a, "independent"_a = false)
       .def(
           "post",
           [](Mailbox& self, nb::handle call, nb::handle task, ServiceState& state,

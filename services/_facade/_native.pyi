@@ -2,7 +2,9 @@
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from gpuactors.actors._core._call import Call
 from gpuactors.actors._core._failures import StoredError
@@ -131,7 +133,7 @@ class ServiceState:
     def advance(self, to: int, /) -> None: ...
 
 class Mailbox:
-    def __init__(self, limit: int, fault_call: CallBase, /) -> None: ...
+    def __init__(self, limit: int, fault_call: CallBase, independent: bool = False, /) -> None: ...
     def post(
         self,
         call: CallBase,
@@ -202,43 +204,82 @@ def expect_own_signal() -> None:
 # services/gpu/native
 
 class Client:
-    """One open device. `issue`, `quiesce`, `close`, `pin` and `service_stream` give up the GIL."""
+    """One open device. Whatever may block gives up the GIL."""
 
     def __init__(
         self,
+        *,
+        context: object,
         table: object,
         device: str,
         memory: int,
+        dlpack_device: tuple[int, int],
+        shares_streams: bool,
         policy: int,
         streams: int,
         chains: bool,
         mailbox: Mailbox,
         state: ServiceState,
-        queues: bool,
+        device_lock: FairLock | None,
+        service_lock: FairLock | None,
         runner: object,
         call_type: type[CallBase],
         buffer_type: type[View],
-        send_slowly: Callable[[Any], None],
-        ordinal: int,
-        /,
+        priority: object,
     ) -> None: ...
     def send(
         self,
-        steps: list[Step],
+        steps: Sequence[Step],
         keep: object = None,
-        issued: CallBase | None = None,
-        foreign: Sequence[int] = (),
+        non_blocking_type: type[CallBase] | None = None,
         replayed: bool = False,
         timed: bool = False,
-        type: type[CallBase] | None = None,
+        until: int = 0,
+        streams: Sequence[int] = (),
+        after: Sequence[tuple[Client, CallBase]] = (),
+        for_peer: bool = False,
+        lends_event: bool = False,
+        on_service_stream: bool = False,
     ) -> Any:
         """Send the steps as one command, which holds `keep` until it ends. Returns its Call."""
-    def allocate(self, view: View, zeroed: bool, /) -> None:
-        """Send the allocation of a new buffer."""
-    def download(self, view: View, array: object, /) -> Any:
-        """Send a copy to a contiguous array of its size. None if it is freed, or is shared."""
-    def issue(self, call: CallBase, /) -> bool:
-        """Issue a command on this thread. False if it uses a buffer that is still queued."""
+    def send_fixed(self, steps: tuple[Step, ...], /) -> Any:
+        """The same with no options. None if one of their buffers has been freed."""
+    def send_fence(self, kind: int, type: type[CallBase], /) -> Any: ...
+    def flush(self) -> Call[None]:
+        """A call that ends once all that the engine has accepted is issued."""
+    def accept(self, call: CallBase, /) -> bool:
+        """Give the engine a command now. False if it uses a buffer that is still queued."""
+    def wrap(
+        self,
+        shape: tuple[int, ...],
+        dtype: object,
+        kind: int = 0,
+        address: int = 0,
+        keep: object = None,
+    ) -> Any:
+        """A Buffer over a new block. Nothing is sent."""
+    # Each of these sends the usual case, and gives None for any other.
+    def allocate(self, shape: object, dtype: object, zeroed: bool) -> Any: ...
+    def upload(self, array: object) -> Any: ...
+    def write(self, buffer: View, array: object) -> Call[None] | None: ...
+    def download(self, buffer: View, array: object, /) -> Any: ...
+    def fill(self, buffer: View, value: object) -> Call[None] | None: ...
+    def copy(self, source: View, target: object) -> Call[None] | None: ...
+    def sends_inline(self) -> bool:
+        """Whether this thread's commands go to the engine without passing the mailbox."""
+    def is_on_own_runner(self) -> bool: ...
+    def has_unissued(self) -> bool: ...
+    def has_failed(self, since: int, /) -> bool:
+        """Whether one of this thread's commands from that time on has failed, unobserved."""
+    def peak_bytes(self) -> int: ...
+    def open_service_stream(self, own: int | None) -> tuple[int, int]:
+        """The number and handle of the shared runner's stream, or of an own runner's."""
+    def enter_service(self, number: int, handle: int, /) -> bool:
+        """Begin a GpuService's call on this thread. False if the context cannot be made current."""
+    def leave_service(self) -> None: ...
+    def is_in_service(self) -> bool: ...
+    def end_service_call(self, began: int, keep: object) -> Any:
+        """A Call that ends with this call's commands, and all that is on its stream."""
     def quiesce(self) -> None: ...
     def close(self) -> None: ...
     def abandon(self, failure: NativeError, /) -> None: ...
@@ -249,9 +290,6 @@ class Client:
         """Each unobserved failure with its sender and time, and how many more were forgotten."""
     def counts(self) -> tuple[int, int, int, int]:
         """Launches, those sent in chains, commands in flight, and live bytes."""
-    def service_stream(self) -> int: ...
-    @property
-    def token(self) -> int: ...
     def pin(self, nbytes: int, /) -> Pinned: ...
     def empty_cache(self) -> None: ...
     def await_foreign(self, streams: Sequence[int], /) -> None:
@@ -269,29 +307,48 @@ class Pinned:
     @property
     def address(self) -> int: ...
 
+V = TypeVar("V", bound=View)
+
+class DataType:
+    def __init__(self, dtype: object, number: int, itemsize: int, category: int, /) -> None: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
 class View:
-    @overload
-    def __init__(
-        self, client: Client, kind: int, address: int, nbytes: int, type: int, keep: object
-    ) -> None: ...
-    @overload
-    def __init__(self, whole: View, start: int, nbytes: int, type: int, /) -> None: ...
-    @property
-    def _base(self) -> int: ...
-    @property
-    def _offset(self) -> int: ...
-    @property
-    def _nbytes(self) -> int: ...
-    @property
-    def _freed(self) -> bool: ...
-    @property
-    def _exported(self) -> bool: ...
-    def _overlaps(self, other: View, /) -> bool: ...
-    @property
-    def _kind(self) -> int: ...
-    def _spare(self) -> None:
-        """Leave it unpoisoned when a command that would have written it fails."""
-    def _free(self) -> None: ...
+    """The base of Buffer."""
+
+    _shape: tuple[int, ...]
+    _dtype: np.dtype[Any]
+    _client: Client
+    _context: Any
+    _base: int
+    _offset: int
+    _nbytes: int
+    _kind: int
+    _freed: bool
+    _writable: bool
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...], /) -> Self: ...
+
+def set_known(**objects: object) -> None:
+    """Fill in `Known`, of native/python_types.h."""
+
+def data_type_of(dtype: object) -> DataType: ...
+def view_part(whole: V, start: int, shape: tuple[int, ...], dtype: object = None) -> V: ...
+def view_region(whole: V, /) -> V: ...
+def view_readonly(whole: V, /) -> V: ...
+def views_alias(first: View, second: View, /) -> bool: ...
+def view_free(view: View, /) -> None: ...
+def view_spare(view: View, /) -> None:
+    """Leave it unpoisoned when a command that would have written it fails."""
+
+def view_expose(view: View, /) -> bool:
+    """Note that the user has its address. True the first time."""
+
+def view_set_source(view: View, library: int, stream: int, read_only: bool, /) -> None: ...
+def learn_tensors(tensor: type, parameter: type, exchange: object, /) -> None: ...
+def learn_cupy_arrays(array: type, /) -> None: ...
+def pack_number(category: int, size: int, value: object) -> bytes | str:
+    """Its bytes, or the reason that it has none."""
 
 class Step:
     """Holds its buffers' memory. Raises KeyError if one has been freed."""
@@ -300,50 +357,82 @@ class Step:
         self,
         client: Client,
         kind: int,
-        uses: Sequence[tuple[View, int, int]],
+        uses: Sequence[tuple[View, int]],
         count: int = 0,
-        params: bytes = b"",
+        params: bytes | None = None,
         host: object = None,
-        kernel: Launcher | None = None,
-        geometry: Sequence[int] = ...,
-        untracked: bool = False,
+        stages: bool = True,
         failure: NativeError | None = None,
     ) -> None: ...
+    def make_loop(self, limit: int, flag: View, report: View, /) -> None:
+        """Make a launch repeat. With no flag, give the report twice."""
     @property
     def staged(self) -> bool:
         """Whether an upload's source has already been copied."""
     @property
     def freed(self) -> bool: ...
 
-class FastParameter:
+class Hazards:
+    def add(
+        self,
+        begin: int,
+        end: int,
+        writes: bool,
+        stream: int,
+        index: int,
+        finished: Sequence[int],
+        /,
+    ) -> list[tuple[int, int]]:
+        """The streams and indices that the access must wait for."""
+    def __len__(self) -> int: ...
+
+class Layout:
     def __init__(
         self,
-        kind: int,
-        offset: int,
+        *,
+        ctype: object,
+        category: int,
         size: int,
-        alignment: int,
-        writes: bool,
-        restricted: bool,
-        types: Sequence[int],
-        scalar: type,
-        /,
+        is_char: bool,
+        is_const: bool,
+        untracked: bool,
+        element_size: int,
+        element_alignment: int,
+        count: int,
+        members: Sequence[tuple[str, int, Layout]],
+        takes: Callable[[Any], bool],
     ) -> None: ...
 
 class Launcher:
     def __init__(
         self,
-        client: Client,
         module: View,
         writes_module: bool,
+        reaches_anywhere: bool,
         name: str,
         function: int,
-        parameters: Sequence[FastParameter],
+        parameters: Sequence[tuple[Layout, int, bool]],
+        params_bytes: int,
         max_grid: Sequence[int],
         max_block: Sequence[int],
+        fixed_cluster: Sequence[int],
         max_threads: int,
         max_shared_bytes: int,
+        max_cluster: int,
         /,
     ) -> None: ...
+    def _prepare(
+        self,
+        args: tuple[object, ...],
+        grid: object,
+        block: object,
+        shared_bytes: object,
+        cluster: object,
+        cooperative: object,
+        checked: bool,
+    ) -> Step: ...
+    def _check_some(self, args: dict[int, object], shared_bytes: int, /) -> int:
+        """Check arguments by index. Returns the shared memory needed with the tiles among them."""
     def launch(
         self,
         /,
@@ -369,13 +458,11 @@ def dlpack_offer(
     bits: int,
     kind: int,
     index: int,
+    writable: bool,
     /,
 ) -> Any: ...
-def dlpack_accept(capsule: object, /) -> tuple[object, int, int, int, int, bool, bool]:
-    """Its owner, address, element count, type code, bits, contiguity and read-only flag."""
-
-def serve(token: int, /) -> int:
-    """Put this thread's commands for that client on its service stream. Returns the old token."""
+def dlpack_accept(capsule: object, /) -> tuple[object, int, list[int], int, int, bool, bool]:
+    """Its owner, address, shape, type code, bits, contiguity and read-only flag."""
 
 def device_seconds(call: CallBase, /) -> float: ...
-def issued_at(call: CallBase, /) -> int: ...
+def planned_at(call: CallBase, /) -> int: ...

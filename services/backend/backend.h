@@ -36,6 +36,7 @@ constexpr bool is_sticky(Status s) {
 using Address = std::uint64_t;  // Device, pinned and pageable memory share one address space.
 using Stream = void*;
 using Event = void*;
+inline const Stream kLegacyStream = reinterpret_cast<Stream>(1);  // CUDA's default one.
 
 struct Geometry {
   std::uint32_t grid[3] = {1, 1, 1};  // In blocks.
@@ -47,12 +48,27 @@ struct Geometry {
   bool operator==(const Geometry&) const = default;
 };
 
+// A small copy or fill, done as a kernel would so that it can be part of a chain.
+struct Move {
+  Address to, from;  // Device or pinned memory. With `from` 0, it repeats `pattern`.
+  std::size_t bytes;
+  std::byte pattern[16];  // Itself repeats with a period that divides `to` and `bytes`.
+};
+
 // Borrowed for the length of the call that takes it.
 struct Launch {
   void* function;
   Geometry geometry;
   std::span<const std::byte> params;       // Every argument, packed.
   std::span<const std::uint32_t> offsets;  // Where each starts in `params`.
+  const Move* move = nullptr;              // In a chain only. If set, the rest is not.
+};
+
+struct StreamOptions {
+  bool urgent;  // Its work goes before other streams'.
+  // From 0 up for a stream that other libraries use too. It is ordered against the legacy stream,
+  // and the same number gives the same stream for the life of the process, as they remember it.
+  int lent;
 };
 
 // Repeats a launch until it leaves `*flag` zero, at most `limit` times (at least 1). With no flag
@@ -71,8 +87,7 @@ class Backend {
   virtual Status enter() = 0;
   virtual void leave() = 0;
 
-  // A `blocking` stream is also ordered against CUDA's legacy default stream.
-  virtual Status create_stream(bool blocking, Stream* out) = 0;
+  virtual Status create_stream(StreamOptions, Stream* out) = 0;
   virtual void destroy_stream(Stream) = 0;
   // Later work on the stream waits for what the event had captured at the time of this call.
   virtual Status wait(Stream, Event) = 0;
@@ -112,6 +127,7 @@ class Backend {
   virtual Status launch(Stream, const Launch&) = 0;
   // The same as launching each in turn, but cheaper. On an error, none was launched.
   virtual Status launch_chain(Stream, std::span<const Launch>) = 0;
+  virtual bool takes_moves() { return true; }
   virtual Status launch_loop(Stream, const Launch&, const Loop&) = 0;
 
   // The error's name and meaning, with whatever the backend knows of its cause.

@@ -42,7 +42,7 @@ _LARGEST_CLUSTER = 16  # The driver has the last word, for each function.
 _contexts: dict[int, Any] = {}
 _peer_verdicts: dict[tuple[int, int], bool] = {}  # By the source's ordinal and the reader's.
 _loop_steps: dict[int, int] = {}
-_shared_streams: dict[tuple[int, int], int] = {}
+_move_kernels: dict[int, int] = {}
 
 
 def primary_context(ordinal: int) -> Any:
@@ -125,10 +125,19 @@ class CudaDevice:
             functions[name] = 0 if int(status) else int(address or 0)
         self._pool = self._make_pool(cu) if self._attribute(cu, "MEMORY_POOLS_SUPPORTED") else 0
         housekeeping = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        if (key := (self.ordinal, partition)) not in _shared_streams:
-            _shared_streams[key] = int(ok(cu.cuStreamCreate(0)))
-        handles = self._context, partition, self._pool, housekeeping, _shared_streams[key]
+        handles = self._context, partition, self._pool, housekeeping, self._move_kernel(cu)
         return _cuda.Table(functions, *map(int, handles))
+
+    def _move_kernel(self, cu: Any) -> int:
+        """0 on a driver that cannot compile PTX, where copies and fills then go one by one."""
+        if self.ordinal not in _move_kernels:
+            code = Path(__file__).with_name("move.ptx").read_bytes()
+            try:
+                module = ok(cu.cuModuleLoadData(code + b"\0"))
+                _move_kernels[self.ordinal] = int(ok(cu.cuModuleGetFunction(module, b"ga_move")))
+            except DriverError:
+                return 0
+        return _move_kernels[self.ordinal]
 
     def _make_pool(self, cu: Any) -> Any:
         properties = cu.CUmemPoolProps()

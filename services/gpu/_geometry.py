@@ -49,11 +49,6 @@ class Geometry:
             bool(cooperative),
         )
 
-    def packed(self) -> tuple[int, ...]:
-        cluster = self.cluster or (0, 0, 0)
-        shared = min(self.shared_bytes, _LARGEST)
-        return *self.grid, *self.block, *cluster, shared, int(self.cooperative)
-
     def check(
         self,
         limits: Limits,

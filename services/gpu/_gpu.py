@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 import attrs
@@ -20,7 +21,7 @@ from ...actors import (
     OutOfMemoryError,
     ServiceExistsError,
 )
-from ...actors.lowlevel import Kind, OnFull
+from ...actors.lowlevel import Kind, OnFull, whole_number
 from ..compiler._signature import Image
 from ..compiler._source import CompilerName, Source
 from ._context._context import DeviceContext
@@ -28,7 +29,6 @@ from ._devices import DeviceName, find_device
 from ._launch._module import Module, read_code
 from ._launch._operation import Operation, record
 from ._memory._buffer import Buffer, allocate, as_shape, upload
-from ._memory._conversion import host_array
 from ._memory._dtypes import as_dtype
 from ._server import GpuServer, Policy, Settings
 
@@ -73,6 +73,7 @@ class Gpu:
     def __init__(self, handle: DeviceHandle[GpuServer]) -> None:
         self._handle = handle
         self._context: DeviceContext = handle.utilities[0]
+        self._client = self._context.client
 
     @property
     def handle(self) -> DeviceHandle[GpuServer]:
@@ -126,10 +127,12 @@ class Gpu:
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """A buffer of unset memory. If there is no room, work that needs it fails."""
-        return allocate(self._context, as_shape(shape), as_dtype(dtype))
+        buffer = self._client.allocate(shape, dtype, False)
+        return allocate(self._context, shape, dtype) if buffer is None else buffer
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
-        return allocate(self._context, as_shape(shape), as_dtype(dtype), zeroed=True)
+        buffer = self._client.allocate(shape, dtype, True)
+        return allocate(self._context, shape, dtype, zeroed=True) if buffer is None else buffer
 
     def upload(
         self, array: ArrayLike, dtype: DTypeLike | None = None, *, borrow: bool = False
@@ -137,11 +140,13 @@ class Gpu:
         """A buffer with the array's contents, converted to `dtype` if that is given.
 
         Converting rounds, and truncates to integers. A value out of range raises LaunchError.
+        Another library's array on this device is copied there, and cannot be converted.
 
         Returns once the array has been read. With `borrow` it returns at once, and the array must
         not change until later work on the buffer, or a fence, has ended.
         """
-        return upload(self._context, host_array(array, dtype), borrow)
+        buffer = self._client.upload(array) if dtype is None else None
+        return upload(self._context, array, dtype, borrow) if buffer is None else buffer
 
     def pinned(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """An unset NumPy array in page-locked memory, which copies at the full speed of the bus.
@@ -165,6 +170,18 @@ class Gpu:
         memory that they use, even if those buffers are freed.
         """
         return record(self._context, operation)
+
+    @contextlib.contextmanager
+    def priority(self, n: int, /) -> Iterator[None]:
+        """Above 0, this thread's or task's commands go on high-priority streams, and pass backlogs.
+
+        Results are unchanged: a command still waits for the work that it conflicts with.
+        """
+        token = self._context.is_urgent.set(whole_number("priority", n, -(2**31), 2**31 - 1) > 0)
+        try:
+            yield
+        finally:
+            self._context.is_urgent.reset(token)
 
     def fence(self) -> Call[None]:
         """A call that ends when all earlier work has, from any thread.

@@ -11,12 +11,15 @@ import attrs
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from gpuactors._native import view_spare
+
 from ...actors import Call, LaunchError
 from ..compiler._signature import CType
-from ._arguments import TileMem, check_pointee, subject
+from ._arguments import TileMem
 from ._context._refusals import ErrorCode, about, releasing
-from ._context._work import LOOP, OVERWRITE, Work
-from ._geometry import LaunchConfig, Shape
+from ._context._work import Work
+from ._geometry import Shape
+from ._launch._argument_errors import check_pointee, subject
 from ._launch._kernel import Kernel
 from ._memory import _copies, _dtypes
 from ._memory._buffer import Buffer, allocate, as_shape, upload
@@ -102,23 +105,30 @@ class DispatchPlan:
             raise TypeError(f"a plan needs a Kernel, from module.kernel(name), not {kernel!r}")
         self._kernel, self._context, self._bindings = kernel, kernel._context, tuple(bindings)
         self._iterations = operator.index(fixpoint_iterations)
-        config = LaunchConfig(grid=grid, block=block, shared_bytes=shared_bytes)
-        self._geometry = kernel._read(config, None, cooperative)
+        geometry = kernel._read_geometry(grid, block, shared_bytes, None, cooperative)
+        self._geometry = (
+            geometry.grid,
+            geometry.block,
+            geometry.shared_bytes,
+            None,
+            geometry.cooperative,
+        )
         self._check_whole()
         self._output_order = self._order_outputs()
         self._dtypes: dict[str, np.dtype[Any]] = {}
         self._fixed: dict[str, object] = {}
-        packer = kernel._packer(self._geometry)
+        shared_bytes = geometry.shared_bytes
         for index, binding in enumerate(self._bindings):
             try:
                 self._bind(binding, kernel._signature.parameters[index].type)
             except LaunchError as error:
                 raise about(self._subject(index), error) from None
             if binding.name in self._fixed:
-                packer.pack_one(index, fixed := self._fixed[binding.name])
+                fixed = self._fixed[binding.name]
+                shared_bytes = kernel._check_some({index: fixed}, shared_bytes)
                 if isinstance(fixed, Buffer) and fixed is not binding.value:
-                    fixed._spare()  # A run that is refused leaves it as it was, for the next.
-        kernel._check(attrs.evolve(self._geometry, shared_bytes=packer.shared_bytes))
+                    view_spare(fixed)  # A run that is refused leaves it as it was, for the next.
+        kernel._check_geometry(grid, block, shared_bytes, None, cooperative)
         has_flag = any(binding.role == "changed" for binding in self._bindings)
         self._loops = has_flag or self._iterations > _LONGEST_UNROLLED
         if self._loops:
@@ -128,20 +138,17 @@ class DispatchPlan:
     def run(self, /, **values: object) -> Call[PlanResult]:
         """Send one run, given its inputs and uniforms by name. Arrays have been read on return."""
         self._check_names(values)
-        context, work = self._context, Work(self._context)
+        context, work = self._context, Work(self._context.client)
         args = [self._argument(index, values) for index in range(len(self._bindings))]
         report = np.array([self._iterations, 0], _WORD)
+        step = self._kernel._prepare(tuple(args), *self._geometry, True)
         if self._loops:
             counter = allocate(context, (2,), _WORD)
             flags = (a for a, b in zip(args, self._bindings, strict=True) if b.role == "changed")
-            more = [(buffer, -1, OVERWRITE) for buffer in (next(flags, counter), counter)]
-            step, work.buffers = self._kernel._prepare(
-                args, self._geometry, kind=LOOP, count=self._iterations, more_uses=more
-            )
+            step.make_loop(self._iterations, next(flags, counter), counter)
             work.steps.append(step)
             _copies.add_download(work, counter, report)
         else:
-            step, work.buffers = self._kernel._prepare(args, self._geometry)
             work.steps += [step] * self._iterations
             work.replayed = True
         outputs = tuple(_copies.add_download(work, args[i], None) for i in self._output_order)
@@ -249,7 +256,7 @@ class DispatchPlan:
                 f"{as_shape(binding.shape)}. Pass that shape."
             )
         if isinstance(value, np.ndarray):
-            return upload(self._context, host_array(value), borrow=False)
+            return upload(self._context, value, None, borrow=False)
         if binding.role == "input_output" and not isinstance(value, Buffer):
             raise ErrorCode.PLAN(f"is a {type(value).__name__}. Pass a NumPy array or a Buffer.")
         return value

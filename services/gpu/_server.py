@@ -12,6 +12,7 @@ from ...actors import DeviceId, DeviceService
 from ...actors.lowlevel import this_thread
 from ._context._context import DeviceContext
 from ._devices import PARTITION, find_device, open_backend
+from ._memory._buffer import Buffer
 
 Policy = Literal["per_thread", "round_robin", "single"]
 _MOST_STREAMS = 8  # CUDA has eight hardware queues by default; more streams would share them.
@@ -70,7 +71,7 @@ class GpuServer(DeviceService):
         policy = typing.get_args(Policy).index(streams) if isinstance(streams, str) else 0
         count = streams if isinstance(streams, int) else _MOST_STREAMS
         self._context = DeviceContext(
-            entry, open_backend(device_id), policy, count, bool(self._settings.batching)
+            entry, open_backend(device_id), Buffer, policy, count, bool(self._settings.batching)
         )
         entry.device.background_work = self._context
         open_contexts.add(self._context)

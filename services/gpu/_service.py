@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 import attrs
 
-from gpuactors import _native
-
 from ...actors import Call, DeviceFaultError, DeviceId, DeviceService, Error, LaunchError, Stage
-from ...actors.lowlevel import holding, text_of
+from ...actors.lowlevel import NativeError, holding, text_of
 from ._context import _frameworks
 from ._context._refusals import ErrorCode, about, shown
-from ._context._work import READ, TOUCH, UPDATE, Uses, make_step
+from ._context._work import READ, TOUCH, UNTIL_DONE, UNTIL_ISSUED, UPDATE, Uses, make_step
 from ._devices import find_device
 from ._gpu import Gpu, open_to_lend
 from ._memory._buffer import Buffer
+from ._memory._copies import check_writable
 
 T = TypeVar("T")
 
@@ -40,16 +40,31 @@ class Stream:
         return 0, int(self)
 
 
+class _CallScope:
+    """What makes a service's stream the one for its calls' work."""
+
+    __slots__ = ("__weakref__", "handle", "number", "stream", "switch")
+
+    def __init__(self, gpu: Gpu) -> None:
+        context = gpu._context
+        self.number, self.handle = context.open_service_stream(self)
+        self.stream = Stream(self.handle if context.shares_streams else None)
+        shares = context.shares_streams
+        self.switch = _frameworks.StreamSwitch(context.ordinal, self.stream) if shares else None
+
+
 class GpuService(DeviceService):
     """A service whose calls end when their GPU work does, while its runner goes on to the next.
 
     Its constructor, its calls and `close` run with the device's context current, and with
-    `self.stream` as PyTorch's and CuPy's current stream. Launches made from them go there too.
+    `self.stream` as PyTorch's and CuPy's current stream. Launches made from them go there too,
+    if another library can reach their memory.
     """
 
     gpu: Gpu
     """The open device. It is set before `__init__` runs, as `stream` is."""
     stream: Stream
+    _call_scope: _CallScope
 
     @contextlib.contextmanager
     def using(
@@ -60,21 +75,25 @@ class GpuService(DeviceService):
         If the block raises, readers of `writes` fail until those are wholly written again.
         """
         context = self.gpu._context
-        uses = [(b, -1, READ) for b in self._listed(reads)]
-        uses += [(b, -1, UPDATE) for b in self._listed(writes)]
-        if (serving := _native.serve(context.client.token)) != context.client.token:
-            _native.serve(serving)
+        uses = [(b, READ) for b in self._listed(reads)]
+        uses += [(b, UPDATE) for b in self._listed(writes)]
+        for buffer, access in uses:
+            if access == UPDATE:
+                check_writable("using", buffer)
+        if not context.client.is_in_service():
             raise RuntimeError("using() works only inside one of the service's own calls")
-        step = make_step(context, TOUCH, uses)
+        touch = functools.partial(
+            context.client.send, [make_step(context.client, TOUCH, uses)], on_service_stream=True
+        )
         with holding(context.entry):  # Nobody else's command may come between the two.
-            context.hand_over([step], [], until_done=not context.shares_streams)
+            touch(until=UNTIL_ISSUED if context.shares_streams else UNTIL_DONE)
             try:
                 yield
             except BaseException as error:
-                context.client.send([step])
-                self._poison([use for use in uses if use[2] == UPDATE], error)
+                touch()
+                self._poison([use for use in uses if use[1] == UPDATE], error)
                 raise
-            context.client.send([step])
+            touch()
 
     def _poison(self, writes: Uses, error: BaseException) -> None:
         text = (
@@ -83,7 +102,7 @@ class GpuService(DeviceService):
         )
         context = self.gpu._context
         with contextlib.suppress(Error):  # Nothing can read a buffer that is freed or closed.
-            step = make_step(context, TOUCH, writes, failure=_native.NativeError("Error", [text]))
+            step = make_step(context.client, TOUCH, writes, failure=NativeError("Error", [text]))
             context.client.send([step]).exception()  # The caller hears of the exception itself.
 
     def _listed(self, buffers: Buffer | Iterable[Buffer]) -> list[Buffer]:
@@ -116,36 +135,42 @@ class GpuService(DeviceService):
         if self.stage is not Stage.DOWNSTREAM:
             raise TypeError(f"{type(self).__name__} drives a GPU, so its stage must be DOWNSTREAM")
         gpu = open_to_lend(device_id)
-        handle = gpu._context.client.service_stream() if gpu._context.shares_streams else None
+        scope = _CallScope(gpu)
         # Not by assignment, which a frozen subclass would refuse.
-        vars(self).update(gpu=gpu, stream=Stream(handle))
+        vars(self).update(gpu=gpu, stream=scope.stream, _call_scope=scope)
 
     def _invoke(self, work: Callable[[], T]) -> tuple[T, Call[Any] | None]:
-        context = self.gpu._context
-        start, serving = time.monotonic_ns(), _native.serve(context.client.token)
+        context, scope = self.gpu._context, self._call_scope
+        client, began = context.client, time.monotonic_ns()
+        switch = scope.switch if client.enter_service(scope.number, scope.handle) else None
         try:
-            with contextlib.ExitStack() as stack:
-                if context.shares_streams and context.client.enter():
-                    stack.callback(context.client.leave)
-                    _frameworks.make_current(stack, context.ordinal, self.stream)
+            if switch is None:
                 value = work()
-            context.raise_refused(since=start)
-            return value, self._mark(work)
+            else:
+                outer = switch.enter()
+                try:
+                    value = work()
+                finally:
+                    switch.leave(*outer)
+            end = self._mark(began, work)
+            if client.has_failed(began):
+                context.raise_refused(since=began)
+            return value, end
         except Exception as error:
             # Another library reports a fault in words of its own, and may be the first to see it.
             with contextlib.suppress(Error):
-                self._mark(work)
+                self._mark(began, work)
             if (fault := context.fault) and not isinstance(error, DeviceFaultError):
                 raise fault from error
             raise
         finally:
-            _native.serve(serving)
+            client.leave_service()
 
-    def _mark(self, keep: object) -> Call[None] | None:
-        """A call that ends with what is on the stream now, and holds the arguments until then."""
+    def _mark(self, began: int, keep: object) -> Call[None] | None:
+        """A call that ends with the work of this one, and holds the arguments until then."""
         context = self.gpu._context
         if context.is_closed:
             # No work can be left to wait for; but if a fault lost it, the call shares that end.
             return context.entry.device.fault_call if context.fault else None
-        call: Call[None] = context.client.send([make_step(context, TOUCH, ())], keep)
+        call: Call[None] = context.client.end_service_call(began, keep)
         return call

@@ -13,20 +13,21 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from gpuactors._native import view_set_source
+
 from ...actors import DeviceId, LaunchError, OutOfMemoryError, supervise
 from ...actors.lowlevel import Descriptor, DescriptorHolder, notifier, this_thread
 from ..backend._protocol import CPU, CUDA, Mapping
 from ..backend._shared_memory import HostMapping, create_host_memory
 from ._context._context import DeviceContext
 from ._context._refusals import ErrorCode, about, releasing, shown
-from ._context._work import FOREIGN
 from ._devices import devices
 from ._gpu import Gpu, open_to_lend
 from ._job_scope import release_unused_memory
 from ._memory._buffer import Buffer
 from ._memory._conversion import host_array
 from ._memory._dtypes import DType, name_of
-from ._memory._foreign import ForeignSource, borrow
+from ._memory._foreign import borrow
 
 _DLPACK_ON_A_GPU = CUDA, 13  # Device memory, and managed memory.
 
@@ -129,7 +130,7 @@ def share(array: object) -> Shared:
         source = array if isinstance(array, Buffer) else borrow(_context_for(array), array)
     except LaunchError as error:
         raise about("share: the argument", error) from None
-    context, shape = source._context, _shape_of(array, source)
+    context, shape = source._context, source.shape
     context.check_open()
     try:
         made = context.backend.create_shared(source.nbytes)
@@ -165,14 +166,6 @@ def _context_for(array: Any) -> DeviceContext:
     return open_to_lend(DeviceId("cuda" if place[0] == CUDA else "host", place[1]))._context
 
 
-def _shape_of(array: Any, source: Buffer) -> tuple[int, ...]:
-    """A borrowed buffer may be flat."""
-    shape = getattr(array, "shape", None)
-    if shape is None:
-        shape = getattr(array, "__cuda_array_interface__", {}).get("shape", source.shape)
-    return tuple(map(int, shape)) if math.prod(shape) == source.size else source.shape
-
-
 def _share_host_array(array: np.ndarray[Any, Any]) -> Shared:
     descriptor, mapping = create_host_memory(array.nbytes)
     np.copyto(_shaped(mapping.array, array.shape, array.dtype), array)
@@ -200,11 +193,12 @@ def _say_it_goes_through_the_host(device_id: DeviceId) -> None:
 
 def _over(context: DeviceContext, mapping: Mapping, shape: tuple[int, ...], dtype: DType) -> Buffer:
     """A buffer that keeps the mapping until the last work on it has ended."""
-    return Buffer._of(context, shape, dtype, FOREIGN, mapping.address, mapping)
+    buffer: Buffer = context.wrap(shape, dtype, mapping.address, mapping)
+    return buffer
 
 
 def _read_only(buffer: Buffer) -> Buffer:
-    buffer._origin = ForeignSource("gpuactors", read_only=True)
+    view_set_source(buffer, 0, 0, True)  # No library owns it, and no kernel may write it.
     return buffer
 
 

@@ -73,7 +73,11 @@ def split_gpu(count: int, device: _devices.DeviceName = "cuda:0") -> Iterator[li
 
 
 def _in_turn(gpu: Gpu, action: Callable[[], object]) -> None:
-    gpu.handle.submit_blocking(lambda _: action())
+    def after_earlier_commands(_: object) -> None:
+        gpu._context.flush(None)
+        action()
+
+    gpu.handle.submit_blocking(after_earlier_commands)
 
 
 def _host(gpu: Gpu) -> HostDevice:

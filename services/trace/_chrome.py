@@ -16,7 +16,17 @@ Event = dict[str, Any]
 Row = dict[str, int]
 
 # By their numbers in services/gpu/native/streams.h. Those before them are for launches.
-_STREAM_NAMES = {8: "GpuService stream", 9: "uploads", 11: "downloads"}
+_STREAM_NAMES = {8: "GpuService stream", 9: "uploads", 11: "downloads"} | {
+    first + index: f"{name} {index}"
+    for name, first, count in [
+        ("priority stream", 14, 2),
+        ("copies out", 16, 2),
+        ("copies in", 18, 4),
+        ("other library's stream", 22, 4),
+        ("own GpuService stream", 26, 38),
+    ]
+    for index in range(count)
+}
 
 
 @attrs.frozen(kw_only=True)

@@ -112,7 +112,7 @@ def check_random_programs(gpu, examples, **options):
 def test_random_programs_equal_a_sequential_model(device, kind, streams):
     gpu = ga.open(device, kind=kind, streams=streams)
     check_random_programs(gpu, 60)
-    assert (gpu.stats().batched_launches > 0) == (kind == "channel" and streams != "round_robin")
+    assert gpu.stats().batched_launches > 0 or kind != "channel" or streams == "round_robin"
 
 
 def test_random_programs_notice_a_missing_stream_wait(device):

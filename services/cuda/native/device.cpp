@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 namespace ga::cuda {
 namespace {
@@ -10,6 +11,22 @@ constexpr unsigned kNonBlocking = 1;
 constexpr unsigned kNoTiming = 2;
 constexpr unsigned kPortable = 1;
 constexpr int kRelaxedCapture = 2;
+constexpr int kAboveAnyPriority = -100;  // The driver clamps it.
+
+struct LentStreams {
+  std::mutex mutex;
+  std::map<std::tuple<Handle, Handle, int>, Stream> streams;
+};
+LentStreams& lent = *new LentStreams;
+
+// The parameters of move.ptx.
+struct MoveParams {
+  Address to, from;
+  std::byte pattern[16];
+  std::uint32_t count, unit;
+};
+constexpr std::uint32_t kMoveOffsets[] = {0, 8, 16, 24, 32, 36};
+constexpr std::uint32_t kMoveBlock = 256;
 
 // How deep this thread is in enter(), and its own capture mode meanwhile.
 thread_local int depth = 0;
@@ -39,18 +56,25 @@ void Device::leave() {
   cu_.cuCtxPopCurrent(&popped);
 }
 
-Status Device::create_stream(bool blocking, Stream* out) {
-  if (!blocking) {
-    return partition_ ? cu_.cuGreenCtxStreamCreate(out, partition_, kNonBlocking, 0)
-                      : cu_.cuStreamCreate(out, kNonBlocking);
+Status Device::create_stream(StreamOptions options, Stream* out) {
+  int priority = options.urgent ? kAboveAnyPriority : 0;
+  if (options.lent < 0) {
+    return partition_ ? cu_.cuGreenCtxStreamCreate(out, partition_, kNonBlocking, priority)
+                      : cu_.cuStreamCreateWithPriority(out, kNonBlocking, priority);
   }
-  *out = shared_;
-  return kOk;
+  // Blocking, so that tensors made on PyTorch's or CuPy's default stream are safe to use on it.
+  std::lock_guard lock(lent.mutex);
+  Stream& stream = lent.streams[{context_, partition_, options.lent}];
+  Status status = stream ? kOk : cu_.cuStreamCreateWithPriority(&stream, 0, 0);
+  *out = stream;
+  return status;
 }
 
 void Device::destroy_stream(Stream stream) {
   graphs_.forget(stream);
-  if (stream != shared_) cu_.cuStreamDestroy(stream);
+  std::lock_guard lock(lent.mutex);
+  auto is_it = [&](auto& entry) { return entry.second == stream; };
+  if (std::ranges::none_of(lent.streams, is_it)) cu_.cuStreamDestroy(stream);
 }
 
 bool Device::is_capturing(Stream stream) {
@@ -143,6 +167,25 @@ Status Device::launch(Stream stream, const Launch& launch) {
                       attributes,
                       attributes_of(g, attributes)};
   return cu_.cuLaunchKernelEx(&config, launch.function, arguments_of(launch), nullptr);
+}
+
+Status Device::launch_chain(Stream stream, std::span<const Launch> launches) {
+  if (std::ranges::none_of(launches, &Launch::move)) return graphs_.launch_chain(stream, launches);
+  thread_local std::vector<Launch> kernels;
+  thread_local std::vector<MoveParams> params;
+  kernels.assign(launches.begin(), launches.end());
+  params.resize(launches.size());
+  for (std::size_t i = 0; i < launches.size(); ++i) {
+    const Move* move = launches[i].move;
+    if (!move) continue;
+    std::uint32_t unit = 1u << __builtin_ctzll(move->to | move->from | move->bytes | 16);
+    params[i] = {move->to, move->from, {}, std::uint32_t(move->bytes / unit), unit};
+    std::ranges::copy(move->pattern, params[i].pattern);
+    Geometry geometry{.grid = {(params[i].count + kMoveBlock - 1) / kMoveBlock, 1, 1},
+                      .block = {kMoveBlock, 1, 1}};
+    kernels[i] = {move_, geometry, std::as_bytes(std::span(&params[i], 1)), kMoveOffsets};
+  }
+  return graphs_.launch_chain(stream, kernels);
 }
 
 std::string Device::describe(Status status) {

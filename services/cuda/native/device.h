@@ -11,21 +11,21 @@ class Device final : public Backend {
  public:
   // `pool` is null where the device has none. With `partition`, a green context, streams run on
   // that share of the GPU. Owns `pool` and `housekeeping`, a stream that is otherwise idle.
-  // `shared` is the blocking stream. It outlives this, as other libraries' allocators remember it.
+  // `move` is the kernel of move.ptx, or null if the driver could not load it.
   Device(Driver driver, Handle context, Handle partition, Handle pool, Stream housekeeping,
-         Stream shared)
+         Handle move)
       : cu_(driver),
         context_(context),
         partition_(partition),
         pool_(pool),
-        housekeeping_(housekeeping),
-        shared_(shared) {}
+        move_(move),
+        housekeeping_(housekeeping) {}
   ~Device() override;
 
   Status enter() override;
   void leave() override;
 
-  Status create_stream(bool blocking, Stream* out) override;
+  Status create_stream(StreamOptions, Stream* out) override;
   void destroy_stream(Stream) override;
   Status wait(Stream stream, Event event) override {
     return cu_.cuStreamWaitEvent(stream, event, 0);
@@ -58,9 +58,8 @@ class Device final : public Backend {
   }
 
   Status launch(Stream, const Launch&) override;
-  Status launch_chain(Stream stream, std::span<const Launch> launches) override {
-    return graphs_.launch_chain(stream, launches);
-  }
+  Status launch_chain(Stream, std::span<const Launch>) override;
+  bool takes_moves() override { return move_; }
   Status launch_loop(Stream stream, const Launch& launch, const Loop& loop) override {
     return graphs_.launch_loop(stream, launch, loop, loop_step.load());
   }
@@ -74,8 +73,8 @@ class Device final : public Backend {
 
  private:
   const Driver cu_;
-  const Handle context_, partition_, pool_;
-  const Stream housekeeping_, shared_;
+  const Handle context_, partition_, pool_, move_;
+  const Stream housekeeping_;
   Graphs graphs_{cu_, context_};
 };
 

@@ -47,7 +47,7 @@ struct WhileNode {  // CUgraphNodeParams, holding CUDA_CONDITIONAL_NODE_PARAMS
   X(cuThreadExchangeStreamCaptureMode, 10010, int*)                                              \
   X(cuGetErrorName, 6000, Status, const char**)                                                  \
   X(cuGetErrorString, 6000, Status, const char**)                                                \
-  X(cuStreamCreate, 2000, Stream*, unsigned)                                                     \
+  X(cuStreamCreateWithPriority, 5050, Stream*, unsigned, int)                                    \
   X(cuGreenCtxStreamCreate, 12050, Stream*, Handle, unsigned, int)                               \
   X(cuStreamDestroy, 4000, Stream)                                                               \
   X(cuStreamSynchronize, 2000, Stream)                                                           \

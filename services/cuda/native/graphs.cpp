@@ -5,10 +5,15 @@
 namespace ga::cuda {
 namespace {
 
-constexpr std::size_t kMostGraphs = 256;
+constexpr std::size_t kMostGraphs = 1024;
 // Changing a node's function costs about as much again as changing its arguments, so a few
 // sequences of each length get a chain of their own. Past that, the stalest is rewritten.
-constexpr std::size_t kMostOfOneLength = 8;
+constexpr std::size_t kMostOfOneLength = 8, kMostOfOneKernel = 64;
+
+// Whether a node can be rewritten from one to the other: its attributes stay as they were made.
+bool same_attributes(const Geometry& a, const Geometry& b) {
+  return a.cooperative == b.cooperative && std::ranges::equal(a.cluster, b.cluster);
+}
 
 KernelNode node_of(const Launch& launch) {
   const Geometry& g = launch.geometry;
@@ -102,13 +107,17 @@ Status Graphs::launch_chain(Stream stream, std::span<const Launch> launches) {
   std::size_t of_this_length = 0;
   for (Place place = graphs_.begin(); place != graphs_.end(); ++place) {
     if (place->stream != stream || place->loops || place->nodes.size() != launches.size()) continue;
+    if (!std::ranges::equal(place->nodes, launches, same_attributes, &Node::geometry,
+                            &Launch::geometry))
+      continue;
     if (std::ranges::equal(place->nodes, launches, {}, &Node::function, &Launch::function)) {
       return finish(place, rewrite(*place, launches));
     }
     stalest = place;
     ++of_this_length;
   }
-  if (of_this_length >= kMostOfOneLength) return finish(stalest, rewrite(*stalest, launches));
+  if (of_this_length >= (launches.size() == 1 ? kMostOfOneKernel : kMostOfOneLength))
+    return finish(stalest, rewrite(*stalest, launches));
   Graph& made = graphs_.emplace_front(Graph{stream, false});
   Status status = cu_.cuGraphCreate(&made.graph, 0);
   return finish(graphs_.begin(), status ? status : add_nodes(made, made.graph, launches));

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
+import itertools
+import math
 import time
-from collections.abc import Iterable
-from typing import Any
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 from gpuactors import _native
 
-from ....actors import Call, DeviceFaultError, DeviceId
+from ....actors import Call, DeviceFaultError, DeviceId, OutOfMemoryError
 from ....actors.lowlevel import (
+    CallBase,
+    NativeError,
     ServiceEntry,
     UnreadError,
     claim_first,
@@ -22,11 +28,10 @@ from ....actors.lowlevel import (
     wait,
 )
 from ...backend._protocol import CPU, Backend, Library
-from .._memory._buffer import Buffer
 from . import _frameworks
 from ._overdraft import current_overdraft
 from ._refusals import ErrorCode
-from ._work import FENCE, Work
+from ._work import FENCE, FOREIGN, OWN_FENCE, UNTIL_ACCEPTED, UNTIL_DONE, Work
 
 
 class _NonBlockingCall(Call[Any]):
@@ -50,17 +55,36 @@ class _Fence(Call[None]):
             return error
         if None not in self.found:
             # All waiters must get one answer, so nothing counts as observed until that is fixed.
-            unobserved = self.device.unobserved(self.sender, _native.issued_at(self))
+            unobserved = self.device.unobserved(self.sender, _native.planned_at(self))
             claim_first(self.found.setdefault(None, unobserved)[0])
         first = self.found[None][1]
         return None if first is None else first.take()
+
+
+class _UntilIssued:
+    """The owner of a wait for a command's issue, which needs whatever the command needs."""
+
+    def __init__(self, call: CallBase) -> None:
+        self._call = call
+
+    def blockers(self, call: CallBase) -> tuple[()]:
+        return ()
+
+    def depends_on(self, call: CallBase) -> tuple[CallBase]:
+        return (self._call,)
 
 
 class DeviceContext:
     """It is also the device's `BackgroundWork`, for the actor layer."""
 
     def __init__(
-        self, entry: ServiceEntry, backend: Backend, policy: int, streams: int, batching: bool
+        self,
+        entry: ServiceEntry,
+        backend: Backend,
+        buffer_type: type[_native.View],
+        policy: int,
+        streams: int,
+        batching: bool,
     ) -> None:
         self.entry = entry
         self.backend = backend
@@ -71,21 +95,28 @@ class DeviceContext:
         self.queues = entry.kind == "channel"
         self.libraries: set[Library] = set()
         self.unused: collections.deque[Library] = collections.deque()
+        self.peers: weakref.WeakSet[Backend] = weakref.WeakSet()  # Those that may read its memory.
+        self.is_urgent = contextvars.ContextVar("gpu.priority", default=False)
+        self._own_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        service_lock = getattr(entry, "lock", None)
         self.client = _native.Client(
-            backend.table,
-            str(self.device_id),
-            backend.memory,
-            policy,
-            streams,
-            batching,
-            entry.runner.mailbox,
-            entry.state,
-            self.queues,
-            entry.runner,
-            Call,
-            Buffer,
-            self._send_slowly,
-            self.ordinal,
+            context=self,
+            table=backend.table,
+            device=str(self.device_id),
+            memory=backend.memory,
+            dlpack_device=backend.dlpack_device,
+            shares_streams=backend.shares_streams,
+            policy=policy,
+            streams=streams,
+            chains=batching,
+            mailbox=entry.runner.mailbox,
+            state=entry.state,
+            device_lock=None if self.queues else entry.device.lock.fair_lock,
+            service_lock=service_lock and service_lock.fair_lock,
+            runner=entry.runner,
+            call_type=Call,
+            buffer_type=buffer_type,
+            priority=self.is_urgent,
         )
 
     @property
@@ -95,7 +126,7 @@ class DeviceContext:
     @property
     def is_closed(self) -> bool:
         """Whether it takes no more work, because of a close or a fault."""
-        return self.entry.closed.done() or self.entry.device.fault_call.done()
+        return self.entry.closed._done() or self.entry.device.fault_call.done()
 
     @property
     def is_idle(self) -> bool:
@@ -104,53 +135,48 @@ class DeviceContext:
     def check_open(self) -> None:
         self.entry.admit(this_thread())
 
-    def send(self, work: Work, *, patient: bool = True) -> Call[Any]:
+    def wrap(self, shape: tuple[int, ...], dtype: Any, address: int, keep: object) -> Any:
+        """A Buffer over memory that is not ours. `keep` is dropped once no work uses it."""
+        return self.client.wrap(shape, dtype, FOREIGN, address, keep)
+
+    def send(
+        self, work: Work, *, patient: bool = True, after: Sequence[Sent] = (), **details: Any
+    ) -> Call[Any]:
         """Send it as one command. Unless `patient`, wait neither for room nor for its issue.
 
-        Another library's array cannot wait in a mailbox, since its owner may use it on the next
+        Another library's array cannot wait in a queue, since its owner may use it on the next
         line. So with one, this returns only once that library's streams wait for the command.
-        """
-        shared = [buffer for buffer in work.buffers if buffer._origin or buffer._exported]
-        if any(buffer._exported for buffer in shared):
-            _frameworks.follow_jax(self.backend)
-        streams = _frameworks.streams_for(self.backend, shared) if shared else {}
-        keep = (work.keep, streams) if work.keep or streams else None
-        if shared and patient:
-            # With no stream to hold the owner back by, only the end of the work will do.
-            unknown = any(b._origin and not b._origin.follows_streams for b in shared)
-            return self.hand_over(
-                work.steps,
-                list(streams),
-                until_done=not self.shares_streams or unknown,
-                keep=keep,
-                replayed=work.replayed,
-                timed=work.timed,
-            )
-        kind = None if patient else _NonBlockingCall
-        call: Call[Any] = self.client.send(
-            work.steps, keep, None, list(streams), work.replayed, work.timed, kind
-        )
-        return call
 
-    def hand_over(
-        self, steps: list[_native.Step], streams: list[int], *, until_done: bool, **details: Any
-    ) -> Call[Any]:
-        """Send a command and wait until it is issued, or done. Its failure is raised here."""
-        issued = _native.CallBase(self.entry.runner)
-        call: Call[Any] = self.client.send(steps, issued=issued, foreign=streams, **details)
-        if not until_done:
-            wait(issued, None)
-        if until_done or issued._failure is not None:
-            call.result()
+        Args:
+            after: Commands of any device that it follows, and fails with.
+        """
+        for context, earlier in after:
+            # The Python calls ahead of it may yet send work that must come before both.
+            if not earlier._issued:
+                context.entry.run_internal(lambda: None, None)
+        call: Call[Any] = self.client.send(
+            work.steps,
+            work.keep or None,
+            None if patient else _NonBlockingCall,
+            work.replayed,
+            work.timed,
+            after=[(context.client, earlier) for context, earlier in after] if after else (),
+            **details,
+        )
         return call
 
     def fence(self, own: bool = False) -> Call[None]:
         """With `own`, it waits only for what this thread has sent."""
-        fence: _Fence = self.client.send(
-            [_native.Step(self.client, FENCE, (), int(own))], type=_Fence
-        )
+        fence: _Fence = self.client.send_fence(OWN_FENCE if own else FENCE, _Fence)
         fence.device, fence.sender, fence.found = self.entry.device, this_thread(), {}
         return fence
+
+    def open_service_stream(self, user: object) -> tuple[int, int]:
+        """The number and handle of the stream for this thread's service, while `user` lives."""
+        if not self.client.is_on_own_runner():
+            return self.client.open_service_stream(None)
+        free = (n for n in itertools.count() if self._own_streams.setdefault(n, user) is user)
+        return self.client.open_service_stream(next(free))
 
     def needs_fence(self, own: bool) -> bool:
         """False only if a fence would succeed at once. Asking takes no trip to the runner."""
@@ -169,6 +195,33 @@ class DeviceContext:
         if records and (error := records[0].error) is not None:
             claim_first(records)
             raise error
+
+    # The native client calls these.
+
+    def _await_issue(self, call: Call[Any], issued: Call[None], until: int) -> None:
+        try:
+            issued._owner = _UntilIssued(call)
+            if until != UNTIL_DONE:
+                wait(issued, None)
+            if until == UNTIL_DONE or (until != UNTIL_ACCEPTED and issued._failure is not None):
+                call.result()
+        finally:
+            issued._owner = None
+
+    def _follow_jax(self) -> bool:
+        _frameworks.follow_jax(self.backend)
+        return _frameworks.uses_jax()
+
+    def _refuse_capture(self) -> NoReturn:
+        raise ErrorCode.CAPTURING(
+            "this thread is capturing a CUDA graph, which would not include this work. Send it "
+            "before or after the capture, or make a graph of your own with gpu.record."
+        )
+
+    def _refuse_size(self, shape: tuple[int, ...], itemsize: int) -> NoReturn:
+        raise OutOfMemoryError(
+            f"{self.device_id} has no room for {math.prod(shape) * itemsize} bytes"
+        )
 
     def _send_slowly(self, call: Call[Any]) -> None:
         me = this_thread()
@@ -197,14 +250,16 @@ class DeviceContext:
     def _end_if_unsent(self, call: Call[Any], errand: Call[Any]) -> None:
         if (error := errand.exception()) is not None:
             lost = self.entry.device.fault_call._failure
-            call._reject(lost or _native.NativeError("ClosedError", [str(error)]))
+            call._reject(lost or NativeError("ClosedError", [str(error)]))
 
     def _issue(self, call: Call[Any]) -> None:
-        if not self.client.issue(call):
+        if not self.client.accept(call):
             raise ErrorCode.STILL_QUEUED(
                 "this runs inline, ahead of the queue, but uses a buffer whose allocation is still "
                 "in the queue. Make the buffer before sending this call, or inside it."
             )
+
+    # Loaded code, and the end.
 
     def unload_unused(self) -> None:
         """Unloading may wait for the whole device, so it is done only where loading might too."""
@@ -226,15 +281,26 @@ class DeviceContext:
             text = f"{forgotten} more commands on {self.device_id} failed, and nobody looked"
             notifier.defer(lambda: notifier.log.error(text))
 
+    def flush(self, timeout: float | None) -> None:
+        if self.client.has_unissued():
+            self.client.flush().exception(timeout)
+
+    def peak_bytes(self) -> int:
+        return self.client.peak_bytes()
+
     def quiesce(self) -> None:
         self.client.quiesce()
 
     def idle_mark(self) -> int:
         return self.client.idle_mark()
 
-    def failures(self, sender: int) -> Iterable[tuple[int, _native.NativeError]]:
+    def failures(self, sender: int) -> Iterable[tuple[int, NativeError]]:
         return [(when, failure) for by, when, failure in self.client.failures()[0] if by == sender]
 
-    def abandon(self, failure: _native.NativeError) -> None:
+    def abandon(self, failure: NativeError) -> None:
         self.libraries.clear()  # Kernels may still be running, so their code must stay loaded.
         self.client.abandon(failure)
+
+
+Sent = tuple[DeviceContext, Call[Any]]
+"""A command, with the device that it was sent to."""

@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ...backend._protocol import Backend
-    from .._memory._buffer import Buffer
+from ...backend._protocol import Backend
 
 LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
@@ -106,31 +103,54 @@ def empty_caches() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-def streams_for(backend: Backend, buffers: Iterable[Buffer]) -> Streams:
-    """The streams that work on these shared buffers must follow, and then hold back."""
-    streams: Streams = {}
-    if backend.shares_streams:
-        ordinal = backend.dlpack_device[1]
-        for origin in {buffer._origin for buffer in buffers}:
-            if origin is None:
-                streams |= current_streams(ordinal)
-            else:
-                streams |= current_stream(origin.library, ordinal) or {origin.stream: None}
-    return streams
-
-
-def make_current(stack: contextlib.ExitStack[Any], ordinal: int, stream: Any) -> None:
-    """Set both libraries' current device and stream until the stack closes.
+class StreamSwitch:
+    """Makes one stream PyTorch's and CuPy's current one, for the length of a call.
 
     The device's context must be current already: then neither library touches device 0.
     """
-    if (torch := _loaded("torch", "cuda")) and _has_cuda(torch):
-        stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(int(stream), ordinal)))
-    if cupy := _loaded("cupy", "cuda"):
-        wrap = getattr(cupy.cuda.Stream, "from_external", None)
-        stack.enter_context(
-            wrap(stream) if wrap else cupy.cuda.ExternalStream(int(stream), ordinal)
-        )
+
+    def __init__(self, ordinal: int, stream: Any) -> None:
+        self._ordinal, self._stream = ordinal, stream
+        self._torch: Any = None
+        self._torch_ids: tuple[int, ...] = ()
+        self._cupy_stream: Any = None
+
+    def enter(self) -> tuple[Any, Any]:
+        """Returns what `leave` needs to put back."""
+        if self._torch is None and "torch" in sys.modules:
+            self._meet_torch()
+        if self._cupy_stream is None and "cupy" in sys.modules:
+            self._meet_cupy()
+        outer = None
+        # `torch.cuda.stream` does the same, and takes longer than a small operation.
+        if (torch := self._torch) is not None:
+            outer = torch._cuda_getCurrentStream(self._ordinal)
+            torch._cuda_setStream(*self._torch_ids)
+        if (stream := self._cupy_stream) is not None:
+            stream.__enter__()
+        return outer, stream
+
+    def leave(self, outer: Any, cupy_stream: Any) -> None:
+        if cupy_stream is not None:
+            cupy_stream.__exit__(None, None, None)
+        if outer is not None:
+            self._torch._cuda_setStream(*outer)
+
+    def _meet_torch(self) -> None:
+        if (torch := _loaded("torch", "cuda")) and _has_cuda(torch):
+            torch.cuda.init()
+            stream = torch.cuda.ExternalStream(int(self._stream), self._ordinal)
+            self._torch_ids = stream.stream_id, stream.device_index, stream.device_type
+            self._torch = torch._C
+
+    def _meet_cupy(self) -> None:
+        if cupy := _loaded("cupy", "cuda"):
+            wrap = getattr(cupy.cuda.Stream, "from_external", None)
+            self._cupy_stream = (
+                wrap(self._stream)
+                if wrap
+                else cupy.cuda.ExternalStream(int(self._stream), self._ordinal)
+            )
 
 
 @functools.cache

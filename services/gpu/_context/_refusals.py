@@ -40,7 +40,7 @@ class ErrorCode(enum.Enum):
     PLAN = "E1022"
     NOT_ONE_COMMAND = "E1023"
     NAME = "E1024"
-    CAPTURING = "E1025"  # Raised by native/client.cpp.
+    CAPTURING = "E1025"
 
     def __call__(self, message: str) -> LaunchError:
         return LaunchError(message, self.value)

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpuactors._native import Step
+from gpuactors._native import Client, Step, View
 
 from ._refusals import ErrorCode
 
-if TYPE_CHECKING:
-    from .._memory._buffer import Buffer
-    from ._context import DeviceContext
-
-# As in native/command.h and native/memory.h.
-LAUNCH, LOOP, ALLOCATE, COPY, FILL, UPLOAD, DOWNLOAD, TOUCH, FREE, FENCE = range(10)
-READ, UPDATE, OVERWRITE = range(3)
+# As in native/command.h, native/memory.h and native/client.h.
+LAUNCH, LOOP, ALLOCATE, COPY, FILL, UPLOAD, DOWNLOAD, TOUCH, FREE, FENCE, OWN_FENCE = range(11)
+READ, UPDATE, OVERWRITE, REMOTE_READ = range(4)
 OWNED, MODULE, FOREIGN = range(3)
+UNTIL_ACCEPTED, UNTIL_ISSUED, UNTIL_DONE = range(3)
 
-Uses = Sequence[tuple["Buffer", int, int]]
+Uses = Sequence[tuple[View, int]]
 
 
-def make_step(context: DeviceContext, kind: int, uses: Uses, **details: Any) -> Step:
+def make_step(client: Client, kind: int, uses: Uses, **details: Any) -> Step:
     try:
-        return Step(context.client, kind, uses, **details)
+        return Step(client, kind, uses, **details)
     except KeyError:
         raise freed() from None
 
@@ -37,18 +34,15 @@ def freed() -> Exception:
 class Work:
     """Steps for one device, to be sent as one command."""
 
-    __slots__ = ("borrows", "buffers", "context", "keep", "replayed", "steps", "timed")
+    __slots__ = ("borrows", "client", "keep", "replayed", "steps", "timed")
 
-    def __init__(self, context: DeviceContext) -> None:
-        self.context = context
+    def __init__(self, client: Client) -> None:
+        self.client = client
         self.steps: list[Step] = []
-        self.buffers: list[Buffer] = []  # Any of them may be shared with another library.
         self.keep: list[object] = []  # Alive until the device is done.
         self.borrows = False  # Whether it will read an array of the caller's.
         self.replayed = self.timed = False
 
-    def add(self, kind: int, *uses: tuple[Buffer, int], **details: Any) -> Step:
-        step = make_step(self.context, kind, [(buffer, -1, how) for buffer, how in uses], **details)
-        self.steps.append(step)
-        self.buffers += [buffer for buffer, _ in uses]
+    def add(self, kind: int, *uses: tuple[View, int], **details: Any) -> Step:
+        self.steps.append(step := make_step(self.client, kind, uses, **details))
         return step

@@ -4,55 +4,62 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
-import attrs
-import numpy as np
+from gpuactors._native import Launcher, Layout, View
 
-from gpuactors._native import FastParameter, Launcher, Step
-
-from ....actors import Call, DeviceId, LaunchError
-from ...backend._protocol import Function
-from ...compiler._signature import Parameter, Signature
-from .._arguments import Packer, offsets_of
+from ....actors import DeviceId, LaunchError
+from ...backend._protocol import Function, Library
+from ...compiler._signature import CType, Signature
+from .._arguments import TileMem
+from .._context._context import DeviceContext
 from .._context._refusals import ErrorCode, about, releasing
-from .._context._work import LAUNCH, Uses, Work, make_step
 from .._geometry import Geometry, LaunchConfig, Shape
-from .._memory import _dtypes
-from .._memory._buffer import Buffer
-from ._operation import Operation, device_operation
-from ._stages import Fixed
-
-if TYPE_CHECKING:
-    from ._module import Module
-
-# As in native/launcher.cpp. Any other parameter, kind 0, sends the launch to Python.
-_FAST_KINDS = {"int": 1, "uint": 2, "float": 3, "bool": 4, "pointer": 5}
+from .._memory._foreign import borrow
+from ._argument_errors import refuse_argument, subject
+from ._layouts import layout_of, offsets_of
+from ._operation import Operation, fixed_operation
 
 
 class Kernel(Launcher):
     """A kernel of a `Module`, with the signature that the compiler gave. Any thread may use it."""
 
-    def __init__(self, module: Module, signature: Signature, function: Function) -> None:
-        context = self._context = module._context
+    def __init__(
+        self,
+        signature: Signature,
+        function: Function,
+        library: Library,
+        module_globals: View,
+        *,
+        writes_globals: bool,
+        reaches_anywhere: bool,
+    ) -> None:
+        self._context: DeviceContext = module_globals._context
         self._signature, self._function = signature, function
-        self._reaches_anywhere = module._reaches_anywhere
-        self._offsets = offsets_of(signature.parameters)
+        self._operation_name = f"launch {signature.name}"
         self._resident_blocks = functools.lru_cache(maxsize=64)(
-            functools.partial(module._library.resident_blocks, function)
+            functools.partial(library.resident_blocks, function)
         )
-        limits = context.backend.limits
+        limits = self._context.backend.limits
+        *offsets, params_bytes = offsets_of(signature.parameters)
+        layouts: dict[int, Layout] = {}
         super().__init__(
-            context.client,
-            module._globals,
-            module._writes_globals,
+            module_globals,
+            writes_globals,
+            reaches_anywhere,
             signature.name,
             function.handle,
-            list(map(_fast_parameter, signature.parameters, self._offsets)),
+            [
+                (layout_of(parameter.type, layouts), offset, parameter.restrict)
+                for parameter, offset in zip(signature.parameters, offsets, strict=True)
+            ],
+            params_bytes,
             limits.max_grid,
             limits.max_block,
-            0 if function.cluster or self._reaches_anywhere else function.max_threads,
+            function.cluster or (0, 0, 0),
+            function.max_threads,
             max(limits.max_shared_bytes - function.static_shared_bytes, 0),
+            limits.max_cluster,
         )
 
     @property
@@ -73,11 +80,8 @@ class Kernel(Launcher):
     ) -> int:
         """The largest cooperative grid of such blocks."""
         self._context.check_open()
-        config = LaunchConfig(
-            grid=cluster or self._function.cluster or 1, block=block, shared_bytes=shared_bytes
-        )
-        geometry = self._read(config, cluster, False)
-        self._check(geometry)
+        grid = cluster or self._function.cluster or 1
+        geometry = self._check_geometry(grid, block, shared_bytes, cluster, False)
         return self._resident_blocks(geometry.block, geometry.shared_bytes, geometry.cluster)
 
     def builder(self) -> LaunchBuilder:
@@ -90,89 +94,58 @@ class Kernel(Launcher):
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self!r} cannot be pickled. Compile its source in the other process.")
 
-    def _launch(
-        self,
-        *args: object,
-        grid: Shape,
-        block: Shape,
-        shared_bytes: int = 0,
-        cluster: Shape | None = None,
-        cooperative: bool = False,
-    ) -> Call[None]:
-        """`launch`, for what the native path declines."""
+    # The native packer calls these, for what it cannot take as it is.
+
+    def _read_geometry(
+        self, grid: Shape, block: Shape, shared_bytes: int, cluster: Shape | None, cooperative: bool
+    ) -> Geometry:
         config = LaunchConfig(grid=grid, block=block, shared_bytes=shared_bytes)
-        work = Work(self._context)
-        step, work.buffers = self._prepare(args, self._read(config, cluster, cooperative))
-        work.steps.append(step)
-        return self._context.send(work)
-
-    _launch.__qualname__ = "Kernel.launch"  # For Python's own message about a wrong keyword.
-    _launch = releasing(_launch)
-
-    def _read(self, config: LaunchConfig, cluster: Shape | None, cooperative: bool) -> Geometry:
         try:
             fixed = self._function.cluster
             return Geometry.read(config, fixed if cluster is None else cluster, cooperative)
         except LaunchError as error:
             raise about(f"{self._signature}:", error) from None
 
-    def _check(self, geometry: Geometry) -> None:
+    def _check_geometry(self, *given: Any) -> Geometry:
+        geometry = self._read_geometry(*given)
         try:
             geometry.check(self._context.backend.limits, self._function, self._resident_blocks)
         except LaunchError as error:
             raise about(f"{self._signature}:", error) from None
+        return geometry
 
-    def _packer(self, geometry: Geometry, checked: bool = True) -> Packer:
-        return Packer(self._context, self._signature, self._offsets, geometry.shared_bytes, checked)
+    @releasing
+    def _borrow(self, index: int, members: Sequence[object], ctype: CType, value: object) -> Any:
+        if isinstance(value, TileMem):
+            self._refuse("tile", index, members, ctype, value, None)
+        try:
+            return borrow(self._context, value)
+        except LaunchError as error:
+            raise about(subject(self._signature, index, members), error) from error.__cause__
 
-    def _prepare(
+    @releasing
+    def _refuse(
         self,
-        args: Sequence[object],
-        geometry: Geometry,
-        *,
-        checked: bool = True,
-        kind: int = LAUNCH,
-        count: int = 0,
-        more_uses: Uses = (),
-    ) -> tuple[Step, list[Buffer]]:
+        reason: str,
+        index: int,
+        members: Sequence[object],
+        ctype: CType,
+        value: Any,
+        detail: Any,
+    ) -> NoReturn:
         self._context.check_open()
-        packer = self._packer(geometry, checked)
-        packer.pack_all(args)
-        if packer.shared_bytes != geometry.shared_bytes:
-            geometry = attrs.evolve(geometry, shared_bytes=packer.shared_bytes)
-        if checked:
-            self._check(geometry)
-        step = make_step(
-            self._context,
-            kind,
-            [*packer.uses, *more_uses],
-            count=count,
-            params=bytes(packer.params),
-            kernel=self,
-            geometry=geometry.packed(),
-            untracked=packer.untracked or self._reaches_anywhere,
+        if reason == "unusable":
+            try:
+                value._check_usable(self._context)
+            except LaunchError as error:
+                raise about(subject(self._signature, index, members), error) from None
+        raise refuse_argument(reason, self._signature, index, members, ctype, value, detail)
+
+    def _refuse_count(self, given: int) -> NoReturn:
+        raise ErrorCode.COUNT(
+            f"{self._signature} takes {len(self._signature.parameters)} arguments, but was given "
+            f"{given}. Pass one for each parameter; grid and block are keywords."
         )
-        return step, [buffer for buffer, _, _ in packer.uses]
-
-
-def _fast_parameter(parameter: Parameter, offset: int) -> FastParameter:
-    ctype = parameter.type
-    kind, alignment, types = _FAST_KINDS.get(ctype.category, 0), 1, []
-    dtype = _dtypes.dtype_of(ctype)
-    if dtype is None or (ctype.category == "float" and ctype.size == 2):
-        kind = 0
-    elif ctype.category == "pointer" and (element := ctype.element) is not None:
-        alignment = max(element.alignment, 1)
-        likely = map(_dtypes.dtype_of, [element, element.element or element])
-        types = [
-            _dtypes.number_of(d) for d in likely if d is not None and _dtypes.holds(element, d)
-        ]
-        if element.category != "void" and (element.holds_pointers or not types):
-            kind = 0
-    scalar: Any = np.generic if dtype is None else dtype.type
-    return FastParameter(
-        kind, offset, ctype.size, alignment, not ctype.const, parameter.restrict, types, scalar
-    )
 
 
 class LaunchBuilder:
@@ -180,12 +153,13 @@ class LaunchBuilder:
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self._args: list[object] = []
+        self._args: tuple[object, ...] = ()
         self._cluster: Shape | None = None
         self._cooperative = False
 
     def push_arg(self, arg: object) -> Self:
-        return self.push_args(arg)
+        self._args += (arg,)
+        return self
 
     def push_args(self, *args: object) -> Self:
         self._args += args
@@ -202,7 +176,7 @@ class LaunchBuilder:
     @releasing
     def finalize(self, config: LaunchConfig) -> Operation[None]:
         """Check the launch and fix its arguments' values. Nothing is sent yet."""
-        return self._finalize(config, checked=True)
+        return self._finalize(config, True)
 
     @releasing
     def finalize_unchecked(self, config: LaunchConfig) -> Operation[None]:
@@ -210,7 +184,7 @@ class LaunchBuilder:
 
         An integer passes for a pointer. What cannot be packed at all is still refused.
         """
-        return self._finalize(config, checked=False)
+        return self._finalize(config, False)
 
     def _finalize(self, config: LaunchConfig, checked: bool) -> Operation[None]:
         kernel = self._kernel
@@ -218,9 +192,16 @@ class LaunchBuilder:
             raise ErrorCode.DIMENSION(
                 f"{kernel.signature}: {config!r} is no geometry. Pass LaunchConfig(grid=, block=)."
             )
-        geometry = kernel._read(config, self._cluster, self._cooperative)
-        step, buffers = kernel._prepare(self._args, geometry, checked=checked)
-        return device_operation(kernel._context, Fixed([step], buffers), f"launch {kernel.name}")
+        step = kernel._prepare(
+            self._args,
+            config.grid,
+            config.block,
+            config.shared_bytes,
+            self._cluster,
+            self._cooperative,
+            checked,
+        )
+        return fixed_operation(kernel._context, (step,), kernel._operation_name)
 
     def __repr__(self) -> str:
         return f"<LaunchBuilder of {self._kernel.signature}, with {len(self._args)} arguments>"

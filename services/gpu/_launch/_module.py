@@ -11,18 +11,20 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpuactors._native import view_part
+
 from ....actors import CompileError
 from ...backend._protocol import Library
 from ...compiler._declared import declared_signature
 from ...compiler._names import source_name, tidy, unqualified
 from ...compiler._signature import CType, Image, Parameter, Signature, Variable
-from .._arguments import UNDECLARED
 from .._context._context import DeviceContext
 from .._context._refusals import ErrorCode
 from .._context._work import MODULE
 from .._memory import _dtypes
 from .._memory._buffer import Buffer
 from ._kernel import Kernel
+from ._layouts import UNDECLARED
 
 Named = TypeVar("Named", Signature, Variable)
 _BYTE = np.dtype(np.uint8)
@@ -55,7 +57,7 @@ class Module:
         self._library = context.backend.load(image.code)
         context.libraries.add(self._library)
         retirement = _Retirement(self._library, context.unused)
-        self._globals = Buffer._of(context, (0,), _BYTE, MODULE, 0, retirement)
+        self._globals: Buffer = context.client.wrap((0,), _BYTE, MODULE, 0, retirement)
         self._signatures: Sequence[Signature] = image.kernels
         if not described:
             self._signatures = [Signature(source_name(s), s, ()) for s in self._library.symbols()]
@@ -94,8 +96,8 @@ class Module:
             raise ErrorCode.NAME(f"the module has no variable {name!r}. Check its name.") from None
         dtype = None if ctype is None else _dtypes.dtype_of(ctype)
         if ctype is None or dtype is None:
-            return self._globals._part(address, (nbytes,), _BYTE)
-        return self._globals._part(address, _dtypes.shape_of(ctype), dtype)
+            return view_part(self._globals, address, (nbytes,))
+        return view_part(self._globals, address, _dtypes.shape_of(ctype), dtype)
 
     def __repr__(self) -> str:
         return (
@@ -126,7 +128,14 @@ class Module:
                 f"{name} was declared as ({declaration}), but the code has {actual}. "
                 "Declare it as its source does."
             )
-        return Kernel(self, chosen, function)
+        return Kernel(
+            chosen,
+            function,
+            self._library,
+            self._globals,
+            writes_globals=self._writes_globals,
+            reaches_anywhere=self._reaches_anywhere,
+        )
 
     def _one(self, name: str, found: Sequence[Named], known: Iterable[Named]) -> Named:
         if len(found) == 1:

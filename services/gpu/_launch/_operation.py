@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 import attrs
 import numpy as np
 
+from gpuactors._native import Step
+
 from ....actors import Call
 from ....actors.lowlevel import check_function, deadline_after, this_thread
+from .._context._context import DeviceContext
 from .._context._refusals import ErrorCode, releasing
+from .._context._work import freed
+from .._memory._buffer import Buffer
 from . import _stages
 from ._run import Run
-from ._stages import Both, Command, CopyAcross, Hold, Map, Part, Proceed, Stage, drop, pair
-
-if TYPE_CHECKING:
-    from .._context._context import DeviceContext
-    from .._memory._buffer import Buffer
+from ._stages import Both, Command, CopyAcross, Fixed, Hold, Map, Part, Proceed, Stage, drop, pair
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
+_MOST_COPIED_STEPS = 64
 
 
 class Operation(Generic[T_co]):
@@ -30,10 +32,11 @@ class Operation(Generic[T_co]):
     `await`. Functions given to `map` and `then` run as done-callbacks, so keep them short.
     """
 
-    __slots__ = ("_context", "_copies_across", "_fused", "_items", "_name")
+    __slots__ = ("_context", "_copies_across", "_fused", "_items", "_name", "_steps")
     _items: Sequence[Stage | Operation[Any]]  # In order. Joining two copies neither.
     _fused: Sequence[Stage] | None
     _context: DeviceContext | None  # Its device, if it is nothing but untimed steps on one.
+    _steps: tuple[Step, ...] | None  # All that it is, if they are few and give no value.
     _copies_across: bool
     _name: str
 
@@ -41,13 +44,13 @@ class Operation(Generic[T_co]):
         raise TypeError("an Operation comes from kernel.builder() or from gpuactors.ops")
 
     def spawn(self) -> Call[T_co]:
-        """Send it, and return its Call. A copy between devices first waits, as `copy_to` does."""
-        return self._start(True, self._copies_across)
+        """Send it, and return its Call."""
+        return self._start(True)
 
     def sync(self, timeout: float | None = None) -> T_co:
         """Send it, and wait for its result."""
         deadline = deadline_after(timeout)
-        if this_thread().task is None or self._command() is not None:
+        if this_thread().task is None or self._steps or self._command() is not None:
             return self._start(True).result(timeout)
         result: T_co = Run(self._stages(), _stages_of).run_inline(deadline).result()
         return result
@@ -65,6 +68,15 @@ class Operation(Generic[T_co]):
             _check_callable("then", following)
             return self._joined((self, Proceed(following)), f"{self._name}, then ...")
         name = f"{self._name}, then {following._name}"
+        first, second, context = self._steps, following._steps, self._context
+        if (
+            first
+            and second
+            and context
+            and context is following._context
+            and len(first) + len(second) <= _MOST_COPIED_STEPS
+        ):
+            return fixed_operation(context, first + second, name)
         return self._joined((self, drop, following), name, following)
 
     def map(self, fn: Callable[[T_co], U], /) -> Operation[U]:
@@ -96,10 +108,15 @@ class Operation(Generic[T_co]):
         return f"<Operation {self._name}>"
 
     @releasing
-    def _start(self, patient: bool, in_order: bool = False) -> Call[T_co]:
+    def _start(self, patient: bool) -> Call[T_co]:
+        if patient and self._steps and self._context:
+            call: Call[T_co] | None = self._context.client.send_fixed(self._steps)
+            if call is None:
+                raise freed()
+            return call
         if (command := self._command()) is not None:
             return command.send([], patient)
-        return Run(self._stages(), _stages_of).spawn(patient, in_order)
+        return Run(self._stages(), _stages_of).spawn(patient, self._copies_across)
 
     def _joined(
         self, items: Sequence[Stage | Operation[Any]], name: str, other: Any = None
@@ -119,10 +136,12 @@ class Operation(Generic[T_co]):
     def _unfused(self) -> Iterator[Stage]:
         todo: list[Stage | Operation[Any]] = [self]
         while todo:
-            if isinstance(item := todo.pop(), Operation):
-                todo += reversed(item._items)
-            else:
+            if not isinstance(item := todo.pop(), Operation):
                 yield item
+            elif item._steps and item._context:
+                yield Command(item._context, (Fixed(item._steps),))
+            else:
+                todo += reversed(item._items)
 
     def _command(self) -> Command | None:
         stages = self._stages()
@@ -140,8 +159,15 @@ class Operation(Generic[T_co]):
 def _make(items: Sequence[Any], name: str, context: DeviceContext | None) -> Operation[Any]:
     operation: Operation[Any] = object.__new__(Operation)
     operation._items, operation._context, operation._copies_across = items, context, False
-    operation._fused = items if len(items) == 1 else None
+    operation._fused, operation._steps = items if len(items) == 1 else None, None
     operation._name = name if len(name) <= 120 else f"{name[:60]} ... {name[-50:]}"
+    return operation
+
+
+def fixed_operation(context: DeviceContext, steps: tuple[Step, ...], name: str) -> Operation[Any]:
+    """Steps that are the same every time, and give None."""
+    operation = _make((), name, context)
+    operation._steps = steps
     return operation
 
 

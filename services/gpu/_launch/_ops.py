@@ -10,35 +10,36 @@ from .._context._refusals import ErrorCode, releasing, shown
 from .._context._work import Work
 from .._memory import _copies
 from .._memory._buffer import Buffer
-from ._operation import Operation, copy_across, device_operation
-from ._stages import Fixed
+from ._operation import Operation, copy_across, device_operation, fixed_operation
 
 
 @releasing
 def copy(source: Buffer, target: Buffer) -> Operation[None]:
     """Copy between buffers of the same dtype and shape, on one device or two."""
     _check("copy", source)
-    source._check_copy(target)
+    target = source._copy_target(target)
     if source._context is not target._context:
         return copy_across(source, target)
-    work = Work(source._context)
+    work = Work(source._client)
     _copies.add_copy(work, source, target)
-    return device_operation(work.context, Fixed(work.steps, work.buffers), "copy")
+    return fixed_operation(source._context, tuple(work.steps), "copy")
 
 
 @releasing
 def fill(buffer: Buffer, value: object) -> Operation[None]:
     """Set every element."""
     _check("fill", buffer)
-    work = Work(buffer._context)
+    buffer._check_target("fill")
+    work = Work(buffer._client)
     _copies.add_fill(work, buffer, _copies.pattern_of(buffer.dtype, value))
-    return device_operation(work.context, Fixed(work.steps, work.buffers), "fill")
+    return fixed_operation(buffer._context, tuple(work.steps), "fill")
 
 
 @releasing
 def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
     """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
     _check("write", buffer)
+    buffer._check_target("write")
     _copies.source_for(buffer, array)
 
     def part(work: Work, values: list[Any]) -> None:

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpuactors._native import CallBase
-
 from ....actors import Call
-from ....actors.lowlevel import as_call_failure, notifier, this_thread, time_left, wait
+from ....actors.lowlevel import CallBase, as_call_failure, notifier, this_thread, time_left, wait
+from .._context._context import DeviceContext, Sent
 from .._context._work import Work
-from .._memory._peers import CopyBetween
+from .._memory._peers import copy_between
 from ._stages import WHAT, Both, Command, CopyAcross, Map, Proceed, Stage, Values
 
 
@@ -19,9 +18,11 @@ class _Branch:
     """Stages that run one after another. One thread at a time has it."""
 
     def __init__(self, stages: Sequence[Stage], parent: _Branch | None) -> None:
-        self.todo: list[Stage | CopyBetween] = list(reversed(stages))
+        self.todo: list[Stage] = list(reversed(stages))
         self.values: Values = []
         self.error: BaseException | None = None
+        # Commands that it has sent and not waited for. The next one follows them, on the device.
+        self.after: list[Sent] = [] if parent is None else parent.after
         self.parent = parent
         self.children: Sequence[_Branch] = ()
         self.unfinished: list[int] = []  # Counts the children down; pop() is atomic.
@@ -48,19 +49,21 @@ class Run(notifier.Notifier):
         self._awaited: dict[Call[Any], None] = {}
         self._call: Call[Any] = Call(self)
         self._call._start()
-        self._waits = self._waits_past_python = False
+        self._in_order = self._waits = self._waits_past_python = False
         self._deadline: float | None = None
 
     def spawn(self, patient: bool, in_order: bool = False) -> Call[Any]:
-        """With `in_order`, send every stage before the first Python step before returning."""
-        call, self._waits = self._call, in_order
-        self._advance(_Branch(self._stages, None), patient, starting=True)
+        """With `in_order`, send every stage before the first Python step at once."""
+        call, self._in_order = self._call, in_order
+        self._waits |= in_order
+        self._advance(_Branch(self._stages, None), patient or in_order, starting=True)
         return call
 
     def run_inline(self, deadline: float | None) -> Call[Any]:
         """Inside a call, later stages must run there too: queued, they would be behind it."""
-        self._waits_past_python, self._deadline = True, deadline
-        return self.spawn(patient=True, in_order=True)
+        self._waits = self._waits_past_python = True
+        self._deadline = deadline
+        return self.spawn(patient=True)
 
     def depends_on(self, call: CallBase) -> Iterable[CallBase]:
         return self._awaited.copy()
@@ -89,6 +92,15 @@ class Run(notifier.Notifier):
                 branch.is_first = False
                 if sent is None:
                     continue
+                if (
+                    waits
+                    and self._in_order
+                    and branch.sends_next()
+                    and (context := _can_be_followed(stage))
+                ):
+                    branch.after = [(context, sent)]
+                    continue
+                branch.after = []
                 is_needed = waits and (self._waits_past_python or branch.sends_next())
                 if is_needed and not wait(sent, time_left(self._deadline)):
                     raise TimeoutError(f"{WHAT} did not end in time; its later steps will not run")
@@ -96,21 +108,18 @@ class Run(notifier.Notifier):
                     self._awaited[sent] = None
                     sent.add_done_callback(functools.partial(self._resume, branch))
                     break
-                self._take_outcome(branch, sent)
+                branch.error = sent.exception()
             else:
                 self._finish(branch, ready)
 
-    def _begin(self, branch: _Branch, stage: Stage | CopyBetween, patient: bool) -> Any:
+    def _begin(self, branch: _Branch, stage: Stage, patient: bool) -> Any:
         """Start a stage, and return its Call unless it is over."""
         values = branch.values
         if isinstance(stage, Command):
-            return stage.send(values, patient)
+            return stage.send(values, patient, branch.after)
         if isinstance(stage, CopyAcross):
-            branch.todo.append(copy := CopyBetween(stage.source, stage.target, patient))
-            return copy.taken
-        if isinstance(stage, CopyBetween):
             values.append(None)
-            return stage.deliver(patient)
+            return copy_between(stage.source, stage.target, branch.after)
         if isinstance(stage, Map):
             values[-1] = stage.fn(values[-1])
         elif isinstance(stage, Proceed):
@@ -122,13 +131,8 @@ class Run(notifier.Notifier):
 
     def _resume(self, branch: _Branch, sent: Call[Any]) -> None:
         del self._awaited[sent]
-        self._take_outcome(branch, sent)
+        branch.error = sent.exception()
         self._advance(branch)
-
-    def _take_outcome(self, branch: _Branch, sent: Call[Any]) -> None:
-        # A copy's second half passes the failure of its first on to the target.
-        if not (branch.todo and isinstance(branch.todo[-1], CopyBetween)):
-            branch.error = sent.exception()
 
     def _fork(self, branch: _Branch, both: Both, ready: list[_Branch]) -> None:
         branch.children = [_Branch(self._stages_of(one), branch) for one in (both.left, both.right)]
@@ -146,8 +150,16 @@ class Run(notifier.Notifier):
                 call._fail(branch.error, WHAT)
         elif parent.unfinished.pop() == 0:
             left, right = parent.children
-            parent.children = ()
+            parent.children, parent.after = (), left.after + right.after
             parent.error = right.error if left.error is None else left.error
             if parent.error is None:
                 parent.values.append((left.values[-1], right.values[-1]))
             ready.append(parent)
+
+
+def _can_be_followed(stage: Stage) -> DeviceContext | None:
+    """The device of a stage that the next may be sent behind, before it has ended."""
+    if isinstance(stage, CopyAcross):
+        return stage.target._context
+    is_plain = isinstance(stage, Command) and not (stage.timed or stage.written)
+    return stage.context if isinstance(stage, Command) and is_plain else None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 from numpy.lib.array_utils import byte_bounds
@@ -17,11 +17,9 @@ from gpuactors._native import Step, device_seconds
 
 from ....actors import Call
 from ....actors.lowlevel import derive
+from .._context._context import DeviceContext, Sent
 from .._context._work import Work, freed
-
-if TYPE_CHECKING:
-    from .._context._context import DeviceContext
-    from .._memory._buffer import Buffer
+from .._memory._buffer import Buffer
 
 WHAT = "an operation"
 Values = list[Any]
@@ -53,14 +51,12 @@ class Fixed:
     """A part whose steps are the same every time."""
 
     steps: Sequence[Step]
-    buffers: Sequence[Buffer]
     recorded: bool = False
 
     def __call__(self, work: Work, values: Values) -> None:
         if not self.recorded and any(step.freed for step in self.steps):
             raise freed()
         work.steps += self.steps
-        work.buffers += self.buffers
         values.append(None)
 
 
@@ -80,13 +76,13 @@ class Command:
     used: Sequence[NDArray[Any]] = ()
     written: Sequence[NDArray[Any]] = ()
 
-    def send(self, values: Values, patient: bool) -> Call[Any]:
+    def send(self, values: Values, patient: bool, after: Sequence[Sent] = ()) -> Call[Any]:
         """The Call has the value that is left on top of the stack."""
-        work = Work(self.context)
+        work = Work(self.context.client)
         work.replayed, work.timed = self.replayed, self.timed
         for part in self.parts:
             part(work, values)
-        call = self.context.send(work, patient=patient)
+        call = self.context.send(work, patient=patient, after=after)
         call._value = values[-1] if values else None
         if not self.timed:
             return call
@@ -192,9 +188,7 @@ def recorded(command: Command) -> Command:
         if len(parts) > 1 and parts[-1] is drop and isinstance(parts[-2], Fixed):
             parts.pop()
         else:
-            rows.append(Work(command.context))
-            parts.append(Fixed(rows[-1].steps, rows[-1].buffers, recorded=True))
+            rows.append(Work(command.context.client))
+            parts.append(Fixed(rows[-1].steps, recorded=True))
         part(rows[-1], [])
-    for row in rows:
-        row.buffers[:] = {id(buffer): buffer for buffer in row.buffers}.values()
     return attrs.evolve(command, parts=parts, replayed=True)

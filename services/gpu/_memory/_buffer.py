@@ -3,47 +3,42 @@
 from __future__ import annotations
 
 import math
-import numbers
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from gpuactors._native import View
+from gpuactors import _native
 
-from ....actors import Call, DeviceId, LaunchError, OutOfMemoryError
+from ....actors import Call, DeviceId, LaunchError
 from ....actors.lowlevel import wait
+from .._context._context import DeviceContext
 from .._context._overdraft import current_overdraft
 from .._context._refusals import ErrorCode, about, releasing, shown
-from .._context._work import ALLOCATE, MODULE, OVERWRITE, OWNED, READ, TOUCH, Work
-from . import _copies, _export
-from ._dtypes import DType, as_dtype, name_of, number_of
+from .._context._work import MODULE, OVERWRITE, OWNED, READ, TOUCH, UNTIL_DONE, UNTIL_ISSUED, Work
+from . import _copies, _export, _foreign
+from ._conversion import host_array
+from ._dtypes import as_dtype, name_of
+from ._peers import copy_between
 
-if TYPE_CHECKING:
-    from .._context._context import DeviceContext
-    from ._foreign import ForeignSource
-
-_LARGEST = 2**62
+_NO_BYTES = np.dtype([])
 
 
-class Buffer(View):
+class Buffer(_native.View):
     """A contiguous array on one device, from `gpu.upload`, `gpu.empty` or `gpu.zeros`.
 
     Any thread may use it; work on it happens in the order it was sent. Its memory is released
     once it and its views are dropped or freed, and the device is done with it.
+
+    Indexing gives a contiguous part: integers for the leading axes, then one slice with no step.
     """
 
-    __slots__ = ("__weakref__", "_context", "_dtype", "_loan", "_origin", "_shape")
+    __slots__ = ("__weakref__", "_library", "_loan")
     _context: DeviceContext
-    _shape: tuple[int, ...]
-    _dtype: DType
-    _origin: ForeignSource | None
+    _library: str  # Whose array it is, if it is borrowed.
     _loan: object
-
-    def __init__(self) -> None:
-        raise TypeError("a Buffer comes from gpu.upload, gpu.empty or gpu.zeros")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,13 +65,17 @@ class Buffer(View):
     def address(self) -> int:
         """Its device address, for a `RawPointer` or a struct. Waits if it is not allocated yet."""
         self._check_own("address")
-        if not self._base:
-            work = Work(self._context)
+        work, is_first = Work(self._client), _native.view_expose(self)
+        if not self._base and self._kind == OWNED:
             work.add(TOUCH, (self, READ))
-            self._context.send(work).result()
+            self._context.send(work, until=UNTIL_DONE)
+        elif is_first and self._client.sends_inline() and not self._context.is_closed:
+            # Earlier work on it may not be issued yet, or not on the service's stream.
+            work.add(TOUCH, (self, OVERWRITE))
+            self._context.send(work, until=UNTIL_ISSUED)
         return self._base + self._offset
 
-    # Work.
+    # Work. The client sends the usual cases itself, and gives None for the rest.
 
     @releasing
     def download(self, out: NDArray[Any] | None = None) -> Call[NDArray[Any]]:
@@ -84,16 +83,11 @@ class Buffer(View):
 
         Giving up the wait does not stop the copy: leave `out` alone until the call ends.
         """
-        self._check_own("download")
         if out is None:
             out = np.empty(self._shape, self._dtype)
         else:
             _copies.check_out(self, out)
-        call: Call[NDArray[Any]] | None = self._context.client.download(self, out)
-        if call is None:
-            work = Work(self._context)
-            _copies.add_download(work, self, out)
-            call = self._context.send(work)
+        call: Call[NDArray[Any]] = self._client.download(self, out) or self._check_own("download")
         call._value = out
         return call
 
@@ -102,31 +96,40 @@ class Buffer(View):
         """Copy an array of the same dtype and shape in. Returns once the array has been read.
 
         With `borrow` it returns at once, and the array must not change until the call ends.
+        Another library's array on this device is read in the order of that library's stream.
         """
-        self._check_own("write")
-        return self._send_upload(Work(self._context), _copies.source_for(self, array), borrow)
+        if call := self._client.write(self, array):
+            return call
+        self._check_target("write")
+        if _foreign.is_on_a_device(array):
+            source = self._borrowed("write: the array", array)
+            _copies.check_match("write", "the array", source._dtype, source._shape, self)
+            return source.copy_to(self)
+        return self._send_upload(Work(self._client), _copies.source_for(self, array), borrow)
 
     @releasing
     def fill(self, value: object) -> Call[None]:
         """Set every element."""
-        self._check_own("fill")
-        work = Work(self._context)
+        if call := self._client.fill(self, value):
+            return call
+        self._check_target("fill")
+        work = Work(self._client)
         _copies.add_fill(work, self, _copies.pattern_of(self._dtype, value))
         return self._context.send(work)
 
     @releasing
-    def copy_to(self, target: Buffer) -> Call[None]:
+    def copy_to(self, target: Any) -> Call[None]:
         """Copy to a buffer of the same dtype and shape, on any device. They may overlap.
 
-        To another device, it first waits for this one's earlier writes to the source.
+        The target may also be another library's array on this device.
         """
-        self._check_copy(target)
-        if target._context is not self._context:
-            from ._peers import CopyBetween
-
-            return CopyBetween(self, target).deliver()
-        work = Work(self._context)
-        _copies.add_copy(work, self, target)
+        if call := self._client.copy(self, target):
+            return call
+        buffer = self._copy_target(target)
+        if buffer._client is not self._client:
+            return copy_between(self, buffer)
+        work = Work(self._client)
+        _copies.add_copy(work, self, buffer)
         return self._context.send(work)
 
     def free(self) -> None:
@@ -136,48 +139,41 @@ class Buffer(View):
         """
         if self._kind == MODULE:
             raise TypeError("a module's variable cannot be freed. It goes with its module.")
-        self._free()
+        _native.view_free(self)
 
     # Views of the same memory.
 
     def view(self, dtype: DTypeLike) -> Buffer:
         """The same bytes as another dtype. The last axis changes if the sizes differ."""
-        dtype = as_dtype(dtype)
-        if dtype.itemsize == self._dtype.itemsize:
-            return self._part(0, self._shape, dtype)
-        *outer, last = self._shape or (1,)
-        count, rest = divmod(last * self._dtype.itemsize, dtype.itemsize)
-        if rest:
-            raise ValueError(f"a row of {self!r} is not a whole number of {name_of(dtype)}")
-        return self._part(0, (*outer, count), dtype)
+        shape, itemsize = self._shape, _native.data_type_of(dtype).dtype.itemsize
+        if itemsize != self._dtype.itemsize:
+            count, rest = divmod((shape or (1,))[-1] * self._dtype.itemsize, itemsize)
+            if rest:
+                raise ValueError(
+                    f"a row of {self!r} is not a whole number of {name_of(as_dtype(dtype))}"
+                )
+            shape = *shape[:-1], count
+        return _native.view_part(self, 0, shape, dtype)
 
     def reshape(self, *shape: int | Sequence[int]) -> Buffer:
         """The same elements in another shape. One size may be -1."""
-        stand_in = np.broadcast_to(np.uint8(0), self.size)
-        return self._part(0, stand_in.reshape(*shape).shape, self._dtype)  # type: ignore[arg-type]
+        # NumPy knows the rules, and elements of no size take no memory.
+        stand_in = np.empty(self._shape, _NO_BYTES)
+        return _native.view_part(self, 0, stand_in.reshape(*shape).shape)  # type: ignore[arg-type]
 
-    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> Buffer:
-        """A contiguous part: integers for the leading axes, then one slice with no step."""
-        start, shape, rest = 0, self._shape, list(key) if isinstance(key, tuple) else [key]
-        while rest and shape and isinstance(index := rest[0], numbers.Integral):
-            if isinstance(index, bool):
-                break  # To NumPy it is a mask.
-            if not -shape[0] <= int(index) < shape[0]:
-                raise IndexError(f"index {index} is outside an axis of {shape[0]}")
-            start += int(index) % shape[0] * math.prod(shape[1:])
-            shape, rest = shape[1:], rest[1:]
-        spans = [range(n)[s] for n, s in zip(shape, rest, strict=False) if isinstance(s, slice)]
-        if len(spans) != len(rest):
-            raise IndexError(f"{key!r} is not integers and slices for a shape of {self._shape}")
-        if spans:
-            first, *inner = spans
-            if (first.step != 1 and len(first) > 1) or inner != list(
-                map(range, shape[1 : len(spans)])
-            ):
-                raise ValueError(f"{key!r} is not contiguous, and a Buffer must be")
-            start += max(first.start, 0) * math.prod(shape[1:])
-            shape = len(first), *shape[1:]
-        return self._part(start * self._dtype.itemsize, shape, self._dtype)
+    def region(self, start: int | None, stop: int | None) -> Buffer:
+        """`buffer[start:stop]`, with your promise that kernels given it stay inside it.
+
+        Only work that overlaps it is then ordered against them.
+        """
+        return _native.view_region(self[start:stop])
+
+    def readonly(self) -> Buffer:
+        """The same memory, with your promise that no kernel writes it, whatever its parameter says.
+
+        Writes, fills and copies to it are refused.
+        """
+        return _native.view_readonly(self)
 
     def __len__(self) -> int:
         if not self._shape:
@@ -207,33 +203,8 @@ class Buffer(View):
 
     # For the rest of the package.
 
-    @classmethod
-    def _of(
-        cls,
-        context: DeviceContext,
-        shape: tuple[int, ...],
-        dtype: DType,
-        kind: int = OWNED,
-        address: int = 0,
-        keep: object = None,
-    ) -> Buffer:
-        if (nbytes := math.prod(shape) * dtype.itemsize) > _LARGEST:
-            raise OutOfMemoryError(f"{context.device_id} has no room for {nbytes} bytes")
-        buffer = cls.__new__(cls)
-        View.__init__(buffer, context.client, kind, address, nbytes, number_of(dtype), keep)
-        buffer._context, buffer._origin = context, None
-        buffer._shape, buffer._dtype = shape, dtype
-        return buffer
-
-    def _like(self) -> Buffer:
-        return allocate(self._context, self._shape, self._dtype)
-
-    def _part(self, start: int, shape: tuple[int, ...], dtype: DType) -> Buffer:
-        part = Buffer.__new__(Buffer)
-        View.__init__(part, self, start, math.prod(shape) * dtype.itemsize, number_of(dtype))
-        part._context, part._origin = self._context, self._origin
-        part._shape, part._dtype = shape, dtype
-        return part
+    def _borrowed(self, subject: str, array: object) -> Buffer:
+        return _borrowed(self._context, subject, array)
 
     def _send_upload(self, work: Work, source: NDArray[Any], borrow: bool) -> Call[None]:
         _copies.add_upload(work, self, source)
@@ -249,14 +220,6 @@ class Buffer(View):
             wait(call := self._context.send(work), None)
         return call
 
-    def _aliases(self, other: Buffer) -> bool:
-        if not (self._nbytes and other._nbytes):
-            return False
-        if self._origin is None and other._origin is None:
-            return self._overlaps(other)
-        mine, theirs = self._base + self._offset, other._base + other._offset
-        return mine < theirs + other._nbytes and theirs < mine + self._nbytes
-
     def _check_usable(self, context: DeviceContext) -> None:
         if self._context is not context:
             same = self.device_id == context.device_id
@@ -268,20 +231,36 @@ class Buffer(View):
         if self._freed:
             raise ErrorCode.FREED(f"is {self!r}. Free a buffer only after its last use.")
 
-    def _check_own(self, verb: str) -> None:
-        try:
-            self._check_usable(self._context)
-        except LaunchError as error:
-            raise about(f"{verb}: this", error) from None
-
-    def _check_copy(self, target: Buffer) -> None:
-        if not isinstance(target, Buffer):
-            raise ErrorCode.NOT_A_BUFFER(
-                f"copy: the target is {shown(target)}, not a Buffer. For an array, use download."
+    def _check_own(self, verb: str) -> Any:
+        if self._freed:
+            raise ErrorCode.FREED(
+                f"{verb}: this is {self!r}. Free a buffer only after its last use."
             )
+
+    def _check_target(self, verb: str) -> None:
+        self._check_own(verb)
+        _copies.check_writable(verb, self)
+
+    def _copy_target(self, target: object) -> Buffer:
+        if not isinstance(target, Buffer):
+            if not _foreign.is_shareable(target):
+                raise ErrorCode.NOT_A_BUFFER(
+                    f"copy: the target is {shown(target)}, not a Buffer. "
+                    "For an array, use download."
+                )
+            target = self._borrowed("copy: the target", target)
         self._check_own("copy")
-        target._check_own("copy")
-        _copies.check_match("copy", "the target", target, self)
+        target._check_target("copy")
+        _copies.check_match("copy", "the target", target._dtype, target._shape, self)
+        return target
+
+
+def _borrowed(context: DeviceContext, subject: str, array: object) -> Buffer:
+    try:
+        buffer: Buffer = _foreign.borrow(context, array)
+    except LaunchError as error:
+        raise about(subject, error) from error.__cause__
+    return buffer
 
 
 def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -294,15 +273,31 @@ def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def allocate(
-    context: DeviceContext, shape: tuple[int, ...], dtype: DType, zeroed: bool = False
+    context: DeviceContext, shape: int | Sequence[int], dtype: DTypeLike, zeroed: bool = False
 ) -> Buffer:
-    buffer = Buffer._of(context, shape, dtype)
-    context.client.allocate(buffer, zeroed)
+    buffer: Buffer = context.client.allocate(as_shape(shape), dtype, zeroed)
     return buffer
 
 
-def upload(context: DeviceContext, source: NDArray[Any], borrow: bool) -> Buffer:
-    buffer, work = Buffer._of(context, source.shape, source.dtype), Work(context)
-    work.add(ALLOCATE, (buffer, OVERWRITE))
+def upload(
+    context: DeviceContext, array: ArrayLike, dtype: DTypeLike | None, borrow: bool
+) -> Buffer:
+    work = Work(context.client)
+    if _foreign.is_on_a_device(array):
+        lent = _borrowed(context, "upload: the array", array)
+        if dtype is not None and as_dtype(dtype) != lent.dtype:
+            raise ErrorCode.DTYPE(
+                f"upload: the array is {name_of(lent.dtype)} on the device, where it cannot be "
+                f"made {name_of(as_dtype(dtype))}. Convert it in its own library first."
+            )
+        buffer: Buffer = _copies.add_buffer(work, lent.shape, lent.dtype)
+        _copies.add_copy(work, lent, buffer)
+        context.send(work)
+        return buffer
+    source = host_array(array, dtype)
+    small: Buffer | None = context.client.upload(source)
+    if small is not None:
+        return small
+    buffer = _copies.add_buffer(work, source.shape, source.dtype)
     buffer._send_upload(work, source, borrow)
     return buffer

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -74,11 +74,15 @@ def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> 
         _refuse_any(~np.isfinite(source), source, dtype, subject, "holds only whole numbers")
         if not truncates:
             _refuse_any(source % 1 != 0, source, dtype, subject, "holds only whole numbers")
-    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    limits = _library_of(dtype).iinfo(dtype)
     for extreme in (source.min(), source.max()) if source.size else ():
         if not limits.min <= int(extreme) <= limits.max:
             raise _out_of_range(extreme, dtype, subject, f"holds {limits.min} to {limits.max}")
     return (source.astype(int) if dtype.isbuiltin == 2 else source).astype(dtype)
+
+
+def _library_of(dtype: DType) -> Any:
+    return importlib.import_module("ml_dtypes") if dtype.isbuiltin == 2 else np
 
 
 def _exact(values: Any, dtype: DType) -> NDArray[Any]:
@@ -113,7 +117,7 @@ def _reals(source: NDArray[Any], dtype: DType, subject: str) -> NDArray[Any]:
             return result
         wrong = np.isfinite(source) != np.isfinite(result)
         if dtype.isbuiltin == 2:  # The smallest formats have no infinity, and saturate.
-            limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+            limits = _library_of(dtype).finfo(dtype)
             most = float(limits.max) * (1 + float(limits.eps) / 2)
             wrong |= (np.abs(source.astype(float)) > most) & np.isfinite(result)
             wrong |= np.isnan(source) != np.isnan(result)

@@ -2,51 +2,56 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from gpuactors._native import View, pack_number, views_alias
+
 from ....actors import LaunchError
 from .._context._refusals import ErrorCode, about, shown
-from .._context._work import COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
+from .._context._work import ALLOCATE, COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 from ._conversion import convert, from_list, host_array, of_objects
-from ._dtypes import DType, name_of, number_type
-from ._scalars import pack_number
-
-if TYPE_CHECKING:
-    from ._buffer import Buffer
+from ._dtypes import CATEGORIES, DType, name_of, number_type
+from ._scalars import refuse_number
 
 
-def source_for(buffer: Buffer, array: ArrayLike) -> NDArray[Any]:
+def source_for(buffer: View, array: ArrayLike) -> NDArray[Any]:
     """An array to write to the buffer."""
     if isinstance(array, list | tuple):
-        source = from_list(array, buffer.dtype, "write: a value in the list")
+        source = from_list(array, buffer._dtype, "write: a value in the list")
     else:
         source = host_array(array)
-    check_match("write", "the array", source, buffer)
+    check_match("write", "the array", source.dtype, source.shape, buffer)
     return source
 
 
-def check_match(verb: str, what: str, other: NDArray[Any] | Buffer, buffer: Buffer) -> None:
-    if other.dtype != buffer.dtype:
+def check_match(verb: str, what: str, dtype: DType, shape: tuple[int, ...], buffer: View) -> None:
+    if dtype != buffer._dtype:
         raise ErrorCode.DTYPE(
-            f"{verb}: {what} is {name_of(other.dtype)}, but the buffer is {name_of(buffer.dtype)}. "
+            f"{verb}: {what} is {name_of(dtype)}, but the buffer is {name_of(buffer._dtype)}. "
             "Convert one, or view it as the other."
         )
-    is_flat = min(len(other.shape), len(buffer.shape)) <= 1
-    if other.shape != buffer.shape and not (is_flat and other.size == buffer.size):
+    is_flat = min(len(shape), len(buffer._shape)) <= 1
+    if shape != buffer._shape and not (is_flat and math.prod(shape) == math.prod(buffer._shape)):
         raise ErrorCode.SHAPE(
-            f"{verb}: {what} has shape {other.shape}, but the buffer has {buffer.shape}. "
+            f"{verb}: {what} has shape {shape}, but the buffer has {buffer._shape}. "
             "Slice or reshape one to match."
         )
 
 
-def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
+def check_writable(verb: str, buffer: View) -> None:
+    if not buffer._writable:
+        raise ErrorCode.READ_ONLY(f"{verb}: {buffer!r} is read-only. Write to one that is not.")
+
+
+def check_out(buffer: View, out: NDArray[Any]) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"download: out is {shown(out)}. Pass a NumPy array, or leave it out.")
-    check_match("download", "out", out, buffer)
+    check_match("download", "out", out.dtype, out.shape, buffer)
     if not out.flags.c_contiguous:
         raise ErrorCode.STRIDED("download: out is strided. Pass a C-contiguous array.")
     if not out.flags.writeable:
@@ -56,10 +61,9 @@ def check_out(buffer: Buffer, out: NDArray[Any]) -> None:
 def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") -> bytes:
     """The shortest bytes that repeat to fill a buffer with the value."""
     if (ctype := number_type(dtype)) is not None:
-        try:
-            data = pack_number(ctype, value)
-        except LaunchError as error:
-            raise about(subject, error) from None
+        data = pack_number(CATEGORIES.index(ctype.category), ctype.size, value)
+        if isinstance(data, str):
+            raise about(subject, refuse_number(data, ctype, value))
     elif isinstance(value, numbers.Integral) and value == 0:
         return b"\0"
     else:
@@ -74,28 +78,35 @@ def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") ->
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
 
 
-def add_upload(work: Work, buffer: Buffer, source: NDArray[Any]) -> None:
+def add_upload(work: Work, buffer: View, source: NDArray[Any]) -> None:
     step = work.add(UPLOAD, (buffer, OVERWRITE), count=source.nbytes, host=source)
     if not step.staged:
         work.keep.append(source)
         work.borrows = True
 
 
-def add_download(work: Work, buffer: Buffer, out: NDArray[Any] | None) -> NDArray[Any]:
-    out = np.empty(buffer.shape, buffer.dtype) if out is None else out
-    work.add(DOWNLOAD, (buffer, READ), count=buffer.nbytes, host=out)
+def add_download(work: Work, buffer: View, out: NDArray[Any] | None) -> NDArray[Any]:
+    out = np.empty(buffer._shape, buffer._dtype) if out is None else out
+    work.add(DOWNLOAD, (buffer, READ), count=buffer._nbytes, host=out)
     work.keep.append(out)
     return out
 
 
-def add_fill(work: Work, buffer: Buffer, pattern: bytes) -> None:
-    work.add(FILL, (buffer, OVERWRITE), count=buffer.nbytes, params=pattern)
+def add_fill(work: Work, buffer: View, pattern: bytes) -> None:
+    work.add(FILL, (buffer, OVERWRITE), count=buffer._nbytes, params=pattern)
 
 
-def add_copy(work: Work, source: Buffer, target: Buffer) -> None:
-    if source._aliases(target):
+def add_copy(work: Work, source: View, target: View) -> None:
+    if views_alias(source, target):
         # Devices copy in no particular order, so go by way of other memory.
-        between = source._like()
+        between = work.client.allocate(source._shape, source._dtype, False)
         add_copy(work, source, between)
         source = between
-    work.add(COPY, (target, OVERWRITE), (source, READ), count=source.nbytes)
+    work.add(COPY, (target, OVERWRITE), (source, READ), count=source._nbytes)
+
+
+def add_buffer(work: Work, shape: tuple[int, ...], dtype: DType) -> Any:
+    """A new Buffer, which this command allocates as its first step."""
+    buffer = work.client.wrap(shape, dtype)
+    work.add(ALLOCATE, (buffer, OVERWRITE))
+    return buffer

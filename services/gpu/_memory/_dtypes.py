@@ -6,19 +6,21 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+import numbers
+import typing
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
+
+from gpuactors._native import DataType, set_known
 
 from ...compiler._signature import MAX_DEPTH, Category, CType
 
 DType = np.dtype[Any]
 Leaf = tuple[int, str, int]  # Offset, category and size of one number inside a value.
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 OLD_BFLOAT16: DType = np.dtype([("bfloat16", "u2")])
 """What arrays that the first release downloaded have in its place."""
 
@@ -32,6 +34,10 @@ _C_NAMES = {
 }
 # NumPy visits every member, at every level, to hash, compare or print a record.
 _MAX_MEMBERS = 65_536
+CATEGORIES = (*typing.get_args(Category), "undeclared")
+"""In the order of native/numbers.h."""
+DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+_data_types: dict[object, DataType] = {}
 _numbers: dict[DType, int] = {}
 _next_number = itertools.count()
 
@@ -40,11 +46,16 @@ def as_dtype(dtype: DTypeLike) -> DType:
     """A dtype that a buffer can have."""
     if dtype is None:
         raise TypeError('a dtype is needed, such as "float32"')
-    found = np.dtype(dtype)
+    try:
+        found = np.dtype(dtype)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  It teaches NumPy more names, and takes long to import.
+
+        found = np.dtype(dtype)
     if found.fields is not None:
         _check_depth(found)
         if found == OLD_BFLOAT16:
-            return BFLOAT16
+            return as_dtype("bfloat16")
     if found.hasobject or not found.itemsize or found.subdtype:
         raise TypeError(f"a buffer cannot hold {found}. Use numbers, or records of numbers.")
     return found if found.isnative else found.newbyteorder("=")
@@ -61,11 +72,33 @@ def _check_depth(record: DType) -> None:
     )
 
 
-def number_of(dtype: DType) -> int:
-    """What the native launch path knows a dtype by."""
-    if (number := _numbers.get(dtype)) is None:
-        number = _numbers.setdefault(dtype, next(_next_number))
-    return number
+def data_type(dtype_like: DTypeLike) -> DataType:
+    """A dtype as native code knows it, which asks here for each name that it has not met."""
+    dtype = as_dtype(dtype_like)
+    number = _numbers.get(dtype)
+    number = _numbers.setdefault(dtype, next(_next_number)) if number is None else number
+    element = number_type(dtype)
+    made = DataType(
+        dtype, number, dtype.itemsize, CATEGORIES.index(element.category if element else "void")
+    )
+    # Records that are equal may still differ, in their alignment or titles.
+    if (
+        dtype.names is None
+        and dtype.metadata is None
+        and isinstance(dtype_like, str | type | np.dtype)
+    ):
+        _data_types.setdefault(dtype_like, made)
+    return made
+
+
+def dlpack_dtype(code: int, bits: int) -> DType:
+    kind = next((kind for kind, known in DLPACK_KINDS.items() if known == code), "V")
+    if kind == "bfloat16":
+        return as_dtype("bfloat16")
+    try:
+        return np.dtype(f"{kind}{max(bits // 8, 1)}")
+    except TypeError:  # Such as a 32-bit complex. Only its size can be checked.
+        return np.dtype(f"V{bits // 8}")
 
 
 def name_of(dtype: DType) -> str:
@@ -101,7 +134,7 @@ def dtype_of(ctype: CType) -> DType | None:
     if ctype.category in _KINDS and ctype.size <= 8:
         return np.dtype(f"{_KINDS[ctype.category]}{ctype.size}")
     if ctype.category == "bfloat":
-        return BFLOAT16
+        return as_dtype("bfloat16")
     if ctype.category == "pointer":
         return np.dtype("uint64")
     if ctype.category == "array" and element is not None:
@@ -195,7 +228,7 @@ def _c_leaves(ctype: CType, start: int, seen: set[tuple[CType, int]]) -> Iterato
 
 
 def _dtype_leaves(dtype: DType, start: int) -> Iterator[Leaf]:
-    if dtype in (BFLOAT16, OLD_BFLOAT16):
+    if dtype == OLD_BFLOAT16 or (dtype.isbuiltin == 2 and dtype.name == "bfloat16"):
         yield start, "bfloat", 2
     elif dtype.fields is not None:
         for field in dtype.fields.values():
@@ -229,3 +262,20 @@ def _ctypes_leaves(kind: Any, start: int, seen: set[tuple[type, int]]) -> Iterat
         yield start, "uint", ctypes.sizeof(kind)
     else:
         yield from _dtype_leaves(np.dtype(kind), start)
+
+
+set_known(
+    ndarray=np.ndarray,
+    numpy_scalar=np.generic,
+    numpy_integer=np.integer,
+    numpy_floating=np.floating,
+    numpy_bool=np.bool_,
+    ctypes_number=ctypes._SimpleCData,
+    ctypes_data=ctypes.Structure.__base__,
+    integral=numbers.Integral,
+    real=numbers.Real,
+    mapping=Mapping,
+    data_types=_data_types,
+    find_data_type=data_type,
+    find_dlpack_type=lambda code, bits: data_type(dlpack_dtype(code, bits)),
+)

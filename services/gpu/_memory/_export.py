@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpuactors._native import Loan, dlpack_offer
+from gpuactors._native import Loan, View, dlpack_offer
 
 from ....actors.lowlevel import notifier
+from ...backend._protocol import Backend
 from .._context import _frameworks
 from .._context._frameworks import LEGACY_STREAM
-from .._context._work import MODULE, TOUCH, UPDATE, freed, make_step
-from ._dtypes import name_of
-
-if TYPE_CHECKING:
-    from ...backend._protocol import Backend
-    from ._buffer import Buffer
-
-# DLPack's numbers for NumPy's kinds of dtype.
-KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+from .._context._work import MODULE, READ, TOUCH, UNTIL_DONE, UNTIL_ISSUED, UPDATE, Work, freed
+from ._dtypes import DLPACK_KINDS, name_of
 
 
 class _LoanBesideJax:
@@ -35,7 +29,7 @@ class _LoanBesideJax:
 
 
 def to_dlpack(
-    self: Buffer,
+    self: View,
     *,
     stream: int | None = None,
     max_version: tuple[int, int] | None = None,
@@ -43,34 +37,36 @@ def to_dlpack(
     copy: bool | None = None,
 ) -> Any:
     """Share the memory, once `stream` waits for earlier work (on the host, after it)."""
-    device, dtype = self._context.backend.dlpack_device, self.dtype
+    device, dtype = self._context.backend.dlpack_device, self._dtype
     if copy or (dl_device is not None and tuple(dl_device) != device):
         raise BufferError("a Buffer is shared where it is, never copied. Use download or copy_to.")
-    if (code := KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
+    if (code := DLPACK_KINDS.get(name_of(dtype) if dtype.isbuiltin == 2 else dtype.kind)) is None:
         raise BufferError(f"DLPack has no type for {dtype}. Export a view of another dtype.")
     loan = _lend(self, [] if stream == -1 else [_frameworks.portable(stream)])
     address = self._base + self._offset
-    offer = dlpack_offer(loan, address, self.shape, code, 8 * dtype.itemsize, *device)
+    offer = dlpack_offer(
+        loan, address, self._shape, code, 8 * dtype.itemsize, device[0], device[1], self._writable
+    )
     return offer.__dlpack__(max_version=max_version)
 
 
-def to_interface(buffer: Buffer) -> dict[str, Any]:
+def to_interface(buffer: Any) -> dict[str, Any]:
     if not buffer._context.shares_streams:
         raise AttributeError("a host buffer has no __cuda_array_interface__. Use DLPack.")
     # This protocol has no release: its consumer keeps the Buffer, so the Buffer keeps the loan.
     buffer._loan = _lend(buffer, [LEGACY_STREAM])
     return {
         "version": 3,
-        "shape": buffer.shape,
-        "typestr": buffer.dtype.str,
-        "descr": buffer.dtype.descr,
-        "data": (buffer._base + buffer._offset if buffer.size else 0, False),
+        "shape": buffer._shape,
+        "typestr": buffer._dtype.str,
+        "descr": buffer._dtype.descr,
+        "data": (buffer._base + buffer._offset if buffer._nbytes else 0, not buffer._writable),
         "strides": None,
         "stream": LEGACY_STREAM,
     }
 
 
-def _lend(buffer: Buffer, asked: list[int]) -> object:
+def _lend(buffer: View, asked: list[int]) -> object:
     """Return once the consumer's streams wait for all earlier work on the buffer."""
     if buffer._kind == MODULE:
         raise BufferError("a module's variable cannot be shared. Use copy_to, and share the copy.")
@@ -85,8 +81,8 @@ def _lend(buffer: Buffer, asked: list[int]) -> object:
         loan = Loan(buffer, list(lasting), lasting)
     except KeyError:
         raise freed() from None
-    step = make_step(context, TOUCH, [(buffer, -1, UPDATE)])
-    context.hand_over(
-        [step], streams, keep=lasting, until_done=not (asked and context.shares_streams)
-    )
+    work = Work(context.client)
+    work.add(TOUCH, (buffer, UPDATE if buffer._writable else READ))
+    work.keep.append(lasting)
+    context.send(work, streams=streams, until=UNTIL_ISSUED if asked and streams else UNTIL_DONE)
     return _LoanBesideJax(loan, context.backend) if beside_jax else loan

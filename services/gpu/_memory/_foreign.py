@@ -3,47 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import Any
 
-import attrs
 import numpy as np
 
-from gpuactors._native import dlpack_accept
+from gpuactors import _native
 
 from ...backend._protocol import CPU, CUDA
+from .._context._context import DeviceContext
 from .._context._frameworks import LEGACY_STREAM, portable, torch_device
 from .._context._refusals import ErrorCode, shown
-from .._context._work import FOREIGN
-from ._buffer import Buffer
-from ._dtypes import DType, as_dtype
-from ._export import KINDS
-
-if TYPE_CHECKING:
-    from .._context._context import DeviceContext
+from ._dtypes import dlpack_dtype
 
 _SAME_MEMORY = {3: CPU, 13: CUDA}  # Pinned and managed memory.
 _NO_STREAM = -1
-_WITH_CURRENT_STREAMS = ("torch", "cupy")
+# As in native/memory.h.
+_OTHER_LIBRARY = 1
+_WITH_CURRENT_STREAMS = {"torch": 2, "cupy": 3}
 
 
-@attrs.frozen
-class ForeignSource:
-    """Whose array a borrowed buffer is. `stream` serves if its library has no current one."""
+def is_on_a_device(array: Any) -> bool:
+    """Whether it is another library's array, in memory that NumPy cannot read."""
+    if isinstance(array, np.ndarray | list | tuple | _native.View):
+        return False
+    if hasattr(array, "__dlpack_device__"):
+        with contextlib.suppress(
+            Exception
+        ):  # Then NumPy may still know a way, or will say why not.
+            kind = int(array.__dlpack_device__()[0])
+            return _SAME_MEMORY.get(kind, kind) != CPU
+    return hasattr(array, "__cuda_array_interface__")
 
-    library: str
-    read_only: bool
-    stream: int = LEGACY_STREAM
 
-    @property
-    def follows_streams(self) -> bool:
-        """Whether making a stream wait is enough to keep its owner from a stale read."""
-        return self.read_only or self.library in _WITH_CURRENT_STREAMS
+def is_shareable(array: object) -> bool:
+    has_protocol = hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__")
+    return has_protocol and not isinstance(array, np.ndarray | np.generic)
 
 
-def borrow(context: DeviceContext, array: Any) -> Buffer:
-    """A buffer over the array's memory, which keeps the array alive while work uses it."""
+def borrow(context: DeviceContext, array: Any) -> Any:
+    """A Buffer over the array's memory, which keeps the array alive while work uses it."""
     if isinstance(array, np.ndarray | np.generic):
         raise ErrorCode.NOT_A_BUFFER(
             f"is a NumPy array of {array.dtype} in host memory. Pass gpu.upload(array)."
@@ -54,6 +56,7 @@ def borrow(context: DeviceContext, array: Any) -> Buffer:
             "and for null None."
         )
     library = _library_of(array)
+    _introduce(library)
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return _by_dlpack(context, array, library)
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
@@ -63,6 +66,18 @@ def borrow(context: DeviceContext, array: Any) -> Buffer:
     )
 
 
+@functools.cache
+def _introduce(library: str) -> None:
+    """Let the native packer read that library's plain arrays by itself from now on."""
+    module: Any = sys.modules.get(library)
+    if library == "cupy":
+        _native.learn_cupy_arrays(module.ndarray)
+    elif library == "torch":
+        exchange = getattr(module.Tensor, "__dlpack_c_exchange_api__", None)  # From 2.10 on.
+        if type(exchange).__name__ == "PyCapsule":
+            _native.learn_tensors(module.Tensor, module.nn.Parameter, exchange)
+
+
 def _library_of(array: object) -> str:
     packages = [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
     if "jax" in packages or "jaxlib" in packages:
@@ -70,7 +85,7 @@ def _library_of(array: object) -> str:
     return next((name for name in _WITH_CURRENT_STREAMS if name in packages), packages[0])
 
 
-def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Buffer:
+def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Any:
     try:
         kind, index = map(int, array.__dlpack_device__())
         _check_place(context, library, _SAME_MEMORY.get(kind, kind), index)
@@ -89,19 +104,19 @@ def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Buffer:
                 capsule = array.__dlpack__(max_version=(1, 0), copy=False, **options)
             except TypeError:  # From before DLPack 1.0.
                 capsule = array.__dlpack__(**options)
-        owner, address, count, code, bits, contiguous, read_only = dlpack_accept(capsule)
+        owner, address, shape, code, bits, contiguous, read_only = _native.dlpack_accept(capsule)
     except (BufferError, RuntimeError, ValueError) as error:
         raise ErrorCode.NOT_A_BUFFER(
             f"is a {library} array that cannot be shared: {error}. Pass a plain, dense one."
         ) from error
     _check_contiguous(contiguous, library)
-    origin = ForeignSource(library, read_only or library == "jax")
-    return _wrap(context, origin, address, count, _dtype_of(code, bits), (owner, array))
+    buffer = context.wrap(tuple(shape), dlpack_dtype(code, bits), address, (owner, array))
+    return _owned_by(library, buffer, LEGACY_STREAM, read_only or library == "jax")
 
 
 def _by_interface(
     context: DeviceContext, array: object, interface: dict[str, Any], library: str
-) -> Buffer:
+) -> Any:
     address, read_only = interface["data"]
     shape, dtype = interface["shape"], np.dtype(interface["typestr"])
     if dtype.kind == "V" and "descr" in interface:
@@ -112,8 +127,16 @@ def _by_interface(
     steps = zip(shape, interface.get("strides") or dense, dense, strict=True)
     contiguous = 0 in shape or all(size == 1 or step == own for size, step, own in steps)
     _check_contiguous(contiguous and interface.get("mask") is None, library)
-    origin = ForeignSource(library, bool(read_only), portable(interface.get("stream")))
-    return _wrap(context, origin, address, math.prod(shape), dtype, array)
+    buffer = context.wrap(tuple(map(int, shape)), dtype, address, array)
+    return _owned_by(library, buffer, portable(interface.get("stream")), bool(read_only))
+
+
+def _owned_by(library: str, buffer: Any, stream: int, read_only: bool) -> Any:
+    _native.view_set_source(
+        buffer, _WITH_CURRENT_STREAMS.get(library, _OTHER_LIBRARY), stream, read_only
+    )
+    buffer._library = library
+    return buffer
 
 
 def _check_place(context: DeviceContext, library: str, kind: int, index: int) -> None:
@@ -132,26 +155,3 @@ def _check_contiguous(contiguous: bool, library: str) -> None:
             f"is a strided {library} array, and a kernel sees only an address. "
             "Pass a C-contiguous copy."
         )
-
-
-def _dtype_of(code: int, bits: int) -> DType:
-    kind = next((kind for kind, known in KINDS.items() if known == code), "V")
-    if kind == "bfloat16":
-        return as_dtype(kind)
-    try:
-        return np.dtype(f"{kind}{max(bits // 8, 1)}")
-    except TypeError:  # Such as a 32-bit complex. Only its size can be checked.
-        return np.dtype(f"V{bits // 8}")
-
-
-def _wrap(
-    context: DeviceContext,
-    origin: ForeignSource,
-    address: int,
-    count: int,
-    dtype: DType,
-    keep: object,
-) -> Buffer:
-    buffer = Buffer._of(context, (count,), dtype, FOREIGN, address, keep)
-    buffer._origin = origin
-    return buffer

@@ -1,23 +1,17 @@
 // The bindings of the GPU service. _native.pyi describes them.
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-#include <cstring>
-
-#include "client.h"
+#include "frameworks.h"
+#include "launcher.h"
 
 namespace ga {
 namespace bindings {
 
 using namespace nb::literals;
-
-struct StepHandle {
-  std::shared_ptr<Step> step;
-};
 
 struct Pinned {
   ~Pinned() { heap->release_pinned(memory); }
@@ -42,189 +36,113 @@ void check(Engine& engine, Status status) {
   if (status != kOk) throw std::runtime_error(engine.backend->describe(status));
 }
 
-// A contiguous array's memory, which stays where it is while the array lives.
-std::byte* data_of(nb::handle array) {
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_SIMPLE) < 0) throw nb::python_error();
-  auto* data = static_cast<std::byte*>(buffer.buf);
-  PyBuffer_Release(&buffer);
-  return data;
+std::vector<Stream> streams_of(const std::vector<std::uintptr_t>& handles) {
+  std::vector<Stream> streams;
+  for (std::uintptr_t handle : handles) streams.push_back(reinterpret_cast<Stream>(handle));
+  return streams;
 }
 
-// Repeats `attempt` as the device makes progress, without the GIL, until it succeeds or Ctrl-C.
-template <class Attempt>
-void persist(Engine& engine, Attempt attempt) {
-  for (;;) {
-    {
-      WithoutGil released;
-      std::size_t seen = engine.completions().commands();
-      if (attempt()) return;
-      engine.await_progress(50 * kMilli, seen);
-    }
-    if (PyErr_CheckSignals() < 0) throw nb::python_error();
-  }
+PyTypeObject* type_or_null(nb::handle type) {
+  return type.is_none() ? nullptr : reinterpret_cast<PyTypeObject*>(type.ptr());
 }
 
-// Whether the command uses a buffer whose allocation is still in the mailbox.
-bool jumps_the_queue(const Command& command) {
-  const Block* own = command[0].kind == Step::kAllocate ? command[0].uses[0].block.get() : nullptr;
-  for (std::size_t i = 0; i < command.size(); ++i) {
-    for (const Use& use : command[i].uses) {
-      if (use.block.get() != own && !use.block->ready.load()) return true;
-    }
-  }
-  return false;
-}
-
-void bind_view(nb::module_& m) {
-  nb::class_<View>(m, "View")
-      .def(
-          "__init__",
-          [](View* self, Client& client, int kind, std::uint64_t address, std::size_t bytes,
-             int type, nb::object keep) {
-            PyObject* kept = keep.is_none() ? nullptr : keep.release().ptr();
-            auto* block = new Block(client.engine->heap, Block::Kind(kind), bytes, kept);
-            new (self)
-                View{std::make_shared<BlockOwner>(block, client.mailbox), address, bytes, type};
-          },
-          "client"_a, "kind"_a, "address"_a, "nbytes"_a, "type"_a, "keep"_a.none())
-      .def("__init__",
-           [](View* self, View& whole, std::uint64_t start, std::size_t bytes, int type) {
-             new (self) View{whole.owner, whole.offset + start, bytes, type};
-           })
-      .def_ro("_offset", &View::offset)
-      .def_ro("_nbytes", &View::bytes)
-      .def_prop_ro("_base", [](View& self) { return self.owner->block->address.load(); })
-      .def_prop_ro("_freed", [](View& self) { return self.owner->block->freed.load(); })
-      .def_prop_ro("_exported", [](View& self) { return self.owner->block->exported.load(); })
-      .def("_overlaps", &View::overlaps)
-      .def_prop_ro("_kind", [](View& self) { return int(self.owner->block->kind); })
-      .def("_spare", [](View& self) { self.owner->block->spared.store(true); })
-      .def("_free", [](View& self) { self.owner->end(); });
-}
-
-void bind_step(nb::module_& m) {
-  using Uses = std::vector<std::tuple<View*, std::int32_t, int>>;
-  nb::class_<StepHandle>(m, "Step")
-      .def(
-          "__init__",
-          [](StepHandle* self, Client& client, int kind, Uses uses, std::size_t count,
-             nb::bytes params, nb::handle host, nb::handle kernel,
-             std::array<std::uint32_t, 11> geometry, bool untracked, ErrorHandle* failure) {
-            auto step = std::make_shared<Step>();
-            step->kind = Step::Kind(kind);
-            step->count = count;
-            if (!host.is_none()) step->host = data_of(host);
-            if (failure) step->failure = failure->failure;
-            if (untracked) ++(step->untracked = client.engine->heap)->untracked_steps;
-            if (!kernel.is_none()) step->code = code_of(kernel);
-            step->geometry = std::bit_cast<Geometry>(geometry);
-            step->params.reset(params.size());
-            std::memcpy(step->params.begin(), params.data(), params.size());
-            step->uses.reset(uses.size());
-            for (Use* use = step->uses.begin(); auto [view, parameter, access] : uses) {
-              *use = {view->owner->block->try_hold(), view->offset, parameter, Use::Access(access)};
-              if (!use++->block) throw nb::key_error("freed");
-            }
-            if (auto arena = step->kind == Step::kUpload ? client.engine->arena() : nullptr) {
-              step->staged = arena->take(count);
-              if (step->staged && count) std::memcpy(step->staged.get(), step->host, count);
-            }
-            new (self) StepHandle{std::move(step)};
-          },
-          "client"_a, "kind"_a, "uses"_a, "count"_a = 0, "params"_a = nb::bytes("", 0),
-          "host"_a = nb::none(), "kernel"_a = nb::none(),
-          "geometry"_a = std::array<std::uint32_t, 11>{}, "untracked"_a = false,
-          "failure"_a = nb::none())
-      .def_prop_ro("staged", [](StepHandle& self) { return bool(self.step->staged); })
-      .def_prop_ro("freed", [](StepHandle& self) {
-        return std::ranges::any_of(self.step->uses,
-                                   [](Use& use) { return use.block->freed.load(); });
-      });
-}
-
-nb::object post(Client& self, Ref<Command> command, nb::handle type) {
-  PyObject* call = self.send(std::move(command), reinterpret_cast<PyTypeObject*>(type.ptr()));
-  if (!call) throw nb::python_error();
-  return nb::steal(call);
-}
-
-nb::object send(Client& self, nb::list steps, nb::object keep, nb::handle issued,
-                std::vector<std::uintptr_t> foreign, bool replayed, bool timed, nb::handle type) {
-  if (steps.size() == 0) throw nb::value_error("a command needs a step");
+Ref<Command> command_from(nb::handle steps) {
   auto command = Ref<Command>::adopt(new Command);
-  Command::Extras& extras = command->extended();
-  extras.steps.reserve(steps.size());
-  for (nb::handle step : steps) extras.steps.push_back(nb::cast<StepHandle&>(step).step);
-  extras.foreign = streams_of(foreign);
-  if (!issued.is_none()) extras.issued = Ref<CallState>(&state_of(issued));
-  extras.replayed = replayed;
-  extras.timed = timed;
+  auto& own = command->extended().steps;
+  own.reserve(nb::len(steps));
+  for (nb::handle step : steps) own.push_back(nb::cast<StepHandle&>(step).step);
+  if (own.empty()) throw nb::value_error("a command needs a step");
+  return command;
+}
+
+nb::object send(Client& self, nb::handle steps, nb::object keep, nb::handle non_blocking_type,
+                bool replayed, bool timed, int until, std::vector<std::uintptr_t> streams,
+                std::vector<std::pair<Client*, nb::handle>> after, bool for_peer, bool lends_event,
+                bool on_service_stream) {
+  auto command = command_from(steps);
+  for (Stream stream : streams_of(streams)) command->extras->foreign.emplace_back(stream);
+  command->extras->replayed = replayed;
+  command->extras->timed = timed;
+  command->visible = on_service_stream;
+  command->extras->for_peer = for_peer;
+  command->extras->lends_event = lends_event;
+  for (auto [client, call] : after) {
+    Ref<Command> source(&command_of(call));
+    Ref<CallState> ready =
+        source->extras->lends_event ? source->extras->issued : Ref<CallState>(source);
+    command->extras->sources.push_back({client->engine, std::move(source), std::move(ready)});
+  }
   if (!keep.is_none()) command->keep(keep.release().ptr());
-  return post(self, std::move(command), type.is_none() ? nb::handle(self.call_type) : type);
+  return self.send(std::move(command), {type_or_null(non_blocking_type),
+                                        non_blocking_type.is_none(), SendOptions::Until(until)});
 }
 
-// Makes it a step on the whole view. False if that has been freed.
-bool cover(Step& step, Step::Kind kind, const View& view, Use::Access access) {
-  step.kind = kind;
-  step.count = view.bytes;
-  step.uses.reset(1);
-  step.uses[0] = {view.owner->block->try_hold(), view.offset, -1, access};
-  return bool(step.uses[0].block);
-}
-
-// These two come with nearly every job, and Python takes several times as long to build them.
-
-void allocate(Client& self, const View& view, bool zeroed) {
-  auto command = Ref<Command>::adopt(new Command);
-  if (zeroed) {
-    auto allocation = std::make_shared<Step>(), fill = std::make_shared<Step>();
-    cover(*allocation, Step::kAllocate, view, Use::kOverwrite);
-    cover(*fill, Step::kFill, view, Use::kOverwrite);
-    fill->params.reset(1);
-    command->extended().steps = {std::move(allocation), std::move(fill)};
-  } else {
-    cover(command->only, Step::kAllocate, view, Use::kOverwrite);
+nb::object send_fixed(Client& self, nb::tuple steps) {
+  for (nb::handle step : steps) {
+    if (nb::cast<StepHandle&>(step).uses_freed()) return nb::none();
   }
-  post(self, std::move(command), self.call_type);
+  return self.send(command_from(steps));
 }
 
-nb::object download(Client& self, const View& view, nb::handle array) {
-  if (view.owner->block->is_shared()) return nb::none();
+Ref<Command> command_of_kind(int kind) {
   auto command = Ref<Command>::adopt(new Command);
-  if (!cover(command->only, Step::kDownload, view, Use::kRead)) return nb::none();
-  command->only.host = data_of(array);
+  command->only.kind = Step::Kind(kind);
   command->extended();
-  command->keep(Py_NewRef(array.ptr()));
-  return post(self, std::move(command), self.call_type);
+  return command;
 }
 
-void make_client(Client* self, nb::capsule table, std::string device, std::size_t memory,
-                 int policy, int streams, bool chains, Mailbox& mailbox, nb::object state,
-                 bool queues, nb::object runner, nb::object call_type, nb::object buffer_type,
-                 nb::object send_slowly, int ordinal) {
-  auto* backend =
-      static_cast<std::shared_ptr<Backend>*>(PyCapsule_GetPointer(table.ptr(), kBackendCapsule));
-  if (!backend) throw nb::python_error();
-  Engine::Options options{std::move(device), memory, Engine::Policy(policy), streams, chains};
-  auto engine = make_fork_safe<Engine>(*backend, Ref(&mailbox.fault_call()), std::move(options));
+// A Call that ends once all that the engine has accepted is issued.
+nb::object flush(Client& self) {
+  auto command = command_of_kind(Step::kFlush);
+  command->name_after_steps();
+  nb::object call = checked(make_call(type_or_null(self.call_type), command, self.runner.ptr()));
+  self.engine->accept(std::move(command));
+  self.engine->announce();
+  return call;
+}
+
+nb::object end_service_call(Client& self, Nanos began, nb::object keep) {
+  auto command = command_of_kind(Step::kTouch);
+  command->extras->call_began = began;
+  command->keep(keep.release().ptr());
+  return self.send(std::move(command), {.issue_here = true});
+}
+
+void make_client(Client* self, nb::object context, nb::capsule table, std::string device,
+                 std::size_t memory, std::pair<int, int> dlpack_device, bool shares_streams,
+                 int policy, int streams, bool chains, Mailbox& mailbox, ServiceState& state,
+                 FairLock* device_lock, FairLock* service_lock, nb::object runner,
+                 nb::object call_type, nb::object buffer_type, nb::object priority) {
+  auto* backend = static_cast<std::shared_ptr<Backend>*>(table.data(kBackendCapsule));
+  Engine::Options options{std::move(device), memory, Streams::Policy(policy), streams, chains};
+  auto engine = make_fork_safe<Engine>(*backend, mailbox.shared_from_this(), std::move(options));
   Status status = [&] {
     WithoutGil released;
     return engine->start();
   }();
   check(*engine, status);
   mailbox.attach(engine);
+  auto stand_in = [&](ForeignSource::Library library) {
+    auto* block = new Block(engine->heap, Block::kForeign, 0, nullptr);
+    block->source.library = library;
+    Ref<Block> hold = block->end_ownership();
+    block->forget();
+    return hold;
+  };
   new (self) Client{engine,
                     mailbox.shared_from_this(),
-                    nb::cast<ServiceState*>(state),
-                    queues,
-                    !engine->completions().is_told(),
-                    state,
+                    &state,
+                    device_lock,
+                    service_lock,
+                    dlpack_device.first,
+                    dlpack_device.second,
+                    shares_streams,
+                    context,
                     runner,
                     call_type,
                     buffer_type,
-                    send_slowly,
-                    ordinal};
+                    priority,
+                    {stand_in(ForeignSource::kTorch), stand_in(ForeignSource::kCupy)}};
 }
 
 // The client refers back to the Python object that holds it.
@@ -233,37 +151,95 @@ int traverse_client(PyObject* object, visitproc visit, void* arg) {
   if (!nb::inst_ready(object)) return 0;
   Client& self = *nb::inst_ptr<Client>(object);
   Py_VISIT(self.runner.ptr());
-  Py_VISIT(self.send_slowly.ptr());
+  Py_VISIT(self.context.ptr());
   return 0;
 }
 
 PyType_Slot client_slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse_client)}, {}};
+
+void bind_known(nb::module_& m) {
+  m.def("set_known", [](nb::kwargs objects) {
+#define GA_SET(name) \
+  if (objects.contains(#name)) known.name = nb::object(objects[#name]).release().ptr();
+    GA_SET(ndarray)
+    GA_SET(numpy_scalar)
+    GA_SET(numpy_integer)
+    GA_SET(numpy_floating)
+    GA_SET(numpy_bool)
+    GA_SET(ctypes_number) GA_SET(ctypes_data) GA_SET(integral) GA_SET(real) GA_SET(mapping)
+        GA_SET(data_types) GA_SET(find_data_type) GA_SET(find_dlpack_type) GA_SET(raw_pointer)
+            GA_SET(tile)
+#undef GA_SET
+  });
+}
+
+// For its model test.
+void bind_hazards(nb::module_& m) {
+  nb::class_<Hazards>(m, "Hazards")
+      .def(nb::init<>())
+      .def("__len__", &Hazards::size)
+      .def("add", [](Hazards& self, std::uint64_t begin, std::uint64_t end, bool writes, int stream,
+                     std::uint64_t index, std::vector<std::uint64_t> finished) {
+        std::vector<std::pair<int, std::uint64_t>> waits;
+        self.add(
+            {begin, end}, writes, {stream, index},
+            [&](Position p) { return finished.at(p.stream) >= p.index; },
+            [&](Position p) { waits.emplace_back(p.stream, p.index); });
+        return waits;
+      });
+}
 
 void bind_client(nb::module_& m) {
   nb::class_<Pinned>(m, "Pinned").def_prop_ro("address", [](Pinned& self) {
     return reinterpret_cast<std::uintptr_t>(self.memory);
   });
 
-  nb::class_<Client>(m, "Client", nb::type_slots(client_slots))
-      .def("__init__", make_client)
-      .def("send", send, "steps"_a, "keep"_a = nb::none(), "issued"_a = nb::none(),
-           "foreign"_a = std::vector<std::uintptr_t>{}, "replayed"_a = false, "timed"_a = false,
-           "type"_a = nb::none())
-      .def("allocate", allocate)
-      .def("download", download)
-      .def("issue",
-           [](Client& self, nb::handle call) {
-             Command& command = command_of(call);
-             if (jumps_the_queue(command)) return false;
-             if (serving == reinterpret_cast<std::uintptr_t>(self.engine.get())) {
-               command.stream = Streams::kService;
-             }
-             persist(*self.engine, [&] { return self.engine->try_issue(command); });
-             return true;
+  nb::class_<Client> client(m, "Client", nb::type_slots(client_slots));
+  bind_transfers(m, client);
+  client
+      .def("__init__", make_client, "context"_a, "table"_a, "device"_a, "memory"_a,
+           "dlpack_device"_a, "shares_streams"_a, "policy"_a, "streams"_a, "chains"_a, "mailbox"_a,
+           "state"_a, "device_lock"_a.none(), "service_lock"_a.none(), "runner"_a, "call_type"_a,
+           "buffer_type"_a, "priority"_a)
+      .def("send", send, "steps"_a, "keep"_a = nb::none(), "non_blocking_type"_a = nb::none(),
+           "replayed"_a = false, "timed"_a = false, "until"_a = 0, "streams"_a = nb::tuple(),
+           "after"_a = nb::tuple(), "for_peer"_a = false, "lends_event"_a = false,
+           "on_service_stream"_a = false)
+      .def("send_fixed", send_fixed)
+      .def("send_fence",
+           [](Client& self, int kind, nb::handle type) {
+             return self.send(command_of_kind(kind), {type_or_null(type)});
            })
+      .def("flush", flush)
+      .def("accept",
+           [](Client& self, nb::handle call) {
+             bool accepted = self.accept_inline(command_of(call));
+             self.engine->announce();
+             return accepted;
+           })
+      .def(
+          "wrap",
+          [](nb::handle self, nb::tuple shape, nb::handle dtype, int kind, Address address,
+             nb::object keep) {
+            return make_buffer(self, shape, data_type_of(dtype.ptr()), Block::Kind(kind), address,
+                               keep.is_none() ? nb::object() : keep);
+          },
+          "shape"_a, "dtype"_a, "kind"_a = 0, "address"_a = 0, "keep"_a = nb::none())
+      .def("sends_inline",
+           [](Client& self) {
+             return self.device_lock || self.mailbox->is_runner() || self.is_on_own_runner();
+           })
+      .def("is_on_own_runner", &Client::is_on_own_runner)
+      .def("has_unissued", [](Client& self) { return self.engine->has_unissued(); })
       .def("quiesce",
            [](Client& self) {
-             persist(*self.engine, [&] { return self.engine->completions().idle(); });
+             auto is_idle = [&] {
+               WithoutGil released;
+               return self.engine->await_idle(50 * kMilli);
+             };
+             while (!self.engine->idle() && !is_idle()) {
+               if (PyErr_CheckSignals() < 0) throw nb::python_error();
+             }
            })
       .def("close",
            [](Client& self) {
@@ -279,22 +255,26 @@ void bind_client(nb::module_& m) {
            })
       .def("idle_mark",
            [](Client& self) {
-             std::int64_t issued = self.engine->issued();
-             return self.engine->completions().idle() ? issued : -1;
+             std::int64_t accepted = self.engine->accepted();
+             return self.engine->idle() ? accepted : -1;
            })
       .def("has_ended",
            [](Client& self, bool own) {
-             CompletionTracker& completions = self.engine->completions();
+             Engine& engine = *self.engine;
              std::uint64_t me = thread_serial();
-             if (!(own ? completions.is_clear_of(me) : completions.idle())) return false;
-             return !std::ranges::count(self.engine->unobserved(), me, &Engine::Unobserved::sender);
+             return (own ? engine.is_clear_of(me) : engine.idle()) &&
+                    !engine.failures().first_of(me, 0);
+           })
+      .def("has_failed",
+           [](Client& self, Nanos since) {
+             return bool(self.engine->failures().first_of(thread_serial(), since));
            })
       .def("failures",
            [](Client& self) {
              std::vector<std::tuple<std::uint64_t, Nanos, ErrorHandle>> found;
-             for (auto& u : self.engine->unobserved())
-               found.emplace_back(u.sender, u.when, ErrorHandle{u.failure});
-             return std::pair(found, self.engine->forgotten_failures());
+             for (auto& entry : self.engine->failures().list())
+               found.emplace_back(entry.sender, entry.when, ErrorHandle{entry.failure});
+             return std::pair(found, self.engine->failures().forgotten());
            })
       .def("counts",
            [](Client& self) {
@@ -302,18 +282,35 @@ void bind_client(nb::module_& m) {
              return std::tuple(e.launches(), e.chained_launches(), e.completions().commands(),
                                e.heap->live_bytes());
            })
-      .def("service_stream",
-           [](Client& self) {
-             Stream stream = nullptr;
-             Status status = [&] {
-               WithoutGil released;
-               return self.engine->service_stream(&stream);
-             }();
-             check(*self.engine, status);
-             return reinterpret_cast<std::uintptr_t>(stream);
+      .def("peak_bytes", [](Client& self) { return self.engine->heap->peak_bytes(); })
+      .def(
+          "open_service_stream",
+          [](Client& self, std::optional<unsigned> own) {
+            int number = own ? Streams::kOwnServices.first + *own % Streams::kOwnServices.count
+                             : Streams::kService;
+            Stream stream = nullptr;
+            Status status = [&] {
+              WithoutGil released;
+              return self.engine->open_stream(number, &stream);
+            }();
+            check(*self.engine, status);
+            return std::pair(number, reinterpret_cast<std::uintptr_t>(stream));
+          },
+          "own"_a.none())
+      .def("enter_service",
+           [](Client& self, int number, std::uintptr_t handle) {
+             bool entered = self.engine->backend->enter() == kOk;
+             service_scopes.push_back(
+                 {self.engine.get(), number, reinterpret_cast<Stream>(handle), entered});
+             return entered;
            })
-      .def_prop_ro("token",
-                   [](Client& self) { return reinterpret_cast<std::uintptr_t>(self.engine.get()); })
+      .def("leave_service",
+           [](Client& self) {
+             if (service_scopes.back().entered) self.engine->backend->leave();
+             service_scopes.pop_back();
+           })
+      .def("is_in_service", [](Client& self) { return self.service_scope() != nullptr; })
+      .def("end_service_call", end_service_call, "began"_a, "keep"_a.none())
       .def("pin",
            [](Client& self, std::size_t bytes) {
              void* memory = nullptr;
@@ -354,17 +351,19 @@ void bind_client(nb::module_& m) {
            })
       .def("skip_waits", [](Client& self) { self.engine->skip_waits(); });
 
-  m.def("serve", [](std::uintptr_t token) { return std::exchange(serving, token); });
   m.def("device_seconds", [](nb::handle call) { return command_of(call).extended().seconds; });
-  m.def("issued_at", [](nb::handle call) { return command_of(call).extended().issued_at; });
+  m.def("planned_at", [](nb::handle call) { return command_of(call).planned_at; });
 }
 
 }  // namespace bindings
 
 void bind_services(nb::module_& m) {
+  bindings::bind_known(m);
+  bindings::bind_hazards(m);
   bindings::bind_client(m);
-  bindings::bind_view(m);
-  bindings::bind_step(m);
+  bind_view(m);
+  bind_frameworks(m);
+  bind_packer(m);
   bind_launcher(m);
   bind_exchange(m);
 }

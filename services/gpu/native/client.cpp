@@ -1,105 +1,224 @@
 #include "client.h"
 
+#include "frameworks.h"
+
 namespace ga {
+namespace client {
 
-BlockOwner::~BlockOwner() {
-  end();
-  if (!block->heap->origin.inherited()) block->forget();
+// A sender that no mailbox holds back waits for the engine once it is this far ahead.
+constexpr std::size_t kMostInlineBacklog = 4096;
+
+// An own runner's last command that had to go through the device's mailbox. Its later ones follow.
+thread_local Ref<Command> last_queued;
+
+void add_stream(Command& command, Stream stream) {
+  auto& foreign = command.extended().foreign;
+  if (std::ranges::find(foreign, stream) == foreign.end()) foreign.emplace_back(stream);
 }
 
-void BlockOwner::end() {
-  Ref<Block> hold = block->end_ownership();
-  // A launch that is queued or running may reach this memory by a pointer that holds nothing.
-  if (hold && block->heap->untracked_steps.load() > 0) release_later(std::move(hold));
-}
-
-void BlockOwner::release_later(Ref<Block> hold, std::vector<Stream> foreign, PyObject* keep) const {
-  static const ServiceState always_open;
-  auto command = Ref<Command>::adopt(new Command);
-  if (!foreign.empty()) command->extended().foreign = std::move(foreign);
-  command->keep(keep);
-  command->only.kind = Step::kFree;
-  command->only.uses.reset(1);
-  command->only.uses[0].block = std::move(hold);
-  command->name_after_steps();
-  if (block->heap->origin.inherited()) return;
-  auto mailbox = mailbox_.lock();
-  if (!mailbox || mailbox->post(*command, always_open, {.bounded = false}) != Mailbox::kAccepted) {
-    command->reject(nullptr);
+// Sets what the command's steps imply about who else can see its memory.
+void survey(Command& command) {
+  for (std::size_t i = 0; i < command.size(); ++i) {
+    const Step& step = command[i];
+    command.untracked |= bool(step.untracked);
+    command.visible |= step.host && step.count > Arena::kLargestPiece;
   }
+  command.each_block([&](Block& block, bool) {
+    command.visible |= block.addressed.load(std::memory_order_relaxed);
+    // A consumer may have used it on any stream of this thread's, just before letting go.
+    bool exported =
+        block.ever_exported.load() && (block.exports.load() || block.export_just_ended.load());
+    command.shared |= exported || block.source.library != ForeignSource::kNone;
+  });
+  command.visible |= command.untracked || command.shared;
 }
 
-namespace {
+}  // namespace client
 
-// PyTorch's current stream on this thread. Null if that is the default, or PyTorch is not in use.
-Stream torch_stream(int ordinal) {
-  static PyObject* const module_name = PyUnicode_InternFromString("torch._C");
-  static std::atomic<PyObject*> known{nullptr};
-  PyObject* getter = known.load();
-  if (!getter) {
-    if (PyDict_Contains(PyImport_GetModuleDict(), module_name) != 1) return nullptr;
-    nb::object module = nb::steal(PyImport_GetModule(module_name));
-    if (!module) return PyErr_Clear(), nullptr;
-    // A build for the CPU has none.
-    known.store(getter =
-                    nb::getattr(module, "_cuda_getCurrentRawStream", nb::none()).release().ptr());
+// Names the streams that the command must follow, and then hold back. False if holding them back
+// is not enough to keep an array's owner from a stale read.
+bool Client::follow_libraries(Command& command) {
+  bool exported = false, torch = false, cupy = false, streams_suffice = shares_streams;
+  command.each_block([&](Block& block, bool) {
+    const ForeignSource& source = block.source;
+    torch |= source.library == ForeignSource::kTorch;
+    cupy |= source.library == ForeignSource::kCupy;
+    exported |= block.ever_exported.load();
+    if (block.export_just_ended.load()) block.export_just_ended.store(false);
+    if (source.library != ForeignSource::kOther) return;
+    streams_suffice &= source.read_only;
+    if (shares_streams) client::add_stream(command, source.stream);
+  });
+  bool jax = exported && is_imported(GA_NAME("jax")) &&
+             call_python(context.attr("_follow_jax")).ptr() == Py_True;
+  if (!shares_streams) return false;
+  nb::object keep;
+  auto of_torch = torch || exported ? torch_stream(*engine->backend, ordinal) : std::nullopt;
+  auto of_cupy = cupy || exported ? cupy_stream(ordinal, &keep) : std::nullopt;
+  if (of_torch) client::add_stream(command, *of_torch);
+  if (of_cupy) client::add_stream(command, *of_cupy);
+  if (jax || command.extended().foreign.empty()) client::add_stream(command, kLegacyStream);
+  if (keep) {
+    Use& held = command.extras->stream_owner.emplace(library_block(ForeignSource::kCupy), 0,
+                                                     Range{}, Use::kRead);
+    held.array = keep.release().ptr();
   }
-  if (getter == Py_None) return nullptr;
-  nb::object handle = nb::steal(PyObject_CallOneArg(getter, nb::int_(ordinal).ptr()));
-  if (!handle) return PyErr_Clear(), nullptr;
-  return PyLong_AsVoidPtr(handle.ptr());
+  return streams_suffice;
 }
 
-}  // namespace
-
-bool Client::check_not_capturing(const Command& command) {
-  if (command[0].kind == Step::kAllocate) return true;  // No graph is expected to repeat that.
+// Raises if this thread is capturing a graph that would miss the command.
+void Client::check_not_capturing(const Command& command) {
+  if (command[0].kind == Step::kAllocate) return;  // No graph is expected to repeat that.
   bool writes = false;
   for (std::size_t i = 0; i < command.size() && !writes; ++i) {
-    writes = command[i].code || command[i].kind == Step::kCopy || command[i].kind == Step::kFill;
+    writes = command[i].kernel || command[i].kind == Step::kCopy || command[i].kind == Step::kFill;
   }
-  auto is_capturing = [this](Stream stream) {
-    return stream && engine->backend->is_capturing(stream);
-  };
-  bool in_service = serving == reinterpret_cast<std::uintptr_t>(engine.get());
-  if (!(writes && is_capturing(torch_stream(ordinal))) &&
-      !(in_service && command[0].uses.size() + writes &&
-        is_capturing(engine->opened_service_stream())) &&
-      !(command.extras && std::ranges::any_of(command.extras->foreign, is_capturing))) {
-    return true;
+  auto is_capturing = [this](Stream stream) { return engine->backend->is_capturing(stream); };
+  Stream of_torch =
+      writes ? torch_stream(*engine->backend, ordinal).value_or(kLegacyStream) : kLegacyStream;
+  const ServiceScope* scope = service_scope();
+  if ((of_torch != kLegacyStream && is_capturing(of_torch)) ||
+      (scope && (writes || !command[0].uses.empty()) && is_capturing(scope->handle)) ||
+      (command.extras && std::ranges::any_of(command.extras->foreign, is_capturing))) {
+    call_python(context.attr("_refuse_capture"));
   }
-  nb::object error = nb::module_::import_("gpuactors.actors")
-                         .attr("LaunchError")(
-                             "this thread is capturing a CUDA graph, which would not include this "
-                             "work. Send it before or "
-                             "after the capture, or make a graph of your own with gpu.record.",
-                             "E1025");
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  return false;
 }
 
-PyObject* Client::send(Ref<Command> owned, PyTypeObject* type) {
+const ServiceScope* Client::service_scope() const {
+  bool is_ours = !service_scopes.empty() && service_scopes.back().engine == engine.get();
+  return is_ours ? &service_scopes.back() : nullptr;
+}
+
+bool Client::is_on_own_runner() const {
+  const Mailbox* served = Mailbox::served();
+  return served && served->independent && &served->fault_call() == &mailbox->fault_call();
+}
+
+// For an own runner: whether no command that waits behind the device's Python calls must come
+// first.
+bool Client::may_pass_mailbox(const Command& command) const {
+  Ref<Command>& last = client::last_queued;
+  if (last && !last->has(CallState::kIssued | CallState::kClaimed)) return false;
+  last = {};
+  const Heap& heap = *engine->heap;
+  if (heap.mailbox_commands.load() == 0) return true;
+  bool conflicts = command.untracked || command[0].kind == Step::kFence;
+  if (heap.mailbox_untracked.load()) conflicts |= !command[0].uses.empty() || command[0].kernel;
+  command.each_block([&](Block& block, bool writes) {
+    if (block.kind != Block::kForeign)
+      conflicts |= (writes ? block.mailbox_uses : block.mailbox_writes).load() > 0;
+  });
+  return !conflicts;
+}
+
+bool Client::accept_inline(Command& command) {
+  const Block* own = command[0].kind == Step::kAllocate ? command[0].uses[0].block.get() : nullptr;
+  bool allocated = true;
+  command.each_block(
+      [&](Block& block, bool) { allocated &= &block == own || block.accepted.load(); });
+  if (allocated) engine->accept(Ref<Message>(&command));
+  return allocated;
+}
+
+// On the lock kinds, if this thread could have the locks at once.
+bool Client::accept_under_locks(Command& command) {
+  auto accept = [&] { return is_open() && accept_inline(command); };
+  if (!service_lock) return device_lock->if_free(false, accept);
+  return device_lock->if_free(true, [&] { return service_lock->if_free(false, accept); });
+}
+
+void Client::check_open() {
+  if (!is_open()) call_python(context.attr("check_open"));
+}
+
+nb::object Client::send(Ref<Command> owned, SendOptions options) {
   Command& command = *owned;
+  if (mailbox->origin.inherited()) check_open();
+  command.heap = engine->heap.get();
+  command.heap->drop_arrays();
   command.name_after_steps();
-  if (on_gpu && !engine->heap->origin.inherited() && !check_not_capturing(command)) return nullptr;
-  if (on_gpu) command.set(CallState::kOnGpu);
-  if (engine->tracing()) command.sent_at = now();
-  PyObject* call = make_call(type, std::move(owned), runner.ptr());
-  if (!call) return nullptr;
-  if (queues && !mailbox->is_runner() && mailbox->post(command, *state, {}) == Mailbox::kAccepted) {
-    return call;
+  client::survey(command);
+  command.visible |= options.until != SendOptions::kAccepted;
+  // Another library's array cannot wait in a queue, since its owner may use it on the next line.
+  if (command.shared) {
+    auto needed = follow_libraries(command) ? SendOptions::kIssued : SendOptions::kDone;
+    if (options.patient) options.until = std::max(options.until, needed);
   }
-  if (PyObject* none = or_park([&] { return PyObject_CallOneArg(send_slowly.ptr(), call); })) {
-    Py_DECREF(none);
-    return call;
+  if (shares_streams) check_not_capturing(command);
+  if (engine->polls()) command.set(CallState::kOnGpu);
+  if (engine->tracing()) command.extended().sent_at = now();
+  if (const ServiceScope* scope = service_scope()) command.service_stream = scope->stream;
+  PyObject* urgent;
+  if (PyContextVar_Get(priority.ptr(), nullptr, &urgent) < 0) throw nb::python_error();
+  command.urgent = nb::steal(urgent).ptr() == Py_True;
+
+  const bool on_own_runner = !device_lock && is_on_own_runner();
+  const bool is_inline = device_lock || on_own_runner || mailbox->is_runner();
+  command.awaited =
+      options.until != SendOptions::kAccepted ||
+      (options.patient && is_inline && !command[0].is_fence() &&
+       (command.visible || engine->backlog_of(command) >= client::kMostInlineBacklog));
+  Ref<Message> issued;
+  if (command.awaited || (command.extras && command.extras->lends_event)) {
+    command.extended().issued = issued = Ref<Message>::adopt(new Message);
   }
-  // The exception may be kept, and its frames hold the call. Unless it was queued after all, by a
-  // wait for room that ended just as it was interrupted, let its memory go.
-  if (!command.state && !command.has(CallState::kIssued)) {
-    command.reject(make_error("CancelledError", {"the command was never sent"}));
+  // A thread that is about to wait saves two crossings between cores by doing the work itself.
+  SendingHabit& habit = sending_habit;
+  bool is_lone =
+      habit.waits_for_each_launch && options.patient &&
+      (command[0].is_fence() ? habit.commands == 1 : habit.commands == 0 && command[0].kernel);
+  habit.note_send(command);
+  std::optional<Engine::Helping> helping;
+  if (command.awaited || options.issue_here || is_lone) {
+    command.unwatched_in = engine;
+    helping.emplace(*engine);
   }
-  Py_DECREF(call);
-  return nullptr;
+
+  auto* type =
+      options.call_type ? options.call_type : reinterpret_cast<PyTypeObject*>(call_type.ptr());
+  nb::object call = checked(make_call(type, std::move(owned), runner.ptr()));
+  bool sent;
+  if (device_lock) {
+    sent = options.patient && accept_under_locks(command);
+  } else if (is_inline && (!on_own_runner || may_pass_mailbox(command))) {
+    sent = is_open() && accept_inline(command);
+  } else {
+    sent = mailbox->post(command, *state, {.announces = false}) == Mailbox::kAccepted;
+  }
+  if (!sent) {
+    bool helps = helping.has_value();
+    helping.reset();
+    try {
+      call_python(attribute(context.ptr(), GA_NAME("_send_slowly")), call);
+    } catch (const nb::python_error&) {
+      // The exception may be kept, and its frames hold the call. Unless it was queued after all, by
+      // a wait for room that ended just as it was interrupted, let its memory go.
+      if (!command.state && !command.has(CallState::kIssued)) {
+        command.reject(make_error("CancelledError", {"the command was never sent"}));
+      }
+      throw;
+    }
+    if (helps) helping.emplace(*engine);
+  }
+  if (!command.has(CallState::kIssued)) {
+    if (on_own_runner) client::last_queued = Ref(&command);
+  } else if (helping) {
+    WithoutGil released;
+    engine->issue_now(command);
+    helping.reset();
+  } else {
+    engine->announce();
+  }
+  helping.reset();
+
+  bool is_over = !command.awaited ||
+                 (issued->done() && !issued->failure() && options.until != SendOptions::kDone);
+  if (!is_over) {
+    nb::object waited =
+        checked(make_call(reinterpret_cast<PyTypeObject*>(call_type.ptr()), issued, Py_None));
+    call_python(context.attr("_await_issue"), call, waited, int(options.until));
+  }
+  return call;
 }
 
 }  // namespace ga

@@ -1,73 +1,81 @@
-// The objects that Python holds. All of it needs the GIL, and none of it is seen by the engine.
+// One open device as its senders see it: how a command gets from a Python thread to the engine.
+// All of it needs the GIL.
 #pragma once
 
 #include "actors/native/call_base.h"
+#include "actors/native/fair_lock.h"
 #include "engine.h"
+#include "view.h"
 
 namespace ga {
 
-// The user's claim on a block, shared by a buffer and its views.
-class BlockOwner {
- public:
-  BlockOwner(Block* block, std::weak_ptr<Mailbox> mailbox)
-      : block(block), mailbox_(std::move(mailbox)) {}
-  BlockOwner(const BlockOwner&) = delete;
-  ~BlockOwner();
-
-  // Neither blocks nor runs Python, so a finaliser may do it at any moment.
-  void end();
-  // Likewise. Lets go of a hold once all untracked launches, and the work that is on the `foreign`
-  // streams, have ended. Owns `keep` until then.
-  void release_later(Ref<Block>, std::vector<Stream> foreign = {}, PyObject* keep = nullptr) const;
-
-  Block* const block;
-
- private:
-  const std::weak_ptr<Mailbox> mailbox_;
-};
-
-// The native base of Buffer.
-struct View {
-  bool overlaps(const View& other) const {
-    return owner == other.owner && offset < other.offset + other.bytes &&
-           other.offset < offset + bytes;
+// A step that Python holds, to send later or many times.
+struct StepHandle {
+  bool uses_freed() const {
+    return std::ranges::any_of(
+        step->uses, [](const Use& use) { return use.block->freed.load() && !use.array; });
   }
 
-  std::shared_ptr<BlockOwner> owner;
-  std::uint64_t offset;  // In a block that is not owned: the address itself.
-  std::size_t bytes;
-  int type;  // Python numbers each dtype.
+  std::shared_ptr<Step> step = std::make_shared<Step>();
+  nb::list buffers;  // Dropping the last Buffer over a block would count as freeing it.
 };
 
-// One open device.
-struct Client {
-  // Wraps the command in a Call and sends it. Null, with an error set, if it was refused.
-  PyObject* send(Ref<Command>, PyTypeObject* type);
+struct SendOptions {
+  enum Until { kAccepted, kIssued, kDone };
+  PyTypeObject* call_type = nullptr;  // By default, Call.
+  // If not, the sender waits neither for room nor for the issue, as an event loop must not.
+  bool patient = true;
+  Until until = kAccepted;  // Past that, the command's failure is raised by `send` itself.
+  bool issue_here = false;  // On this thread, if nothing must come first.
+};
 
-  // False, with an error set, if this thread is capturing a graph that would miss the command.
-  bool check_not_capturing(const Command&);
+// The GpuService calls that this thread is inside, innermost last.
+struct ServiceScope {
+  const Engine* engine;
+  int stream;
+  Stream handle;
+  bool entered;
+};
+inline thread_local std::vector<ServiceScope> service_scopes;
+
+struct Client {
+  // Sends the command and returns its Call, or raises its refusal.
+  nb::object send(Ref<Command>, SendOptions = {});
+  // Gives the engine a command, for a thread that owns the service. False if it uses a buffer whose
+  // allocation is still in the mailbox.
+  bool accept_inline(Command&);
+  void check_open();
+  bool is_open() const {
+    return state->phase.load() == ServiceState::kOpen && !mailbox->fault_call().done() &&
+           !mailbox->origin.inherited();
+  }
+  bool is_on_own_runner() const;
+  const ServiceScope* service_scope() const;
+  // Stands for any array of that library.
+  Ref<Block> library_block(ForeignSource::Library library) const {
+    return library_blocks[library == ForeignSource::kCupy];
+  }
 
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Mailbox> mailbox;
   ServiceState* state;
-  bool queues;  // False on the lock kinds.
-  bool on_gpu;
-  nb::object state_owner, runner, call_type, buffer_type;
-  nb::object send_slowly;  // Does all that a plain post cannot: run inline, wait, or raise.
-  int ordinal;
+  FairLock* device_lock;     // Null on the channel kind.
+  FairLock* service_lock;    // Null but on the mutex kind.
+  int device_kind, ordinal;  // As DLPack has them.
+  bool shares_streams;
+  nb::object context;  // Its `_send_slowly` does all that waits or raises. It owns the above.
+  nb::object runner, call_type, buffer_type;
+  nb::object priority;  // A ContextVar.
+  Ref<Block> library_blocks[2];
+
+ private:
+  bool follow_libraries(Command&);
+  void check_not_capturing(const Command&);
+  bool may_pass_mailbox(const Command&) const;
+  bool accept_under_locks(Command&);
 };
 
-// The engine whose service stream this thread's commands go to, while it runs a GpuService call.
-inline thread_local std::uintptr_t serving = 0;
-
-inline std::vector<Stream> streams_of(const std::vector<std::uintptr_t>& handles) {
-  std::vector<Stream> streams;
-  for (std::uintptr_t handle : handles) streams.push_back(reinterpret_cast<Stream>(handle));
-  return streams;
-}
-
 void bind_exchange(nb::module_&);
-void bind_launcher(nb::module_&);
-Ref<LoadedKernel> code_of(nb::handle kernel);
+void bind_transfers(nb::module_&, nb::class_<Client>&);
 
 }  // namespace ga

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "engine.h"
+
 namespace ga {
 namespace {
 
@@ -89,12 +91,13 @@ const char* intern(const std::string& text) {
 }
 
 void Command::name_after_steps() {
-  static constexpr const char* kNames[] = {"",       "",         "allocate", "copy", "fill",
-                                           "upload", "download", "call",     "free", "fence"};
+  static constexpr const char* kNames[] = {"",     "",       "allocate", "copy",
+                                           "fill", "upload", "download", "call",
+                                           "free", "fence",  "fence",    "flush"};
   const Command& self = *this;
   std::size_t allocates = size() > 1 && self[0].kind == Step::kAllocate, main = 0;
-  while (main < size() && !self[main].code) ++main;
-  name_ = main < size() ? self[main].code->name : kNames[self[allocates].kind];
+  while (main < size() && !self[main].kernel) ++main;
+  name_ = main < size() ? self[main].kernel->name : kNames[self[allocates].kind];
   other_steps_ = size() - 1 - allocates;
 }
 
@@ -104,17 +107,53 @@ std::string Command::label() const {
 }
 
 void Command::reject(ErrorPtr failure) {
-  if (only.kind == Step::kFree && extras && !has(kIssued) && only.uses.size()) {
-    only.uses[0].block->heap->await_if_closed(extras->foreign);
+  note_queued(false);
+  if (only.kind == Step::kFree && extras && !reached_device && !only.uses.empty()) {
+    only.uses[0].block->heap->await_if_closed({extras->foreign.begin(), extras->foreign.end()});
   }
-  only.uses.reset();
-  only.code = {};
+  only.uses.clear();
+  only.kernel = {};
+  only.staged = nullptr;
+  if (auto counted = std::move(only.untracked)) --counted->untracked_steps;
   if (extras) {
     extras->landings.clear();
     extras->steps.clear();
+    extras->sources.clear();
+    extras->stream_owner.reset();
     if (extras->issued) extras->issued->settle(failure);
   }
   settle(std::move(failure));
+}
+
+void Command::note_queued(bool queued) {
+  if (std::exchange(in_mailbox_, queued) == queued || (*this)[0].kind == Step::kFree) return;
+  int change = queued ? 1 : -1;
+  each_block([&](Block& block, bool writes) {
+    block.mailbox_uses += change;
+    if (writes) block.mailbox_writes += change;
+  });
+  if ((*this)[0].is_fence()) return;
+  heap->mailbox_commands += change;
+  if (untracked) heap->mailbox_untracked += change;
+}
+
+void Command::help() {
+  sending_habit.note_wait();
+  if (auto engine = unwatched_in.lock()) engine->poll_for(*this);
+}
+
+void Command::expedite() {
+  if (auto engine = origin.inherited() ? nullptr : unwatched_in.lock()) engine->wake();
+}
+
+void SendingHabit::note_send(const Command& command) {
+  commands += !command[0].is_fence();
+  launches += bool(command[0].kernel);
+}
+
+void SendingHabit::note_wait() {
+  if (launches) waits_for_each_launch = commands == 1;
+  commands = launches = 0;
 }
 
 }  // namespace ga

@@ -1,36 +1,17 @@
 // The native messages. A sender builds one with the GIL; from then on it is touched by one thread
-// at a time, without it: the issuer, then whoever finds it finished.
+// at a time, without it: whoever has the engine's issue lock, then whoever finds it finished.
 #pragma once
 
 #include <list>
+#include <optional>
 
 #include "actors/native/mailbox.h"
+#include "small_vector.h"
 #include "staging.h"
 
 namespace ga {
 
-// A vector that is sized once, and needs no allocation for an ordinary kernel.
-template <class T, std::size_t N>
-class Small {
- public:
-  void reset(std::size_t size = 0) {
-    if (!spill_) std::fill_n(local_, size_, T{});
-    spill_ = size > N ? std::make_unique<T[]>(size) : nullptr;
-    size_ = size;
-  }
-  std::size_t size() const { return size_; }
-  T* begin() { return spill_ ? spill_.get() : local_; }
-  T* end() { return begin() + size_; }
-  const T* begin() const { return spill_ ? spill_.get() : local_; }
-  const T* end() const { return begin() + size_; }
-  T& operator[](std::size_t i) { return begin()[i]; }
-  const T& operator[](std::size_t i) const { return begin()[i]; }
-
- private:
-  std::unique_ptr<T[]> spill_;
-  std::size_t size_ = 0;
-  T local_[N] = {};
-};
+class Engine;
 
 // A copy of the text that lasts as long as the process. Equal texts share one.
 const char* intern(const std::string&);
@@ -50,46 +31,69 @@ struct LoadedKernel {
   alignas(kCacheLine) std::atomic<std::uint32_t> refs{1};
 };
 
+// A step's use of a block, which it holds.
 struct Use {
-  enum Access : std::uint8_t { kRead, kUpdate, kOverwrite };
+  enum Access : std::uint8_t {
+    kRead,
+    kUpdate,
+    kOverwrite,
+    kRemoteRead  // Of another device's block, which that device has ordered already.
+  };
+
+  Use(Ref<Block> block, std::uint64_t offset, Range range, Access access)
+      : block(std::move(block)), offset(offset), range(range), access(access) {}
+  Use(Use&&) = default;
+  ~Use() {
+    if (block && array) block->heap->drop_array(array);
+  }
   Address address() const { return block->address.load(std::memory_order_relaxed) + offset; }
+  bool writes() const { return access == kUpdate || access == kOverwrite; }
 
   Ref<Block> block;
-  std::uint64_t offset = 0;
+  std::uint64_t offset;
+  Range range;                  // What it may touch, in the same terms as `offset`.
+  PyObject* array = nullptr;    // Owned: another library's array, where the block stands for many.
   std::int32_t parameter = -1;  // Where in a launch's arguments its address goes.
-  Access access = kRead;
+  Access access;
+  bool in_region = false;  // Only a poison inside `range` concerns it.
 };
 
 // One thing for the device to do. Immutable once sent, so lazy operations share them.
 struct Step {
   enum Kind : std::uint8_t {
-    kLaunch,  // code, geometry, params
-    kLoop,    // The same, and count. The last two uses are the flag and the report,
-    // or the report twice if there is no flag.
+    kLaunch,    // kernel, geometry, params
+    kLoop,      // The same, and count. The last uses are the flag, or the report again; the report.
     kAllocate,  // uses[0]
     kCopy,      // count bytes to uses[0] from uses[1]
     kFill,      // count bytes of uses[0], with params as the pattern
     kUpload,    // count bytes to uses[0] from host
     kDownload,  // count bytes from uses[0] to host
     kTouch,     // Nothing, in order with its uses
-    kFree,      // Nothing, after all launches that may have reached uses[0] unseen
-    kFence      // Ends when all earlier work has; with a count, all of its own sender's
+    kFree,      // Nothing, after all work that may have reached uses[0] unseen
+    kFence,     // Ends when all earlier work has
+    kOwnFence,  // Ends when its sender's earlier work has
+    kFlush      // Ends when all earlier work has been issued
   };
 
   ~Step() {
     if (untracked) --untracked->untracked_steps;
   }
+  bool is_fence() const { return kind >= kFence; }
+  bool does_nothing() const { return kind == kAllocate || kind == kTouch || kind == kFree; }
+  void set_untracked(Heap& heap) {
+    if (!untracked) ++(untracked = heap.shared_from_this())->untracked_steps;
+  }
 
   Kind kind = kLaunch;
-  std::shared_ptr<Heap> untracked;  // Set if it may touch any of that memory.
   Geometry geometry;
-  Ref<LoadedKernel> code;
-  Small<Use, 4> uses;
-  Small<std::byte, 56> params;
+  Ref<LoadedKernel> kernel;
+  std::shared_ptr<Heap> untracked;  // Set if it may touch any of that memory.
   std::size_t count = 0;
   std::byte* host = nullptr;
-  ErrorPtr failure;     // If set, the step fails with it: its input, on another device, did.
+  ErrorPtr failure;     // If set, the step fails with it.
   Arena::Piece staged;  // An upload's copy of `host`.
+  SmallVector<std::byte, 56> params;
+  SmallVector<Use, 4> uses;
 };
 
 // A timed event whose time on the host's clock is known.
@@ -100,23 +104,36 @@ struct Epoch {
 
 class Command final : public Message {
  public:
+  // A small download, which goes by way of pinned memory.
+  struct Landing {
+    Arena::Piece from;
+    const Step* download;
+  };
+  // A command of any device that this one follows, and fails with. Its engine has accepted it
+  // already, so such waits only ever lead back in time and cannot form a circle.
+  struct Source {
+    std::shared_ptr<Engine> engine;
+    Ref<Command> command;
+    Ref<CallState> ready;  // Its end; or its issue, if a stream can wait for the rest.
+  };
   // What a plain launch does without.
   struct Extras {
-    struct Landing {
-      Arena::Piece from;
-      const Step* download;
-    };
     std::vector<std::shared_ptr<const Step>> steps;
-    std::vector<Stream> foreign;  // Other libraries' streams, to come after and to hold back.
+    SmallVector<Stream, 2> foreign;   // Other libraries' streams, to come after and to hold back.
+    std::optional<Use> stream_owner;  // Its `array` keeps one of those alive.
     Ref<CallState> issued;
-    bool replayed = false;  // The same steps will come again.
+    std::vector<Source> sources;
+    bool for_peer = false;     // It is the first half of a copy between devices.
+    bool lends_event = false;  // The second half may wait for it in a stream.
+    bool replayed = false;     // The same steps will come again.
     bool timed = false;
+    Nanos call_began = 0;  // Set if it marks the end of a GpuService's call.
     std::vector<Landing> landings;
     std::list<Chunk> chunks;
-    std::uint64_t fence[kMaxStreams] = {};
+    std::vector<Position> earlier;  // For a fence, or an allocation that waits for memory.
     Event start = nullptr, end = nullptr;
     std::shared_ptr<Epoch> epoch;  // Only while tracing.
-    Nanos issued_at = 0;
+    Nanos sent_at = 0, issued_at = 0;
     double seconds = 0;
   };
 
@@ -130,25 +147,64 @@ class Command final : public Message {
   const Step& operator[](std::size_t i) const {
     return extras && !extras->steps.empty() ? *extras->steps[i] : only;
   }
+  // Calls `visit(block, writes)` for each of this device's blocks that it uses, modules included.
+  template <class Visit>
+  void each_block(Visit visit) const {
+    for (std::size_t i = 0; i < size(); ++i) {
+      const Step& step = (*this)[i];
+      if (step.kernel) visit(*step.kernel->module, step.kernel->writes_module);
+      for (const Use& use : step.uses) {
+        if (use.access != Use::kRemoteRead) visit(*use.block, use.writes());
+      }
+    }
+  }
 
   // Takes its name from its steps, which do not outlive its end. By the sender.
   void name_after_steps();
   std::string label() const override;
   // Lets go of memory first, so that whoever wakes finds it released.
   void reject(ErrorPtr failure) override;
+  void note_queued(bool queued) override;
+  void help() override;
+  void expedite() override;
 
-  const std::uint64_t sender = thread_serial();
-  Nanos sent_at = 0;  // Only while tracing.
-  std::int8_t stream = -1;
-  std::uint64_t step = 0;   // Its last, in its stream's order.
-  std::uint64_t order = 0;  // Among all of the engine's commands.
+  // Set by the sender.
+  Heap* heap = nullptr;             // Alive until the command ends.
+  std::int8_t service_stream = -1;  // If it comes from inside a GpuService's call.
+  bool urgent = false;
+  bool untracked = false;
+  bool shared = false;   // It uses memory that another library can name.
+  bool visible = false;  // Code outside the library could tell whether it has been issued.
+  bool awaited = false;  // Its sender does not go on until it has been issued.
+  std::weak_ptr<Engine> unwatched_in;  // Set if its sender issued it, so no thread polls for it.
+
+  // Under the issue lock.
+  Command* next_accepted = nullptr;
+  Nanos planned_at = 0;  // No two of an engine's are equal.
+  Position position{-1, 0};
+  SmallVector<Position, 1> waits;  // On other streams.
+  bool awaits_memory = false;
+  bool needs_marker = false;  // Something waits for just this, so no later work shares its marker.
+  bool taken = false;         // It has left the engine's queues.
+  bool reached_device = false;
   ErrorPtr outcome;
+
   std::unique_ptr<Extras> extras;
   Step only;
 
  private:
-  const char* name_ = "";
+  bool in_mailbox_ = false;
   std::uint32_t other_steps_ = 0;
+  const char* name_ = "";
 };
+
+// How a thread has been using the devices, to tell whether it will wait for its next launch.
+struct SendingHabit {
+  void note_send(const Command&);
+  void note_wait();
+  bool waits_for_each_launch = false;
+  unsigned commands = 0, launches = 0;  // Since its last wait.
+};
+inline thread_local SendingHabit sending_habit;
 
 }  // namespace ga

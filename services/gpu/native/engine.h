@@ -1,120 +1,190 @@
-// Issues commands to one device, in the order given. It never touches Python.
+// Issues commands to one device. It never touches Python.
 //
-// On the channel kind the runner feeds it; on the lock kinds, the callers. Lock order: the issue
-// lock, then the flight's, then the heap's.
+// A command is accepted, which fixes its order; planned onto a stream; issued; and found finished.
+// The engine's own thread does the last three, but any thread may: a sender that must know that its
+// command has been issued, or a runner that is about to start a Python call.
+//
+// engine.cpp has its life and its thread, scheduling.cpp decides what is issued when, and steps.cpp
+// turns steps into calls of the backend.
 #pragma once
 
 #include <optional>
 
+#include "failures.h"
 #include "streams.h"
 
 namespace ga {
 
-class Engine final : public CommandSink {
+class Engine final : public CommandSink, public std::enable_shared_from_this<Engine> {
  public:
-  enum Policy { kPerThread, kRoundRobin, kSingle };
   struct Options {
     std::string device;
     std::size_t memory;
-    Policy policy;
+    Streams::Policy policy;
     int streams;
-    bool chains;  // Whether a backlog of launches goes out as one graph.
-  };
-  struct Unobserved {
-    std::uint64_t sender;
-    Nanos when;
-    ErrorPtr failure;
+    bool chains;  // Whether launches go out as graphs.
   };
 
-  Engine(std::shared_ptr<Backend>, Ref<CallState> fault_call, Options);
-  ~Engine() override { completions_.stop(); }
+  // Tells the engine's thread to stand aside, while a sender is about to issue its own command.
+  class Helping {
+   public:
+    explicit Helping(Engine& engine) : engine_(engine) { ++engine_.helpers_; }
+    Helping(const Helping&) = delete;
+    ~Helping();
+
+   private:
+    Engine& engine_;
+  };
+
+  Engine(std::shared_ptr<Backend>, const std::shared_ptr<Mailbox>&, Options);
+  ~Engine() override { stop_thread(); }
   Status start();
   // By the server's owner, once idle or lost. Later commands are refused.
   void close();
   // Ends all calls now. The device may still be running, so nothing is ever freed.
   void abandon(ErrorPtr);
 
-  void execute(std::span<Ref<Message>>, bool backlog) override;
-  bool poll() override;
-  bool needs_polling() override { return !completions_.is_told() && !completions_.idle(); }
-  void rest() override;
+  void accept(Ref<Message>) override;
+  void announce() override;
+  std::size_t backlog_of(const Message&) const override;
+  std::size_t backlog() const override;
+  bool has_unissued() const override { return backlog() > 0 || running_group_.load(); }
+  void issue_before_call() override;
 
-  // Issues a command from the calling thread. False if it must first wait for earlier work.
-  bool try_issue(Command&);
-  void await_progress(Nanos longest, std::size_t commands_seen);
-  Status service_stream(Stream* out);
-  // Null until a service has asked for it.
-  Stream opened_service_stream() const { return service_stream_.load(); }
+  // These may block, so they are called without the GIL.
+  // Issues an accepted command on this thread. False if it must first wait for other work.
+  bool issue_now(const Command&);
+  // Looks for the command's end for a short while, then leaves that to the engine's thread.
+  void poll_for(const Command&);
+  // Waits for up to that long, and says whether all work has ended.
+  bool await_idle(Nanos longest);
+  Status open_stream(int stream, Stream* out);
   // Waits for other libraries' streams, as `Backend::synchronize`. A fault there is the device's.
   void await_foreign(std::span<const Stream>);
   void skip_waits();
 
-  std::vector<Unobserved> unobserved();
-  std::size_t forgotten_failures() const { return forgotten_.load(); }
+  void wake() { signals_->wake(); }
+  bool idle() const { return backlog() == 0 && completions_.idle(); }
+  // True only if all of this thread's commands have ended.
+  bool is_clear_of(std::uint64_t sender);
+  // Whether the host must poll to see work end, as on a GPU.
+  bool polls() const { return polls_; }
   void trace(std::size_t limit);
   bool tracing() const { return tracing_.load(std::memory_order_relaxed); }
+  std::shared_ptr<Arena> arena();
 
   CompletionTracker& completions() { return completions_; }
+  UnobservedFailures& failures() { return failures_; }
+  std::uint64_t accepted() const { return accepted_.load(); }
   std::uint64_t launches() const { return launches_.load(); }
   std::uint64_t chained_launches() const { return chained_.load(); }
-  std::uint64_t issued() const { return issued_.load(); }
 
   const Options options;
   const std::shared_ptr<Backend> backend;
 
  private:
-  CompletionTracker completions_;
+  // Shared with the backend, the heap and other devices' commands, which may outlive the engine.
+  struct Signals {
+    void wake() {
+      news.store(true);
+      wakeup.ring();
+    }
+    Wakeup wakeup;
+    std::atomic<bool> news{false};
+  };
+  const std::shared_ptr<Signals> signals_ = std::make_shared<Signals>();
 
  public:
   const std::shared_ptr<Heap> heap;
-  std::shared_ptr<Arena> arena();
 
  private:
-  std::size_t issue_some(std::span<Ref<Message>>, bool lazily);
-  std::size_t issue_chain(std::span<Ref<Message>>);
-  bool launch_chain(int stream, std::span<const Step* const>);
-  bool issue(Command&);
-  bool allocate(Command&);
-  Status run_steps(Command&, std::size_t* done);
-  Status run(Command&, const Step&);
-  Status transfer(Command&, const Step&);
-  Status transfer_in_chunks(Command&, const Step&);
-  Status start_timing(Command&);
-  Launch resolve(const Step&, std::byte* params);
-  int stream_for(Command&);
-  bool admit(Command&, const Step&);
-  void fail(Command&, std::size_t from_step, ErrorPtr);
-  ErrorPtr explain(const Step&, Status);
-  void count(std::atomic<std::uint64_t>& counter, std::size_t n) {
-    counter.store(counter.load(std::memory_order_relaxed) + n, std::memory_order_release);
+  struct Item {
+    Command* command;
+    const Step* step;
+  };
+  // Senders share these counters by their low bits. Urgent commands are counted apart.
+  static constexpr std::size_t kSenderCounters = 256;
+  static std::size_t counter_of(std::uint64_t sender, bool urgent) {
+    return (2 * sender + urgent) % kSenderCounters;
   }
 
-  void attend();
+  // engine.cpp
+  void serve();
+  void stop_thread();
+  bool reap();
+  void notice(Status fault);
+  void after_issuing();
 
-  // The runner's own.
-  std::optional<Entered> attending_;
+  // scheduling.cpp, under the issue lock.
+  void plan_accepted();
+  void plan(Command&);
+  bool try_allocate(Command&, const std::vector<Position>* earlier, std::size_t allowance);
+  bool allocate_waiting();
+  bool issue_round(bool yields);
+  bool issue_group(int stream);
+  bool is_ready(const Command&);
+  bool joins_chains(const Command&);
+  void count_taken(Command&);
+  void end_unplanned(Command&);
+  void reject_all();
+  bool has_earlier_than(Nanos planned_at);
 
-  std::atomic<Stream> service_stream_{nullptr};
-  std::atomic<bool> tracing_{false}, abandoned_{false};
+  // steps.cpp, under the issue lock.
+  void run_group(int stream);
+  Status begin(Command&, Stream);
+  Status run_items(Stream);
+  std::size_t launch_chain(Stream, std::span<const Item>, bool* refused);
+  bool is_node(const Step&) const;
+  bool build_node(Item, std::byte* params, Move&, Launch&);
+  void note_ran(Item);
+  Status run(Item, Stream);
+  Status transfer(Item, Stream);
+  Status transfer_in_chunks(Item, Stream);
+  Status start_timing(Command&, Stream);
+  Status mark(Stream, Event* out);
+  ErrorPtr explain(const Step&, Status);
 
-  // Under the issue lock.
-  alignas(kCacheLine) Streams streams_;
-  bool closed_ = false;
-  unsigned turn_ = 0;
-  std::size_t stuck_bytes_ =
-      0;  // Doomed, but held by a graph or the like: waiting won't free them.
+  const std::weak_ptr<Mailbox> mailbox_;
+  CompletionTracker completions_;
+  UnobservedFailures failures_;
+  std::thread thread_;
+  bool polls_ = true, takes_moves_ = false;
+  std::atomic<bool> tracing_{false}, abandoned_{false}, stopping_{false}, closed_{false};
+  std::atomic<bool> dormant_{false};  // The thread sleeps until it is woken.
+
+  // Written by senders.
+  alignas(kCacheLine) std::atomic<Command*> newest_accepted_{nullptr};
+  std::atomic<int> helpers_{0};
+  alignas(kCacheLine) std::atomic<std::uint64_t> accepted_{0};
+  std::atomic<std::size_t> visible_unissued_{0};
+  std::atomic<std::uint32_t> accepted_from_[kSenderCounters] = {};
+
+  // Written under the issue lock.
+  alignas(kCacheLine) std::atomic<std::uint32_t> taken_from_[kSenderCounters] = {};
+  std::atomic<std::uint64_t> taken_{0}, launches_{0}, chained_{0};
+  std::atomic<bool> running_group_{false};
+  Wakeup issue_progress_;
+
+  alignas(kCacheLine) std::mutex issuing_;
+  Streams streams_;
+  Nanos plan_clock_ = 0;
+  int first_in_round_ = 0;
+  std::deque<Ref<Command>> allocations_;  // Those that wait for memory, in order.
+  std::uint32_t allocations_of_[kSenderCounters] = {};
+  bool memory_is_short_ = false;
+  std::size_t stuck_bytes_ = 0;  // Dropped, but held by a graph or the like: waiting won't help.
+  std::vector<Ref<Command>> flushes_, group_, scratch_;
+  std::vector<Item> items_;
   std::vector<std::byte> params_;
+  std::vector<Move> moves_;
   std::vector<Launch> chain_;
-  std::vector<const Step*> chain_steps_;
-  void* slots_[4] = {};  // Pinned memory for each copy stream's chunks.
+  std::vector<std::pair<Command*, Command::Landing>> landings_;
+  void* chunk_memory_[4] = {};  // Pinned, for each copy stream.
   Copiers copiers_;
   std::shared_ptr<Epoch> epoch_;
-  std::atomic<std::uint64_t> issued_{0}, launches_{0}, chained_{0};
 
-  Mutex mutex_;  // For the rest.
+  Mutex arena_mutex_;
   std::shared_ptr<Arena> arena_;
-  std::deque<Unobserved> failures_;
-  std::atomic<std::size_t> forgotten_{0};
 };
 
 }  // namespace ga

@@ -1,184 +1,117 @@
-// Kernel.launch. It packs the launches that are plainly right, and hands every other to Python,
-// which has the full rules and the messages. So it may decline anything, but must never accept
-// what Python would refuse.
+#include "launcher.h"
+
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-
-#include <cfloat>
-#include <cmath>
-#include <cstring>
-
-#include "client.h"
 
 namespace ga {
 namespace launcher {
 
-struct Parameter {
-  enum Kind { kOther, kInt, kUint, kFloat, kBool, kPointer };
-  int kind;
-  std::uint32_t offset, size;
-  std::uint32_t alignment;  // Of what a pointer points to.
-  bool writes, restricted;
-  std::vector<int> types;  // The buffers that a pointer takes. Empty: any.
-  nb::object scalar;       // The NumPy type that a number takes, beside Python's own.
-};
+using namespace nb::literals;
 
-struct Launcher {
-  nb::object client_owner;
-  Client* client;
-  Ref<LoadedKernel> code;
-  std::vector<Parameter> parameters;
-  std::uint32_t params_bytes = 0, pointers = 0;
-  bool any_restricted = false;
-  std::array<std::uint32_t, 3> max_grid, max_block;
-  std::uint32_t max_threads, max_shared_bytes;  // No threads: Python takes every launch.
-};
-
-PyObject *grid_name, *block_name, *shared_name, *slow_name;
-
-bool read_count(PyObject* value, std::uint32_t least, std::uint32_t most, std::uint32_t* out) {
-  if (!PyLong_CheckExact(value)) return false;
-  int overflow;
-  long count = PyLong_AsLongAndOverflow(value, &overflow);
-  *out = count;
-  return !overflow && count >= long(least) && count <= long(most);
+bool read_count(PyObject* value, std::uint64_t* out) {
+  nb::object whole = PyBool_Check(value) ? nb::object() : integer_of(value);
+  if (!whole) return false;
+  Py_ssize_t count = PyNumber_AsSsize_t(whole.ptr(), nullptr);
+  *out = std::min<Py_ssize_t>(count, Py_ssize_t{1} << 48);
+  return count >= 0;
 }
 
-bool read_shape(PyObject* value, const std::array<std::uint32_t, 3>& most, std::uint32_t* out) {
-  if (!PyTuple_CheckExact(value)) return read_count(value, 1, most[0], out);
-  Py_ssize_t rank = PyTuple_GET_SIZE(value);
-  for (Py_ssize_t i = 0; i < std::min<Py_ssize_t>(rank, 3); ++i) {
-    if (!read_count(PyTuple_GET_ITEM(value, i), 1, most[i], out + i)) return false;
+bool read_shape(PyObject* value, std::uint32_t* out) {
+  nb::object copy = PyList_Check(value) ? checked(PyList_AsTuple(value)) : nb::object();
+  if (copy) value = copy.ptr();
+  std::span sizes = PyTuple_Check(value)
+                        ? std::span(&PyTuple_GET_ITEM(value, 0), PyTuple_GET_SIZE(value))
+                        : std::span(&value, 1);
+  if (sizes.empty() || sizes.size() > 3) return false;
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    std::uint64_t size = 1;
+    if (axis < sizes.size() && !(read_count(sizes[axis], &size) && size >= 1 && size <= UINT32_MAX))
+      return false;
+    out[axis] = size;
   }
-  return rank >= 1 && rank <= 3;
+  return true;
 }
 
-bool pack_geometry(const Launcher& self, PyObject* const* values, PyObject* names, Geometry& g) {
-  int shapes = 0;
+bool read_geometry(const Launcher& self, const GeometryArguments& given, Geometry& g,
+                   std::uint64_t* shared_bytes) {
+  std::ranges::copy(self.fixed_cluster, g.cluster);
+  if (given.cooperative) g.cooperative = bool(nb::bool_(nb::handle(given.cooperative)));
+  return read_shape(given.grid, g.grid) && read_shape(given.block, g.block) &&
+         (!given.shared_bytes || read_count(given.shared_bytes, shared_bytes)) &&
+         (!given.cluster || given.cluster == Py_None || read_shape(given.cluster, g.cluster));
+}
+
+// In floating point, where it cannot overflow.
+double volume(const std::uint32_t* shape) { return double(shape[0]) * shape[1] * shape[2]; }
+
+bool fits(const Launcher& self, nb::handle object, const Geometry& g) {
+  bool clustered = g.cluster[0];
+  for (int axis = 0; axis < 3; ++axis) {
+    if (g.grid[axis] > self.max_grid[axis] || g.block[axis] > self.max_block[axis]) return false;
+    if (clustered && g.grid[axis] % g.cluster[axis]) return false;
+    if (self.fixed_cluster[0] && g.cluster[axis] != self.fixed_cluster[axis]) return false;
+  }
+  if (volume(g.block) > self.max_threads || g.shared_bytes > self.max_shared_bytes) return false;
+  if (!clustered && !g.cooperative) return true;
+  if (volume(g.cluster) > self.max_cluster) return false;
+  auto tuple = [](const std::uint32_t* shape) {
+    return nb::object(nb::make_tuple(shape[0], shape[1], shape[2]));
+  };
+  nb::object resident =
+      call_python(attribute(object.ptr(), GA_NAME("_resident_blocks")), tuple(g.block),
+                  g.shared_bytes, clustered ? tuple(g.cluster) : nb::none());
+  return volume(g.cooperative ? g.grid : g.cluster) <= nb::cast<double>(resident);
+}
+
+[[noreturn]] void refuse_geometry(nb::handle object, const GeometryArguments& given,
+                                  nb::object shared_bytes) {
+  auto or_none = [](PyObject* value) { return nb::handle(value ? value : Py_None); };
+  call_python(object.attr("_check_geometry"), or_none(given.grid), or_none(given.block),
+              shared_bytes, or_none(given.cluster), or_none(given.cooperative));
+  throw std::logic_error("a geometry was refused for no reason that could be given");
+}
+
+// False, with an error set, if the keywords are not those of `launch`.
+bool read_keywords(PyObject* const* values, PyObject* names, GeometryArguments& out) {
+  const std::pair<PyObject*, PyObject**> keywords[] = {{GA_NAME("grid"), &out.grid},
+                                                       {GA_NAME("block"), &out.block},
+                                                       {GA_NAME("shared_bytes"), &out.shared_bytes},
+                                                       {GA_NAME("cluster"), &out.cluster},
+                                                       {GA_NAME("cooperative"), &out.cooperative}};
   for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); ++i) {
     PyObject* name = PyTuple_GET_ITEM(names, i);
-    shapes += name == grid_name || name == block_name;
-    bool read = name == grid_name ? read_shape(values[i], self.max_grid, g.grid)
-                : name == block_name
-                    ? read_shape(values[i], self.max_block, g.block)
-                    : name == shared_name &&
-                          read_count(values[i], 0, self.max_shared_bytes, &g.shared_bytes);
-    if (!read) return false;
-  }
-  return shapes == 2 && g.block[0] * g.block[1] * g.block[2] <= self.max_threads;
-}
-
-bool pack_integer(const Parameter& p, PyObject* value, std::byte* out) {
-  if (!PyLong_CheckExact(value) &&
-      value->ob_type != reinterpret_cast<PyTypeObject*>(p.scalar.ptr())) {
-    return false;
-  }
-  int overflow;
-  long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-  long long above = p.size == 8 ? 0 : number >> (8 * p.size - (p.kind == Parameter::kInt));
-  bool fits = p.kind == Parameter::kInt ? above == 0 || above == -1 : above == 0 && number >= 0;
-  std::memcpy(out, &number, p.size);
-  return fits && !overflow;
-}
-
-bool pack_float(const Parameter& p, PyObject* value, std::byte* out) {
-  double number;
-  if (PyFloat_Check(value)) {
-    number = PyFloat_AS_DOUBLE(value);
-  } else if (value->ob_type == reinterpret_cast<PyTypeObject*>(p.scalar.ptr())) {
-    number = PyFloat_AsDouble(value);
-  } else if (std::uint32_t whole; read_count(value, 0, 1 << 24, &whole)) {
-    number = whole;
-  } else {
-    return false;
-  }
-  if (p.size == sizeof(double)) return std::memcpy(out, &number, sizeof number);
-  if (std::isfinite(number) && std::abs(number) > FLT_MAX) return false;
-  float narrow = number;
-  return std::memcpy(out, &narrow, sizeof narrow);
-}
-
-bool pack_buffer(const Launcher& self, const Parameter& p, PyObject* value, Use& use) {
-  if (value->ob_type != reinterpret_cast<PyTypeObject*>(self.client->buffer_type.ptr()))
-    return false;
-  if (!nb::inst_ready(value)) return false;
-  const View& view = *nb::inst_ptr<View>(value);
-  Block& block = *view.owner->block;
-  if (block.heap != self.client->engine->heap || block.is_shared() ||
-      (view.offset & (p.alignment - 1)) ||
-      !(p.types.empty() || std::ranges::count(p.types, view.type))) {
-    return false;
-  }
-  use = {block.try_hold(), view.offset, std::int32_t(p.offset),
-         p.writes ? Use::kUpdate : Use::kRead};
-  return bool(use.block);
-}
-
-bool breaks_restrict(const Launcher& self, PyObject* const* args) {
-  for (std::size_t i = 0; i < self.parameters.size(); ++i) {
-    const Parameter& a = self.parameters[i];
-    for (std::size_t j = 0; a.kind == Parameter::kPointer && j < i; ++j) {
-      const Parameter& b = self.parameters[j];
-      if (b.kind == Parameter::kPointer && (a.writes || b.writes) &&
-          (a.restricted || b.restricted) &&
-          nb::inst_ptr<View>(args[i])->overlaps(*nb::inst_ptr<View>(args[j]))) {
-        return true;
-      }
+    auto found = std::ranges::find_if(keywords, [&](auto& k) { return k.first == name; });
+    if (found == std::end(keywords)) {  // A dict's keys need not be interned.
+      found = std::ranges::find_if(keywords,
+                                   [&](auto& k) { return PyUnicode_Compare(k.first, name) == 0; });
     }
-  }
-  return false;
-}
-
-bool pack(const Launcher& self, PyObject* const* args, std::size_t count, PyObject* names,
-          Step& step) {
-  if (count != self.parameters.size() || !pack_geometry(self, args + count, names, step.geometry)) {
-    return false;
-  }
-  step.params.reset(self.params_bytes);
-  step.uses.reset(self.pointers);
-  Use* use = step.uses.begin();
-  for (std::size_t i = 0; i < count; ++i) {
-    const Parameter& p = self.parameters[i];
-    std::byte* out = step.params.begin() + p.offset;
-    switch (p.kind) {
-      case Parameter::kInt:
-      case Parameter::kUint:
-        if (!pack_integer(p, args[i], out)) return false;
-        break;
-      case Parameter::kFloat:
-        if (!pack_float(p, args[i], out)) return false;
-        break;
-      case Parameter::kBool:
-        if (!PyBool_Check(args[i])) return false;
-        *out = std::byte(args[i] == Py_True);
-        break;
-      case Parameter::kPointer:
-        if (!pack_buffer(self, p, args[i], *use++)) return false;
-        break;
-      default:
-        return false;
+    if (found == std::end(keywords)) {
+      return PyErr_Format(PyExc_TypeError, "Kernel.launch() got an unexpected keyword argument %R",
+                          name);
     }
+    *found->second = values[i];
   }
-  step.code = self.code;
-  return !(self.any_restricted && breaks_restrict(self, args));
+  if (out.grid && out.block) return true;
+  return PyErr_Format(PyExc_TypeError,
+                      "Kernel.launch() needs the keyword arguments 'grid' and 'block'");
 }
 
 PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyObject* names) try {
   if (!nb::inst_ready(object)) return PyErr_Format(PyExc_TypeError, "this Kernel was never made");
   const Launcher& self = *nb::inst_ptr<Launcher>(object);
-  if (auto command = Ref<Command>::adopt(new Command);
-      pack(self, args, count, names, command->only)) {
-    auto* type = reinterpret_cast<PyTypeObject*>(self.client->call_type.ptr());
-    return self.client->send(std::move(command), type);
-  }
-  PyObject* slow = PyObject_GetAttr(object, slow_name);
-  if (!slow) return nullptr;
-  PyObject* call = or_park([&] { return PyObject_Vectorcall(slow, args, count, names); });
-  Py_DECREF(slow);
-  return call;
+  GeometryArguments geometry;
+  if (!read_keywords(args + count, names, geometry)) return nullptr;
+  auto command = Ref<Command>::adopt(new Command);
+  self.prepare(object, command->only, {args, std::size_t(count)}, geometry);
+  return self.client->send(std::move(command)).release().ptr();
+} catch (nb::python_error& error) {
+  return error.restore(), nullptr;
 } catch (const std::bad_alloc&) {
   return PyErr_NoMemory();
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
 PyMethodDef launch_method = {
@@ -189,54 +122,84 @@ PyMethodDef launch_method = {
     "`grid` counts blocks. A wrong launch raises LaunchError here, and nothing is queued. The\n"
     "buffers stay allocated until the device is done with them."};
 
+using Parameters = std::vector<std::tuple<nb::object, std::uint32_t, bool>>;
+
+void make_launcher(Launcher* self, nb::handle module, bool writes_module, bool reaches_anywhere,
+                   std::string name, std::uintptr_t function, Parameters parameters,
+                   std::uint32_t params_bytes, Launcher::Dim3 max_grid, Launcher::Dim3 max_block,
+                   Launcher::Dim3 fixed_cluster, std::uint32_t max_threads,
+                   std::uint32_t max_shared_bytes, std::uint32_t max_cluster) {
+  const View& globals = view_of(module);
+  auto kernel = Ref<LoadedKernel>::adopt(new LoadedKernel);
+  kernel->name = intern(name);
+  kernel->function = reinterpret_cast<void*>(function);
+  kernel->module = Ref(&globals.block());
+  kernel->writes_module = writes_module;
+  new (self) Launcher{globals.client_object, &globals.client(), kernel,           {},
+                      params_bytes,          reaches_anywhere,  max_grid,         max_block,
+                      fixed_cluster,         max_threads,       max_shared_bytes, max_cluster};
+  for (auto& [layout, offset, restricted] : parameters) {
+    self->parameters.push_back({layout, offset, restricted});
+    kernel->offsets.push_back(offset);
+  }
+}
+
+StepHandle prepare_step(nb::pointer_and_handle<Launcher> self, nb::tuple args, nb::handle grid,
+                        nb::handle block, nb::handle shared_bytes, nb::handle cluster,
+                        nb::handle cooperative, bool checked) {
+  self.p->client->check_open();
+  StepHandle made;
+  self.p->prepare(self.h, *made.step, {&PyTuple_GET_ITEM(args.ptr(), 0), args.size()},
+                  {grid.ptr(), block.ptr(), shared_bytes.ptr(), cluster.ptr(), cooperative.ptr()},
+                  checked, &made.buffers);
+  return made;
+}
+
+// Returns the shared memory that is needed with the tiles among them.
+std::uint64_t check_some(nb::pointer_and_handle<Launcher> self, nb::dict args,
+                         std::uint64_t shared_bytes) {
+  Step step;
+  step.params.reset(self.p->params_bytes);
+  Packer packer(*self.p->client, self.h, step, true);
+  packer.shared_bytes = shared_bytes;
+  for (auto [key, value] : args) {
+    auto index = nb::cast<std::size_t>(key);
+    packer.pack(index, self.p->parameters.at(index), value.ptr());
+  }
+  return packer.shared_bytes;
+}
+
 }  // namespace launcher
+
+void Launcher::prepare(nb::handle self, Step& step, std::span<PyObject* const> args,
+                       const GeometryArguments& given, bool checked, nb::list* buffers) const {
+  Packer packer(*client, self, step, checked);
+  packer.buffers = buffers;
+  if (!launcher::read_geometry(*this, given, step.geometry, &packer.shared_bytes)) {
+    launcher::refuse_geometry(self, given,
+                              given.shared_bytes ? nb::borrow(given.shared_bytes) : nb::int_(0));
+  }
+  if (args.size() != parameters.size()) call_python(self.attr("_refuse_count"), args.size());
+  step.params.reset(params_bytes);
+  for (std::size_t i = 0; i < parameters.size(); ++i) packer.pack(i, parameters[i], args[i]);
+  packer.check_restrict();
+  step.geometry.shared_bytes = std::min<std::uint64_t>(packer.shared_bytes, UINT32_MAX);
+  if (checked && !launcher::fits(*this, self, step.geometry))
+    launcher::refuse_geometry(self, given, nb::int_(packer.shared_bytes));
+  step.kernel = kernel;
+  if (reaches_anywhere) step.set_untracked(*client->engine->heap);
+}
 
 void bind_launcher(nb::module_& m) {
   using namespace launcher;
-  grid_name = PyUnicode_InternFromString("grid");
-  block_name = PyUnicode_InternFromString("block");
-  shared_name = PyUnicode_InternFromString("shared_bytes");
-  slow_name = PyUnicode_InternFromString("_launch");
-
-  nb::class_<Parameter>(m, "FastParameter")
-      .def(nb::init<int, std::uint32_t, std::uint32_t, std::uint32_t, bool, bool, std::vector<int>,
-                    nb::object>());
-
   auto type =
       nb::class_<Launcher>(m, "Launcher")
-          .def("__init__",
-               [](Launcher* self, nb::object client, View& module, bool writes_module,
-                  std::string name, std::uintptr_t function, std::vector<Parameter> parameters,
-                  std::array<std::uint32_t, 3> max_grid, std::array<std::uint32_t, 3> max_block,
-                  std::uint32_t max_threads, std::uint32_t max_shared_bytes) {
-                 auto code = Ref<LoadedKernel>::adopt(new LoadedKernel);
-                 code->name = intern(name);
-                 code->function = reinterpret_cast<void*>(function);
-                 code->module = Ref(module.owner->block);
-                 code->writes_module = writes_module;
-                 Launcher made{client,
-                               nb::cast<Client*>(client),
-                               code,
-                               std::move(parameters),
-                               0,
-                               0,
-                               false,
-                               max_grid,
-                               max_block,
-                               max_threads,
-                               max_shared_bytes};
-                 for (const Parameter& p : made.parameters) {
-                   code->offsets.push_back(p.offset);
-                   made.params_bytes = p.offset + p.size;
-                   made.pointers += p.kind == Parameter::kPointer;
-                   made.any_restricted |= p.restricted;
-                 }
-                 new (self) Launcher(std::move(made));
-               });
+          .def("__init__", make_launcher)
+          .def("_prepare", prepare_step, "args"_a, "grid"_a.none(), "block"_a.none(),
+               "shared_bytes"_a.none(), "cluster"_a.none(), "cooperative"_a.none(), "checked"_a)
+          .def("_check_some", check_some);
   type.attr("launch") =
       nb::steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &launch_method));
 }
-
-Ref<LoadedKernel> code_of(nb::handle kernel) { return nb::cast<launcher::Launcher&>(kernel).code; }
 
 }  // namespace ga

@@ -7,6 +7,7 @@ namespace {
 constexpr std::size_t kGranule = 256;
 constexpr std::size_t kLargestCached = 64 << 20;
 constexpr std::size_t kCacheBytes = 512 << 20;
+constexpr Nanos kArrayPatience = 500 * kMicro;
 
 std::size_t rounded(std::size_t bytes) {
   return (std::max<std::size_t>(bytes, 1) + kGranule - 1) / kGranule * kGranule;
@@ -17,7 +18,7 @@ std::size_t rounded(std::size_t bytes) {
 void Block::release() {
   if (holds_.fetch_sub(1, std::memory_order_acq_rel) != 1 || heap->origin.inherited()) return;
   if (kind == kOwned) heap->release(*this);
-  if (keep_) heap->keep_until_close(keep_);
+  if (keep_) heap->drop(keep_);
   forget();
 }
 
@@ -31,7 +32,7 @@ Ref<Block> Block::try_hold() {
 
 Ref<Block> Block::end_ownership() {
   if (freed.exchange(true) || heap->origin.inherited()) return {};
-  if (kind == kOwned) heap->doom(*this);
+  if (kind == kOwned) heap->note_dropped(*this);
   return Ref<Block>::adopt(this);
 }
 
@@ -51,7 +52,7 @@ Status Heap::allocate(Block& block) {
     }
   }
   if (!address) {
-    if (has_litter()) sweep();
+    if (needs_sweep()) sweep();
     Status status = backend->allocate(size, &address);
     if (status == kOutOfMemory) {
       empty_cache();
@@ -62,23 +63,34 @@ Status Heap::allocate(Block& block) {
   {
     std::lock_guard lock(mutex_);
     block.address.store(address);
-    live_.insert(&block);
-    live_bytes_ += block.bytes;
+    block.live_index_ = live_.size();
+    live_.push_back(&block);
+    if (std::size_t live = live_bytes_ += block.bytes; live > peak_bytes_.load())
+      peak_bytes_.store(live);
   }
-  if (block.freed.load()) doom(block);
+  if (block.freed.load()) note_dropped(block);
   return kOk;
 }
 
-void Heap::doom(Block& block) {
+void Heap::note_dropped(Block& block) {
   std::lock_guard lock(mutex_);
-  if (block.address.load() && !std::exchange(block.doomed_, true)) doomed_bytes_ += block.bytes;
+  if (block.address.load() && !std::exchange(block.dropped_, true)) dropped_bytes_ += block.bytes;
+}
+
+// False if the heap does not have it: it was never allocated, or was freed by close().
+bool Heap::unlist(Block& block) {
+  std::size_t index = std::exchange(block.live_index_, SIZE_MAX);
+  if (index == SIZE_MAX) return false;
+  if (Block* last = live_.back(); last != &block) live_[last->live_index_ = index] = last;
+  live_.pop_back();
+  live_bytes_ -= block.bytes;
+  return true;
 }
 
 void Heap::release(Block& block) {
   std::unique_lock lock(mutex_);
-  if (block.doomed_) doomed_bytes_ -= block.bytes;
-  if (!live_.erase(&block)) return;
-  live_bytes_ -= block.bytes;
+  if (block.dropped_) dropped_bytes_ -= block.bytes;
+  if (!unlist(block)) return;
   std::size_t size = rounded(block.bytes);
   if (closed_) {
     lock.unlock();
@@ -87,15 +99,15 @@ void Heap::release(Block& block) {
     return;
   }
   if (size > kLargestCached) {
-    litter_.push_back(block.address);
+    to_free_.push_back(block.address);
   } else {
     if (cached_bytes_ + size > kCacheBytes) spill_cache();  // Or sizes long unused would fill it.
     cache_[size].push_back(block.address);
     cached_bytes_ += size;
   }
-  if (litter_.empty() || frozen_) return;
-  has_litter_.store(true);
-  on_litter_();
+  if (to_free_.empty() || frozen_) return;
+  needs_sweep_.store(true);
+  wake_();
 }
 
 void Heap::release_pinned(void* memory) {
@@ -107,12 +119,12 @@ void Heap::release_pinned(void* memory) {
     backend->free_pinned(memory);
     return;
   }
-  pinned_litter_.push_back(memory);
+  pinned_to_free_.push_back(memory);
 }
 
 void Heap::spill_cache() {
   for (auto& [size, addresses] : std::exchange(cache_, {})) {
-    litter_.insert(litter_.end(), addresses.begin(), addresses.end());
+    to_free_.insert(to_free_.end(), addresses.begin(), addresses.end());
   }
   cached_bytes_ = 0;
 }
@@ -128,22 +140,22 @@ void Heap::empty_cache() {
 void Heap::sweep() {
   // Held throughout, so that an allocator that sweeps knows the memory is back when this returns.
   std::lock_guard sweeping(sweeping_);
-  std::vector<Address> litter;
+  std::vector<Address> unused;
   {
     std::lock_guard lock(mutex_);
-    if (!frozen_) litter.swap(litter_);
-    has_litter_.store(false);
+    if (!frozen_) unused.swap(to_free_);
+    needs_sweep_.store(false);
   }
-  for (Address address : litter) backend->free(address);
+  for (Address address : unused) backend->free(address);
 }
 
 void Heap::sweep_pinned() {
-  std::vector<void*> litter;
+  std::vector<void*> unused;
   {
     std::lock_guard lock(mutex_);
-    if (!frozen_) litter.swap(pinned_litter_);
+    if (!frozen_) unused.swap(pinned_to_free_);
   }
-  for (void* memory : litter) backend->free_pinned(memory);
+  for (void* memory : unused) backend->free_pinned(memory);
 }
 
 void Heap::await_if_closed(std::span<const Stream> foreign) {
@@ -158,13 +170,41 @@ void Heap::freeze() {
   frozen_ = true;
 }
 
-void Heap::keep_until_close(PyObject* owned) {
+void Heap::drop(PyObject* owned) {
   std::lock_guard lock(mutex_);
   if (frozen_) {
-    kept_.push_back(owned);
+    kept_until_close_.push_back(owned);
   } else {
     Notifier::current->push({owned, false});
   }
+}
+
+void Heap::drop_array(PyObject* owned) {
+  if (origin.inherited()) return;
+  std::unique_lock lock(mutex_);
+  if (frozen_ || closed_) return lock.unlock(), drop(owned);
+  if (arrays_.empty()) arrays_since_.store(now());
+  arrays_.push_back(owned);
+}
+
+void Heap::drop_arrays() {
+  if (!arrays_since_.load(std::memory_order_relaxed)) return;
+  std::unique_lock lock(mutex_);
+  std::vector<PyObject*> arrays = std::exchange(arrays_, {});
+  arrays_since_.store(0);
+  lock.unlock();
+  or_park([&] {
+    for (PyObject* array : arrays) Py_DECREF(array);
+  });
+}
+
+bool Heap::expire_arrays() {
+  Nanos since = arrays_since_.load();
+  if (!since || now() - since < kArrayPatience) return since != 0;
+  std::lock_guard lock(mutex_);
+  for (PyObject* array : std::exchange(arrays_, {})) Notifier::current->push({array, false});
+  arrays_since_.store(0);
+  return false;
 }
 
 void Heap::close() {
@@ -173,13 +213,15 @@ void Heap::close() {
     closed_ = true;
     frozen_ = false;
     spill_cache();
-    std::erase_if(live_, [this](Block* block) {
-      if (block->exported.load()) return false;
-      litter_.push_back(block->address);
-      live_bytes_ -= block->bytes;
-      return true;
-    });
-    for (PyObject* kept : std::exchange(kept_, {})) Notifier::current->push({kept, false});
+    for (Block* block : std::vector(live_)) {
+      if (block->ever_exported.load() || block->read_remotely.load()) continue;
+      to_free_.push_back(block->address);
+      unlist(*block);
+    }
+    for (auto* objects : {&kept_until_close_, &arrays_}) {
+      for (PyObject* kept : std::exchange(*objects, {})) Notifier::current->push({kept, false});
+    }
+    arrays_since_.store(0);
   }
   sweep();
   sweep_pinned();

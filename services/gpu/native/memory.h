@@ -4,14 +4,12 @@
 #pragma once
 
 #include <unordered_map>
-#include <unordered_set>
 
 #include "actors/native/call_state.h"
+#include "hazards.h"
 #include "services/backend/backend.h"
 
 namespace ga {
-
-inline constexpr int kMaxStreams = 14;
 
 // Makes a backend current for a scope.
 class Entered {
@@ -29,74 +27,90 @@ class Entered {
   const Status status;
 };
 
-// A place in one stream's order. Step 0 is always done.
-struct Stamp {
-  int stream = 0;
-  std::uint64_t step = 0;
+// What a failed command left unwritten in a block.
+struct Poison {
+  ErrorPtr error;
+  std::uint64_t reported_to = 0;  // A thread.
+  Nanos since = 0;                // When the first such command was planned.
+  Range range;
+};
+
+// What is known of another library's array.
+struct ForeignSource {
+  enum Library { kNone, kOther, kTorch, kCupy };  // The last two have a current stream.
+  Library library = kNone;
+  Stream stream = kLegacyStream;  // For the others.
+  bool read_only = false;
 };
 
 class Heap;
 
-// The unit of ordering: an allocation, a module's globals, or another library's array.
+// An allocation, a module's globals, or another library's array.
 class Block {
  public:
   enum Kind { kOwned, kModule, kForeign };
 
-  // Starts with one hold, which is the lease's. Owns `keep` until the last hold goes.
+  // Starts with one hold, which is its BlockOwner's. Owns `keep` until the last hold goes.
   Block(std::shared_ptr<Heap> heap, Kind kind, std::size_t bytes, PyObject* keep)
-      : heap(std::move(heap)), kind(kind), bytes(bytes), ready(kind != kOwned), keep_(keep) {}
+      : heap(std::move(heap)), kind(kind), bytes(bytes), accepted(kind != kOwned), keep_(keep) {}
 
   void retain() { holds_.fetch_add(1, std::memory_order_relaxed); }
   void release();
   // A new hold, or null if the user has freed it.
   Ref<Block> try_hold();
-  // The lease's own hold, the first time.
+  // The owner's hold, the first time.
   Ref<Block> end_ownership();
-  // By the lease, when it no longer looks at the block.
+  // By the owner, when it no longer looks at the block.
   void forget();
-  // Whether another library can reach it.
-  bool is_shared() const { return kind == kForeign || exported.load(); }
 
   const std::shared_ptr<Heap> heap;
   const Kind kind;
   const std::size_t bytes;
+  ForeignSource source;             // Fixed before its first use.
   std::atomic<Address> address{0};  // Views add their offset. Stays 0 unless owned.
-  std::atomic<bool> ready;          // Its allocation has been issued, or has failed.
+  std::atomic<bool> accepted;       // The engine has the command that allocates it.
   std::atomic<bool> freed{false};
-  std::atomic<bool> exported{false};
+  std::atomic<bool> addressed{false};  // The user has its address, and may give it to anyone.
+  std::atomic<bool> ever_exported{false};
+  std::atomic<bool> export_just_ended{false};  // No command has used it since.
+  std::atomic<bool> read_remotely{false};      // By a copy on another device.
   std::atomic<bool> spared{kind == kForeign};  // Its owner could never clear a poison.
+  std::atomic<std::uint32_t> exports{0};
 
-  // Under the engine's issue lock. Apart, so that senders do not fight the runner for the line.
-  alignas(kCacheLine) Stamp written;
-  std::uint32_t readers = 0;  // A bit for each stream that has read it since.
-  ErrorPtr poison;
-  std::uint64_t poisoner = 0;                        // The thread that `poison` is reported to.
-  std::uint64_t poisoned_from = 0, poisoned_to = 0;  // Of a module: which variables.
-  std::uint64_t read[kMaxStreams] = {};
+  // Under the engine's issue lock. Apart, so that senders do not fight the engine for the line.
+  alignas(kCacheLine) Hazards hazards;
+  Poison poison;
+
+  // Commands that use it and wait in the mailbox behind a Python call, and those that write it.
+  alignas(kCacheLine) std::atomic<std::uint32_t> mailbox_uses{0};
+  std::atomic<std::uint32_t> mailbox_writes{0};
 
  private:
   friend class Heap;
-  alignas(kCacheLine) std::atomic<std::uint32_t> holds_{1};
-  std::atomic<int> owners_{2};  // Of this object: the lease, and the holds together.
+  std::atomic<std::uint32_t> holds_{1};
+  std::atomic<int> owners_{2};  // Of this object: its BlockOwner, and the holds together.
   PyObject* keep_;
-  bool doomed_ = false;  // Under the heap's lock.
+  // Under the heap's lock.
+  bool dropped_ = false;
+  std::size_t live_index_ = SIZE_MAX;
 };
 
 // One device's allocations. Releasing is safe from any thread and from a finaliser: while the
 // device is open it makes no driver call, and leaves that to sweep().
-class Heap {
+class Heap : public std::enable_shared_from_this<Heap> {
  public:
-  Heap(std::shared_ptr<Backend> backend, std::function<void()> on_litter)
-      : backend(std::move(backend)), on_litter_(std::move(on_litter)) {}
+  // `wake` tells the engine's thread that there is something to sweep.
+  Heap(std::shared_ptr<Backend> backend, std::function<void()> wake)
+      : backend(std::move(backend)), wake_(std::move(wake)) {}
 
   // These need the backend entered.
   Status allocate(Block&);
   void sweep();
   void empty_cache();
   void sweep_pinned();  // This may wait for the whole device, so it is done only on request.
-  void close();         // Frees all but what other libraries still have.
+  void close();         // Frees all but what other libraries and devices still have.
 
-  void doom(Block&);  // Only unfinished work holds it now.
+  void note_dropped(Block&);  // Only unfinished work holds it now.
   void release(Block&);
   void release_pinned(void*);
   // Once it is closed, no engine is left to keep lent memory for the streams that may still use it.
@@ -104,34 +118,46 @@ class Heap {
 
   // Work that was failed may still be running: from now on, free nothing until close().
   void freeze();
-  void keep_until_close(PyObject* owned);
+  // Gives up a reference without the GIL, through the notifier.
+  void drop(PyObject* owned);
+  // The same for an array that a launch used. A thread that is launching drops these itself, in
+  // `drop_arrays`: waking the notifier for each would make the two fight for the GIL.
+  void drop_array(PyObject* owned);
+  void drop_arrays();  // With the GIL.
+  // By the engine's thread: gives the notifier the arrays that no sender has come for. False once
+  // there are none.
+  bool expire_arrays();
 
   std::size_t live_bytes() const { return live_bytes_.load(); }
-  std::size_t doomed_bytes() const { return doomed_bytes_.load(); }
-  bool has_litter() const { return has_litter_.load(); }
+  std::size_t peak_bytes() const { return peak_bytes_.load(); }
+  std::size_t dropped_bytes() const { return dropped_bytes_.load(); }
+  bool needs_sweep() const { return needs_sweep_.load(); }
 
   const std::shared_ptr<Backend> backend;
   const ForkMark origin{};
   // How many steps there are whose pointers the engine cannot follow.
-  std::atomic<std::size_t> untracked_steps{0};
+  alignas(kCacheLine) std::atomic<std::size_t> untracked_steps{0};
+  // Commands that wait in the mailbox behind a Python call, and those of them that are untracked.
+  std::atomic<std::size_t> mailbox_commands{0}, mailbox_untracked{0};
 
  private:
   void spill_cache();
+  bool unlist(Block&);
 
-  const std::function<void()> on_litter_;
-  Mutex mutex_;
-  std::unordered_set<Block*> live_;
+  const std::function<void()> wake_;
+  alignas(kCacheLine) std::atomic<Nanos> arrays_since_{0};  // 0 while there are none.
+  alignas(kCacheLine) Mutex mutex_;
+  std::vector<Block*> live_;
   std::unordered_map<std::size_t, std::vector<Address>> cache_;
   std::size_t cached_bytes_ = 0;
-  std::vector<Address> litter_;
-  std::vector<void*> pinned_litter_;
-  std::vector<PyObject*> kept_;
+  std::vector<Address> to_free_;
+  std::vector<void*> pinned_to_free_;
+  std::vector<PyObject*> kept_until_close_, arrays_;
   bool frozen_ = false;
   bool closed_ = false;
   std::mutex sweeping_;
-  std::atomic<bool> has_litter_{false};
-  std::atomic<std::size_t> live_bytes_{0};
-  std::atomic<std::size_t> doomed_bytes_{0};
+  std::atomic<bool> needs_sweep_{false};
+  std::atomic<std::size_t> live_bytes_{0}, peak_bytes_{0}, dropped_bytes_{0};
 };
 
 }  // namespace ga

@@ -1,4 +1,5 @@
 // Turns a command's steps into calls of the backend. All of it is under the issue lock.
+#include <bit>
 #include <cstring>
 
 #include "engine.h"
@@ -6,205 +7,321 @@
 namespace ga {
 namespace {
 
+constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kLongestReplayedChain = 256;
-constexpr std::size_t kSlotBytes = 16 << 20;
+// A graph of a new length must be built, so longer chains are cut to a power of two.
+constexpr std::size_t kLongestExactChain = 8;
+// Up to these sizes a kernel copies and fills as fast as the driver, and can be part of a chain.
+constexpr std::size_t kLargestMove = 4 << 20, kLargestHostMove = 32 << 10;
+constexpr std::size_t kChunkBytes = 16 << 20;
 // Event times are single-precision milliseconds: good to a fraction of a microsecond this long.
 constexpr Nanos kEpochLife = 2 * kSecond;
 constexpr Nanos kEpochPatience = 200 * kMilli;  // Only a paused or stalled device spends it.
+const std::size_t kShortestChain = getenv("GA_SHORTEST") ? atoi(getenv("GA_SHORTEST")) : 1;
 
 Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
-bool fits_a_chain(const Step& step) {
-  return step.kind == Step::kLaunch && !step.geometry.cooperative && !step.geometry.cluster[0];
-}
-
-}  // namespace
+std::size_t padded_params(const Step& step) { return (step.params.size() + 15) / 16 * 16; }
 
 // Copies the arguments to `params`, with the buffers' addresses put in.
-Launch Engine::resolve(const Step& step, std::byte* params) {
+Launch resolve(const Step& step, std::byte* params) {
   std::copy(step.params.begin(), step.params.end(), params);
   for (const Use& use : step.uses) {
     Address address = use.address();
     if (use.parameter >= 0) std::memcpy(params + use.parameter, &address, sizeof address);
   }
-  return {step.code->function, step.geometry, {params, step.params.size()}, step.code->offsets};
+  return {step.kernel->function, step.geometry, {params, step.params.size()}, step.kernel->offsets};
 }
 
-// False if nothing was launched. Launched singly, the steps will show which one is at fault.
-bool Engine::launch_chain(int stream, std::span<const Step* const> steps) {
-  auto padded = [](const Step* step) { return (step->params.size() + 15) / 16 * 16; };
-  std::size_t bytes = 0;
-  for (const Step* step : steps) {
-    if (!fits_a_chain(*step)) return false;
-    bytes += padded(step);
+}  // namespace
+
+// Runs `group_`, which has been taken from one stream's queue, and puts a marker behind it.
+void Engine::run_group(int number) {
+  const Position last = group_.back()->position;
+  Stream stream = streams_.handle(number);
+  Status fault = kOk;
+  auto check = [&](Command& command, Status status) {
+    if (is_sticky(status)) fault = status;
+    if (status != kOk && !command.outcome) command.outcome = explain(command[0], status);
+  };
+  // Anything put on a stream that is being captured would join that graph, so use one of ours.
+  bool captured = streams_.is_captured(number);
+  if (captured && streams_.open(0) == kOk) {
+    stream = streams_.handle(0);
+    completions_.make_wait(*backend, stream, {number, group_[0]->position.index - 1});
   }
-  params_.resize(std::max(params_.size(), bytes));
-  chain_.clear();
-  std::byte* params = params_.data();
-  for (const Step* step : steps) {
-    if (streams_.order(stream, *step) != kOk) return false;
-    chain_.push_back(resolve(*step, std::exchange(params, params + padded(step))));
+
+  items_.clear();
+  for (Ref<Command>& command : group_) {
+    check(*command, begin(*command, stream));
+    for (std::size_t i = 0; i < command->size(); ++i) {
+      if (captured && !(*command)[i].does_nothing()) check(*command, kCapturing);
+      items_.push_back({command.get(), &(*command)[i]});
+    }
   }
-  if (backend->launch_chain(streams_[stream], chain_) != kOk) return false;
-  count(launches_, steps.size());
-  count(chained_, steps.size());
-  return true;
+  if (fault == kOk) fault = run_items(stream);
+
+  SmallVector<std::pair<Ref<CallState>, ErrorPtr>, 1> to_tell;
+  std::vector<Ref<Command>> refused;
+  for (Ref<Command>& command : group_) {
+    Command::Extras* extras = command->extras.get();
+    if (extras && extras->start && completions_.take_event(true, &extras->end) == kOk) {
+      backend->record(extras->end, stream);
+    }
+    if (extras && command->reached_device && (*command)[0].kind != Step::kFree) {
+      for (Stream foreign : extras->foreign) check(*command, streams_.bridge(foreign, stream));
+    }
+    if (fault != kOk) continue;
+    if (command->outcome) failures_.add(*command);
+    if (extras && extras->call_began && !command->outcome) {
+      command->outcome = failures_.first_of(command->sender, extras->call_began);
+    }
+    if (!command->reached_device && !(extras && extras->start)) {
+      refused.push_back(std::move(command));
+    } else if (extras && extras->issued) {
+      to_tell.emplace_back(extras->issued, command->outcome);
+    }
+  }
+  std::erase_if(group_, [](const Ref<Command>& command) { return !command; });
+
+  Event marker = nullptr;
+  if (fault == kOk) fault = mark(stream, &marker);
+  completions_.add(last, marker, group_);
+  if (fault != kOk) completions_.fault(fault);
+  for (auto& [issued, outcome] : to_tell) issued->settle(std::move(outcome));
+  for (Ref<Command>& command : refused) command->reject(std::move(command->outcome));
+  if (!refused.empty()) completions_.forget(refused.size());
 }
 
-// Stops at the first step that fails, or that is not admitted; `done` counts those before it.
-Status Engine::run_steps(Command& command, std::size_t* done) {
+// Makes the stream wait for all that the command follows. That is done even if it will not run:
+// later commands count on following it.
+Status Engine::begin(Command& command, Stream stream) {
+  Status status = kOk;
+  for (Position earlier : command.waits) {
+    if (status == kOk) status = completions_.make_wait(*backend, stream, earlier);
+  }
   if (tracing()) command.extended().timed = true;
   Command::Extras* extras = command.extras.get();
-  Stream stream = streams_[command.stream];
-  Status status = kOk;
-  for (std::size_t i = 0; extras && i < extras->foreign.size() && status == kOk; ++i) {
-    status = streams_.bridge(stream, extras->foreign[i]);
-    // PyTorch waits for the device before it captures, so no work is left that could use the
-    // memory.
+  if (!extras) return status;
+  for (auto& [engine, source, ready] : extras->sources) {
+    if (const ErrorPtr& failure = ready->failure()) {
+      failure->observed.store(true);  // From here on it is this command's, and its readers'.
+      if (!command.outcome) command.outcome = make_error(failure->type, failure->arguments);
+    } else if (status == kOk && !source->done()) {
+      status = engine->completions_.make_wait(*backend, stream, source->position);
+    }
+  }
+  for (Stream foreign : extras->foreign) {
+    if (status == kOk) status = streams_.bridge(stream, foreign);
+    // PyTorch waits for the device before it captures, so nothing is left that uses the memory.
     if (status == kCapturing && command[0].kind == Step::kFree) status = kOk;
   }
-  if (status == kOk && extras && extras->timed) {
-    // Time spent waiting for other streams is not the command's own.
-    status = streams_.order(command.stream, command[0]);
-    if (status == kOk) status = start_timing(command);
-  }
-  bool chains = extras && (extras->replayed || options.chains);
-  while (status == kOk && *done < command.size() && admit(command, command[*done])) {
-    chain_steps_.clear();
-    for (std::size_t i = *done; chains && i < command.size(); ++i) {
-      if (chain_steps_.size() == kLongestReplayedChain || !fits_a_chain(command[i])) break;
-      if (!admit(command, command[i])) {
-        command.outcome = nullptr;  // Its turn has not come; the steps before it still run.
-        break;
-      }
-      chain_steps_.push_back(&command[i]);
-    }
-    // A graph of a new length must be built, which pays only if it will be used again.
-    std::size_t n = chain_steps_.size();
-    if (chains && !extras->replayed) n = n >= 64 ? 64 : n >= 16 ? 16 : 0;
-    if (n > 1 && (chains = launch_chain(command.stream, {chain_steps_.data(), n}))) {
-      *done += n;
-    } else if ((status = run(command, command[*done])) == kOk) {
-      ++*done;
-    }
-  }
-  if (extras && extras->start && completions_.take_event(true, &extras->end) == kOk) {
-    backend->record(extras->end, stream);
-  }
-  bool hands_back = extras && command[0].kind != Step::kFree;
-  for (std::size_t i = 0; hands_back && i < extras->foreign.size(); ++i) {
-    Status bridged = streams_.bridge(extras->foreign[i], stream);
-    status = status ? status : bridged;
-  }
-  return status;
+  // Last, since time spent waiting for other streams is not the command's own.
+  bool is_timed = extras->timed && status == kOk && is_clean(command, command[0]);
+  return is_timed ? start_timing(command, stream) : status;
 }
 
-Status Engine::run(Command& command, const Step& step) {
-  if (step.kind == Step::kAllocate) return kOk;
-  Status status = streams_.order(command.stream, step);
-  if (status != kOk) return status;
-  Stream stream = streams_[command.stream];
-  params_.resize(std::max(params_.size(), step.params.size()));
-  switch (step.kind) {
-    case Step::kLaunch:
-      status = backend->launch(stream, resolve(step, params_.data()));
-      break;
-    case Step::kLoop: {
-      const Use* last = step.uses.end();
-      Loop loop{last[-2].address(), last[-1].address(), std::uint32_t(step.count)};
-      if (loop.flag == loop.report) loop.flag = 0;
-      status = backend->launch_loop(stream, resolve(step, params_.data()), loop);
-      break;
+// Runs `items_`, in chains where it can. It stops only at a fault, which it returns.
+Status Engine::run_items(Stream stream) {
+  bool chain_refused = false;  // Launched singly, the steps will show which one is at fault.
+  for (std::span<const Item> rest = items_; !rest.empty();) {
+    if (std::size_t chained = chain_refused ? 0 : launch_chain(stream, rest, &chain_refused)) {
+      rest = rest.subspan(chained);
+      continue;
     }
-    case Step::kCopy:
-      if (!step.count) break;
-      status = backend->copy(stream, step.uses[0].address(), step.uses[1].address(), step.count);
-      break;
-    case Step::kFill:
-      if (!step.count) break;
-      status = backend->fill(stream, step.uses[0].address(), step.params.begin(),
-                             step.params.size(), step.count / step.params.size());
-      break;
-    case Step::kUpload:
-    case Step::kDownload:
-      if (step.count) status = transfer(command, step);
-      break;
-    default:
-      break;
-  }
-  if (status != kOk) return status;
-  if (step.code) count(launches_, 1);
-  for (const Use& use : step.uses) {
-    Block& block = *use.block;
-    bool whole =
-        block.kind == Block::kModule
-            ? use.offset <= block.poisoned_from && block.poisoned_to <= use.offset + step.count
-            : step.kind == Step::kLoop || step.count == block.bytes;
-    if (use.access == Use::kOverwrite && whole) block.poison = nullptr;
+    auto [command, step] = rest[0];
+    if (!command->outcome) check_poison(*command, *step);
+    if (!command->outcome) {
+      command->reached_device |= step->kind != Step::kAllocate;
+      Status status = run(rest[0], stream);
+      if (is_sticky(status)) return status;
+      if (status == kOk) note_ran(rest[0]);
+      if (status != kOk) command->outcome = explain(*step, status);
+    }
+    if (command->outcome) add_poison(*command, *step);
+    rest = rest.subspan(1);
   }
   return kOk;
 }
 
-Status Engine::transfer(Command& command, const Step& step) {
+// Whether the step can be part of a chain.
+bool Engine::is_node(const Step& step) const {
+  if (step.kind == Step::kLaunch) return true;
+  if (!takes_moves_ || step.count == 0) return false;
+  switch (step.kind) {
+    case Step::kCopy:
+      return step.count <= kLargestMove && step.uses[1].access != Use::kRemoteRead;
+    case Step::kFill:
+      return step.count <= kLargestMove && sizeof Move::pattern % step.params.size() == 0 &&
+             step.uses[0].offset % step.params.size() == 0;
+    case Step::kUpload:
+      return step.count <= kLargestHostMove && step.staged;
+    case Step::kDownload:
+      return step.count <= kLargestHostMove;
+    default:
+      return false;
+  }
+}
+
+// False if a download finds no pinned memory to go through.
+bool Engine::build_node(Item item, std::byte* params, Move& move, Launch& launch) {
+  const Step& step = *item.step;
+  if (step.kind == Step::kLaunch) return launch = resolve(step, params), true;
+  move = {step.uses[0].address(), 0, step.count, {}};
+  if (step.kind == Step::kCopy) move.from = step.uses[1].address();
+  if (step.kind == Step::kUpload) move.from = address_of(step.staged.get());
+  if (step.kind == Step::kFill) {
+    for (std::size_t i = 0; i < sizeof move.pattern; ++i)
+      move.pattern[i] = step.params[i % step.params.size()];
+  }
+  if (step.kind == Step::kDownload) {
+    Arena::Piece piece = arena_->take(step.count);
+    if (!piece) return false;
+    move.from = std::exchange(move.to, address_of(piece.get()));
+    landings_.push_back({item.command, {std::move(piece), &step}});
+  }
+  launch = {nullptr, {}, {}, {}, &move};
+  return true;
+}
+
+// Sends the first items as one graph, and returns how many. 0 if nothing was launched.
+std::size_t Engine::launch_chain(Stream stream, std::span<const Item> items, bool* refused) {
+  bool replayed = items[0].command->extras && items[0].command->extras->replayed;
+  if (!(options.chains || replayed) || items[0].step->does_nothing()) return 0;
+  std::size_t nodes = 0, bytes = 0;
+  for (auto [command, step] : items) {
+    if (nodes == (replayed ? kLongestReplayedChain : kLongestChain)) break;
+    if (!(step->does_nothing() || is_node(*step)) || !is_clean(*command, *step)) break;
+    nodes += !step->does_nothing();
+    bytes += padded_params(*step);
+  }
+  if (!replayed && nodes > kLongestExactChain) nodes = std::bit_floor(nodes);
+  if (nodes < kShortestChain) return 0;
+
+  params_.resize(std::max(params_.size(), bytes));
+  moves_.resize(nodes);
+  chain_.resize(nodes);
+  std::size_t used = 0, built = 0;
+  for (std::byte* params = params_.data(); built < nodes && !*refused; ++used) {
+    if (items[used].step->does_nothing()) continue;
+    *refused = !build_node(items[used], params, moves_[built], chain_[built]);
+    params += padded_params(*items[used].step);
+    ++built;
+  }
+  *refused = *refused || backend->launch_chain(stream, chain_) != kOk;
+  for (auto& [command, landing] : landings_) {
+    if (!*refused) command->extended().landings.push_back(std::move(landing));
+  }
+  landings_.clear();
+  if (*refused) return 0;
+  std::uint64_t before = launches_.load(std::memory_order_relaxed);
+  for (Item item : items.first(used)) {
+    item.command->reached_device = true;
+    note_ran(item);
+  }
+  if (std::uint64_t launched = launches_.load() - before; launched > 1) chained_ += launched;
+  return used;
+}
+
+void Engine::note_ran(Item item) {
+  if (item.step->kernel)
+    launches_.store(launches_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  clear_poison(*item.step);
+}
+
+Status Engine::run(Item item, Stream stream) {
+  const Step& step = *item.step;
+  params_.resize(std::max(params_.size(), step.params.size()));
+  if (step.kind == Step::kLaunch) return backend->launch(stream, resolve(step, params_.data()));
+  if (step.does_nothing() || step.count == 0) return kOk;
+  if (step.kind == Step::kLoop) {
+    const Use* last = step.uses.end();
+    Loop loop{last[-2].address(), last[-1].address(), std::uint32_t(step.count)};
+    if (loop.flag == loop.report) loop.flag = 0;
+    return backend->launch_loop(stream, resolve(step, params_.data()), loop);
+  }
+  Address to = step.uses[0].address();
+  if (step.kind == Step::kCopy)
+    return backend->copy(stream, to, step.uses[1].address(), step.count);
+  if (step.kind != Step::kFill) return transfer(item, stream);
+  return backend->fill(stream, to, step.params.begin(), step.params.size(),
+                       step.count / step.params.size());
+}
+
+// Returns only a fault. With no event to tell when the stream's work ends, it waits for that here.
+Status Engine::mark(Stream stream, Event* out) {
+  Status status = completions_.take_event(false, out);
+  if (status == kOk) status = backend->record(*out, stream);
+  if (status == kOk) return kOk;
+  completions_.recycle(std::exchange(*out, nullptr), false);
+  if (!is_sticky(status)) status = backend->synchronize(stream);
+  return is_sticky(status) ? status : kOk;
+}
+
+Status Engine::transfer(Item item, Stream stream) {
+  Command& command = *item.command;
+  const Step& step = *item.step;
   std::byte* pinned = step.staged.get();
   if (!pinned && step.kind == Step::kDownload) {
     if (Arena::Piece piece = arena_->take(step.count)) {
       pinned = piece.get();
-      command.extras->landings.push_back({std::move(piece), &step});
+      command.extended().landings.push_back({std::move(piece), &step});
     }
   }
   if (!pinned && backend->is_pinned(step.host, step.count)) pinned = step.host;
-  if (!pinned) return transfer_in_chunks(command, step);
+  if (!pinned) return transfer_in_chunks(item, stream);
   Address to = step.uses[0].address(), from = address_of(pinned);
   if (step.kind == Step::kDownload) std::swap(to, from);
-  return backend->copy(streams_[command.stream], to, from, step.count);
+  return backend->copy(stream, to, from, step.count);
 }
 
-// Two streams take turns, each with a pinned slot: while one's chunk crosses the bus, the CPU
-// copies the other's. It is all in stream order, so the issuer waits for none of it.
-Status Engine::transfer_in_chunks(Command& command, const Step& step) {
+// Two streams take turns, each with pinned memory of its own: while one's chunk crosses the bus,
+// the CPU copies the other's. It is all in stream order, so the issuer waits for none of it.
+Status Engine::transfer_in_chunks(Item item, Stream stream) {
+  const Step& step = *item.step;
   bool up = step.kind == Step::kUpload;
   int first = up ? Streams::kUploads : Streams::kDownloads;
   Status status = kOk;
   auto then = [&](auto action) { status = status ? status : action(); };
-  for (int lane : {first, first + 1}) {
-    void*& slot = slots_[lane - Streams::kUploads];
-    then([&] { return slot ? kOk : backend->allocate_pinned(kSlotBytes, &slot); });
-    then([&] { return streams_.open(lane); });
-    then([&] { return streams_.join(lane, command.stream); });
+  for (int number : {first, first + 1}) {
+    void*& pinned = chunk_memory_[number - Streams::kUploads];
+    then([&] { return pinned ? kOk : backend->allocate_pinned(kChunkBytes, &pinned); });
+    then([&] { return streams_.open(number); });
+    then([&] { return streams_.bridge(streams_.handle(number), stream); });
   }
   if (status != kOk) return status;
 
-  std::size_t chunk = std::clamp<std::size_t>(step.count / 8 / 4096 * 4096, 1 << 20, kSlotBytes);
+  std::size_t chunk = std::clamp<std::size_t>(step.count / 8 / 4096 * 4096, 1 << 20, kChunkBytes);
   for (std::size_t start = 0; start < step.count && status == kOk; start += chunk) {
-    int lane = first + start / chunk % 2;
-    void* slot = slots_[lane - Streams::kUploads];
+    int number = first + start / chunk % 2;
+    Stream turn = streams_.handle(number);
+    void* pinned = chunk_memory_[number - Streams::kUploads];
     std::size_t bytes = std::min(chunk, step.count - start);
     Address device = step.uses[0].address() + start;
     std::byte* host = step.host + start;
-    Chunk& part =
-        command.extras->chunks.emplace_back(up ? Chunk{&copiers_, slot, host, bytes, false}
-                                               : Chunk{&copiers_, host, slot, bytes, true});
-    if (!up) then([&] { return backend->copy(streams_[lane], address_of(slot), device, bytes); });
-    then([&] { return backend->call(streams_[lane], Chunk::run, &part); });
-    if (up) then([&] { return backend->copy(streams_[lane], device, address_of(slot), bytes); });
+    Chunk& part = item.command->extended().chunks.emplace_back(
+        up ? Chunk{&copiers_, pinned, host, bytes, false}
+           : Chunk{&copiers_, host, pinned, bytes, true});
+    if (!up) then([&] { return backend->copy(turn, address_of(pinned), device, bytes); });
+    then([&] { return backend->call(turn, Chunk::run, &part); });
+    if (up) then([&] { return backend->copy(turn, device, address_of(pinned), bytes); });
   }
   // Also after an error: the command must not end while its earlier chunks are running.
-  for (int lane : {first, first + 1}) {
-    Status joined = streams_.join(command.stream, lane);
+  for (int number : {first, first + 1}) {
+    Status joined = streams_.bridge(stream, streams_.handle(number));
     then([&] { return joined; });
   }
   return status;
 }
 
-Status Engine::start_timing(Command& command) {
+Status Engine::start_timing(Command& command, Stream stream) {
   Command::Extras& extras = *command.extras;
   if (tracing() && (!epoch_ || now() - epoch_->time > kEpochLife)) {
     Event event = nullptr;
     Status status = streams_.open(Streams::kClock);
     if (status == kOk) status = completions_.take_event(true, &event);
     Nanos passed = now();
-    if (status == kOk) status = backend->record(event, streams_[Streams::kClock]);
+    if (status == kOk) status = backend->record(event, streams_.handle(Streams::kClock));
     if (status != kOk) return status;
     // Until the device passes the event it tells no time, and a command that ended first would be
     // lost. It was passed just after the last look that found it had not been.
@@ -221,7 +338,7 @@ Status Engine::start_timing(Command& command) {
   if (tracing()) extras.epoch = epoch_;
   extras.issued_at = now();
   Status status = completions_.take_event(true, &extras.start);
-  return status ? status : backend->record(extras.start, streams_[command.stream]);
+  return status ? status : backend->record(extras.start, stream);
 }
 
 ErrorPtr Engine::explain(const Step& step, Status status) {
@@ -234,7 +351,7 @@ ErrorPtr Engine::explain(const Step& step, Status status) {
   }
   std::string text =
       options.device + " refused " +
-      (step.code ? std::string("a launch of ") + step.code->name : "a copy or fill") + ": " +
+      (step.kernel ? std::string("a launch of ") + step.kernel->name : "a copy or fill") + ": " +
       backend->describe(status) + ".";
   if (status == kOutOfMemory) return make_error("OutOfMemoryError", {text});
   return make_error("LaunchError", {text, "E1020"});

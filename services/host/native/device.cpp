@@ -52,7 +52,7 @@ void Device::dispose(Owner owner) {
   if (stream_threads_ != 0) condemned_.emplace_back(std::move(owner));
 }
 
-Status Device::create_stream(bool, Stream* out) {
+Status Device::create_stream(StreamOptions, Stream* out) {
   if (const Status status = health()) return status;
   std::lock_guard lock(mutex_);
   try {
@@ -215,8 +215,9 @@ Status Device::launch_loop(Stream stream, const Launch& launch, const Loop& loop
 Status Device::launch_chain(Stream stream, std::span<const Launch> launches) {
   if (const Status status = health()) return status;
   // Left set, so that when the engine tries them one by one, exactly the first fails.
-  if (refuse_launch_) return kInvalidValue;
   for (const Launch& launch : launches) {
+    if (launch.move) continue;
+    if (refuse_launch_) return kInvalidValue;
     if (const Status status = check(launch)) return status;
   }
   as_stream(stream).launch(launches);

@@ -21,7 +21,7 @@ class Device final : public Backend {
   Status enter() override { return origin_.inherited() ? kInherited : kOk; }
   void leave() override {}
 
-  Status create_stream(bool blocking, Stream* out) override;
+  Status create_stream(StreamOptions, Stream* out) override;
   void destroy_stream(Stream) override;
   Status wait(Stream, Event) override;
 

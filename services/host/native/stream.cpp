@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "process.h"
 
@@ -68,6 +69,14 @@ void HostStream::call(void (*function)(void*), void* argument) {
 void HostStream::launch(std::span<const Launch> launches, std::optional<Loop> loop) {
   post([&](Batch& batch) {
     for (const Launch& launch : launches) {
+      if (const Move* move = launch.move) {
+        const std::size_t width = std::gcd(move->bytes, sizeof move->pattern);
+        batch.commands.push_back(
+            move->from ? Command(Copy{move->to, move->from, move->bytes})
+                       : Fill{move->to, append<std::byte>(batch.bytes, {move->pattern, width}),
+                              width, move->bytes / width});
+        continue;
+      }
       batch.commands.emplace_back(Run{static_cast<Kernel*>(launch.function), launch.geometry,
                                       append(batch.bytes, launch.params),
                                       append(batch.offsets, launch.offsets), loop});

@@ -1,0 +1,35 @@
+// The native base of Kernel: its geometry, and `launch` itself. It needs the GIL.
+#pragma once
+
+#include <array>
+
+#include "packer.h"
+
+namespace ga {
+
+// What a launch's keywords gave. Null where one was left out.
+struct GeometryArguments {
+  PyObject *grid = nullptr, *block = nullptr, *shared_bytes = nullptr, *cluster = nullptr,
+           *cooperative = nullptr;
+};
+
+struct Launcher {
+  using Dim3 = std::array<std::uint32_t, 3>;
+
+  // Makes `step` a launch of the kernel, whose Python object is `self`. Raises its refusal.
+  void prepare(nb::handle self, Step&, std::span<PyObject* const> args, const GeometryArguments&,
+               bool checked = true, nb::list* buffers = nullptr) const;
+
+  nb::object client_object;
+  Client* client;
+  Ref<LoadedKernel> kernel;
+  std::vector<Parameter> parameters;
+  std::uint32_t params_bytes;
+  bool reaches_anywhere;  // Its module's variables may hold pointers.
+  Dim3 max_grid, max_block, fixed_cluster;
+  std::uint32_t max_threads, max_shared_bytes, max_cluster;
+};
+
+void bind_launcher(nb::module_&);
+
+}  // namespace ga

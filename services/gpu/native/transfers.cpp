@@ -1,0 +1,209 @@
+// Steps that allocate and move data. The usual ones are built and sent here in one call, since they
+// come between launches; each gives None for what Python must convert first, or refuse.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include "client.h"
+
+namespace ga {
+namespace transfers {
+
+using namespace nb::literals;
+using Self = nb::pointer_and_handle<Client>;
+
+// A contiguous array's memory, which stays where it is while the array lives.
+std::byte* data_of(nb::handle array) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_SIMPLE) < 0) throw nb::python_error();
+  auto* data = static_cast<std::byte*>(buffer.buf);
+  PyBuffer_Release(&buffer);
+  return data;
+}
+
+// Copies an upload's source, if it is small and there is room.
+bool stage(Client& client, Step& step) {
+  if (auto arena = client.engine->arena()) step.staged = arena->take(step.count);
+  if (step.staged && step.count) std::memcpy(step.staged.get(), step.host, step.count);
+  return bool(step.staged);
+}
+
+// Makes it a step on the whole view. False if that has been freed.
+bool cover(Step& step, Step::Kind kind, const View& view, Use::Access access) {
+  step.kind = kind;
+  step.count = view.bytes;
+  return view.add_to(step, access, kind != Step::kAllocate);
+}
+
+Ref<Command> new_command() { return Ref<Command>::adopt(new Command); }
+
+// A command that allocates the view, and then runs the step that is returned.
+Step& allocate_then(Command& command, const View& view) {
+  auto allocation = std::make_shared<Step>(), following = std::make_shared<Step>();
+  cover(*allocation, Step::kAllocate, view, Use::kOverwrite);
+  command.extended().steps = {std::move(allocation), following};
+  return *following;
+}
+
+// A tuple of ints from 0 up, or null.
+nb::object shape_of(nb::handle given) {
+  if (!PyTuple_Check(given.ptr()) && !PyList_Check(given.ptr())) {
+    return PyLong_Check(given.ptr()) || is_a(given.ptr(), known.numpy_integer)
+               ? shape_of(nb::make_tuple(given))
+               : nb::object();
+  }
+  nb::object sizes = checked(PySequence_Tuple(given.ptr())),
+             shape = checked(PyTuple_New(nb::len(sizes)));
+  for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes.ptr()); ++axis) {
+    nb::object size = checked(PyNumber_Index(PyTuple_GET_ITEM(sizes.ptr(), axis)));
+    if (PyNumber_AsSsize_t(size.ptr(), nullptr) < 0) return {};
+    PyTuple_SET_ITEM(
+        shape.ptr(), axis,
+        (PyBool_Check(size.ptr()) ? checked(PyNumber_Long(size.ptr())) : size).release().ptr());
+  }
+  return shape;
+}
+
+nb::object allocate(Self self, nb::handle sizes, nb::handle dtype, bool zeroed) {
+  nb::object shape = shape_of(sizes);
+  if (!shape) return nb::none();
+  nb::object buffer = make_buffer(self.h, shape, data_type_of(dtype.ptr()));
+  auto command = new_command();
+  if (zeroed) {
+    Step& fill = allocate_then(*command, view_of(buffer));
+    cover(fill, Step::kFill, view_of(buffer), Use::kOverwrite);
+    fill.params.reset(1);
+  } else {
+    cover(command->only, Step::kAllocate, view_of(buffer), Use::kOverwrite);
+  }
+  self.p->send(std::move(command));
+  return buffer;
+}
+
+// The DataType of a small NumPy array that needs no conversion, or null.
+nb::object type_of_plain(nb::handle array) {
+  if (!array.type().is(known.ndarray)) return {};
+  nb::object dtype = attribute(array.ptr(), GA_NAME("dtype"));
+  PyObject* type = PyDict_GetItemWithError(known.data_types, dtype.ptr());
+  if (!type || !nb::inst_ptr<DataType>(type)->dtype.equal(dtype)) return {};
+  nb::object flags = attribute(array.ptr(), GA_NAME("flags"));
+  return attribute(flags.ptr(), GA_NAME("c_contiguous")).ptr() == Py_True ? nb::borrow(type)
+                                                                          : nb::object();
+}
+
+nb::object upload(Self self, nb::handle array) {
+  nb::object type = type_of_plain(array);
+  if (!type) return nb::none();
+  nb::object buffer = make_buffer(self.h, attribute(array.ptr(), GA_NAME("shape")), type);
+  auto command = new_command();
+  Step& step = allocate_then(*command, view_of(buffer));
+  cover(step, Step::kUpload, view_of(buffer), Use::kOverwrite);
+  step.host = data_of(array);
+  if (!stage(*self.p, step)) return nb::none();
+  self.p->send(std::move(command));
+  return buffer;
+}
+
+nb::object write(Client& self, nb::handle buffer, nb::handle array) {
+  const View& view = view_of(buffer);
+  nb::object type = type_of_plain(array);
+  if (!type || nb::inst_ptr<DataType>(type)->number != view.type().number || !view.is_writable())
+    return nb::none();
+  if (!attribute(array.ptr(), GA_NAME("shape")).equal(view.shape)) return nb::none();
+  auto command = new_command();
+  command->only.host = data_of(array);
+  if (!cover(command->only, Step::kUpload, view, Use::kOverwrite) || !stage(self, command->only))
+    return nb::none();
+  return self.send(std::move(command));
+}
+
+nb::object download(Client& self, nb::handle buffer, nb::handle array) {
+  auto command = new_command();
+  if (!cover(command->only, Step::kDownload, view_of(buffer), Use::kRead)) return nb::none();
+  command->only.host = data_of(array);
+  command->extended();
+  command->keep(Py_NewRef(array.ptr()));
+  return self.send(std::move(command));
+}
+
+nb::object fill(Client& self, nb::handle buffer, nb::handle value) {
+  const View& view = view_of(buffer);
+  NumberType element = view.type().element;
+  if (!element.is_number() || !view.is_writable()) return nb::none();
+  std::byte pattern[8];
+  if (pack_number(element, value.ptr(), pattern) != Packed::kYes) return nb::none();
+  auto command = new_command();
+  if (!cover(command->only, Step::kFill, view, Use::kOverwrite)) return nb::none();
+  // The driver is fastest with the shortest bytes that repeat.
+  std::size_t width = element.size;
+  while (width > 1 && !std::memcmp(pattern, pattern + width / 2, width / 2)) width /= 2;
+  for (std::size_t i = 0; i < width; ++i) command->only.params.emplace_back(pattern[i]);
+  return self.send(std::move(command));
+}
+
+nb::object copy(Client& self, nb::handle source, nb::handle target) {
+  const View &from = view_of(source), *to = as_view(target.ptr());
+  if (!to || &to->client() != &self || !to->is_writable()) return nb::none();
+  if (to->type().number != from.type().number || !to->shape.equal(from.shape)) return nb::none();
+  auto command = new_command();
+  Step& step = command->only;
+  if (!cover(step, Step::kCopy, *to, Use::kOverwrite) || !from.add_to(step, Use::kRead, true))
+    return nb::none();
+  if (aliases(to->block(), step.uses[0].range, from.block(), step.uses[1].range)) return nb::none();
+  return self.send(std::move(command));
+}
+
+using Uses = std::vector<std::pair<nb::handle, int>>;
+
+void add_uses(StepHandle& self, const Uses& uses, bool exact) {
+  for (auto [buffer, access] : uses) {
+    const View& view = view_of(buffer);
+    if (!view.add_to(*self.step, Use::Access(access), exact)) throw nb::key_error("freed");
+    if (access == Use::kRemoteRead) view.block().read_remotely.store(true);
+    self.buffers.append(buffer);
+  }
+}
+
+void make_step(StepHandle* self, Client& client, int kind, Uses uses, std::size_t count,
+               nb::handle params, nb::handle host, bool stages, ErrorHandle* failure) {
+  StepHandle made;
+  Step& step = *made.step;
+  step.kind = Step::Kind(kind);
+  step.count = count;
+  if (failure) step.failure = failure->failure;
+  if (!params.is_none()) {
+    nb::bytes data(params);
+    step.params.reset(data.size());
+    std::memcpy(step.params.begin(), data.data(), data.size());
+  }
+  add_uses(made, uses, kind >= Step::kCopy && kind <= Step::kDownload);
+  if (!host.is_none()) step.host = data_of(host);
+  if (step.kind == Step::kUpload && stages) stage(client, step);
+  new (self) StepHandle(std::move(made));
+}
+
+}  // namespace transfers
+
+void bind_transfers(nb::module_& m, nb::class_<Client>& client) {
+  using namespace transfers;
+  client.def("allocate", allocate, "shape"_a.none(), "dtype"_a.none(), "zeroed"_a)
+      .def("upload", upload, "array"_a.none())
+      .def("write", transfers::write, "buffer"_a, "array"_a.none())
+      .def("download", download)
+      .def("fill", transfers::fill, "buffer"_a, "value"_a.none())
+      .def("copy", transfers::copy, "source"_a, "target"_a.none());
+
+  nb::class_<StepHandle>(m, "Step")
+      .def("__init__", make_step, "client"_a, "kind"_a, "uses"_a, "count"_a = 0,
+           "params"_a = nb::none(), "host"_a = nb::none(), "stages"_a = true,
+           "failure"_a = nb::none())
+      .def("make_loop",
+           [](StepHandle& self, std::size_t count, nb::handle flag, nb::handle report) {
+             self.step->kind = Step::kLoop;
+             self.step->count = count;
+             add_uses(self, {{flag, Use::kOverwrite}, {report, Use::kOverwrite}}, false);
+           })
+      .def_prop_ro("staged", [](StepHandle& self) { return bool(self.step->staged); })
+      .def_prop_ro("freed", [](StepHandle& self) { return self.uses_freed(); });
+}
+
+}  // namespace ga
