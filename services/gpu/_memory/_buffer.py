@@ -298,6 +298,6 @@ def upload(
     small: Buffer | None = context.client.upload(source)
     if small is not None:
         return small
-    buffer = _copies.add_buffer(work, source.shape, source.dtype)
-    buffer._send_upload(work, source, borrow)
-    return buffer
+    made: Buffer = _copies.add_buffer(work, source.shape, source.dtype)
+    made._send_upload(work, source, borrow)
+    return made
