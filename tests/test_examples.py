@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from support import PATIENCE, ROOT
@@ -116,3 +117,21 @@ def test_a_bad_line_is_named(read_edges, data, message):
 def test_the_kernel_examples_check_their_own_results(device, name, words):
     done = run(name, device)
     assert words in done.stdout, done.stderr
+
+
+def test_the_heat_example_equals_one_device_exactly(device):
+    strips = ["--split", 4] if device == "cuda:0" else [f"--device=host:{i}" for i in range(3)]
+    done = run("heat.py", *strips, "--size", 61, "--steps", 50)
+    assert "equal to one device's answer" in done.stdout, done.stderr
+    assert "--size must be 11" in run("heat.py", *["--device=host:0"] * 3, "--size", 10).stderr
+
+
+@pytest.mark.parametrize("rows", [14, 41])
+def test_the_heat_example_takes_the_steps_that_numpy_does(rows):
+    solve = runpy.run_path(ROOT / "examples" / "heat.py")["solve"]
+    plate = np.random.default_rng(0).random((rows, 130), "float32")
+    answer = solve(plate, [f"host:{i}" for i in range(4)], 15)
+    for _ in range(15):
+        around = plate[1:-1, :-2] + plate[1:-1, 2:] + plate[:-2, 1:-1] + plate[2:, 1:-1]
+        plate[1:-1, 1:-1] = (around + 4 * plate[1:-1, 1:-1]) / 8
+    assert np.array_equal(answer, plate)
