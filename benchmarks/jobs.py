@@ -79,30 +79,24 @@ def short_commands(bench):
     """Each contender is a whole program, which gives every command a shell and a log."""
     count = bench.scaled(200)
     with tempfile.TemporaryDirectory() as folder:
-        (lines := Path(folder, "jobs.txt")).write_text(f"{SHORT_COMMAND}\n" * count)
-
         # An installed package has its bytecode, whatever this environment says.
         env = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
 
-        def run(*command):
+        def run(argv, line):
             logs = Path(tempfile.mkdtemp(dir=folder))
-            argv = [str(word).replace("LOGS", str(logs)) for word in command]
-            with lines.open() as source:
-                took = timed(
-                    lambda: subprocess.run(
-                        argv, stdin=source, env=env, capture_output=True, check=True
-                    )
-                )
+            lines = "".join(line.format(number) + "\n" for number in range(count))
+            options = {"cwd": logs, "env": env, "capture_output": True, "text": True}
+            took = timed(lambda: subprocess.run(argv, input=lines, check=True, **options))
             done = sum("done" in log.read_text().splitlines() for log in logs.glob("*.log"))
             expect(done, count, "the number of finished logs")
             return took
 
         devices = [word for device in EIGHT for word in ("--device", device)]
-        ours = sys.executable, "-m", "gpuactors", "run", lines, *devices, "--logs", "LOGS"
-        contenders = {table.OURS: lambda: run(*ours)}
+        ours = sys.executable, "-m", "gpuactors", "run", "-", *devices, "--logs", "."
+        contenders = {table.OURS: lambda: run(ours, SHORT_COMMAND)}
         if shutil.which("parallel"):
-            theirs = "parallel", "-j8", "--joblog", "LOGS/journal", "{= uq =} > LOGS/{#}.log 2>&1"
-            contenders[table.PARALLEL] = lambda: run(*theirs)
+            theirs = "parallel", "-j8", "--joblog", "journal"
+            contenders[table.PARALLEL] = lambda: run(theirs, SHORT_COMMAND + " > {}.log 2>&1")
         else:
             bench.note("GNU parallel is not installed.")
         bench.compare(table.SHORT_COMMANDS, contenders, "s", rounds=3)
