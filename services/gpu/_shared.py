@@ -75,17 +75,12 @@ class Shared(DescriptorHolder):
         uuid = self._card.partition("-")[2]
         for found in devices():
             if found.uuid is not None and found.uuid.endswith(uuid):
-                return self._copy_from(open_to_lend(found.id), gpu)
+                copy = gpu.empty(self._shape, self._dtype)
+                self.open(open_to_lend(found.id)).copy_to(copy)
+                return _read_only(copy)
         # The driver maps a card's memory only in a process that can see the card.
         with supervise(_CardReader, "host:0", (self._card,), restarts=0) as reader:
             return reader.submit_blocking(_CardReader.copy_to_host, self).open(gpu)
-
-    def _copy_from(self, card: Gpu, gpu: Gpu) -> Buffer:
-        # Peers are given access to the memory that a device allocates, and not to mappings.
-        between = card.empty(self._shape, self._dtype)
-        self.open(card).copy_to(between)
-        between.copy_to(copy := gpu.empty(self._shape, self._dtype))
-        return _read_only(copy)
 
     def __repr__(self) -> str:
         return f"<Shared {name_of(self._dtype)}{list(self._shape)} on {self._card or 'the host'}>"
@@ -130,7 +125,7 @@ def share(array: object) -> Shared:
         source = array if isinstance(array, Buffer) else borrow(_context_for(array), array)
     except LaunchError as error:
         raise about("share: the argument", error) from None
-    context, shape = source._context, source.shape
+    context = source._context
     context.check_open()
     try:
         made = context.backend.create_shared(source.nbytes)
@@ -139,10 +134,10 @@ def share(array: object) -> Shared:
         made = context.backend.create_shared(source.nbytes)
     if made is None:
         _say_it_goes_through_the_host(context.device_id)
-        return _download(source, shape)
+        return _download(source)
     descriptor, mapping = made
     source.copy_to(_over(context, mapping, source.shape, source.dtype)).result()
-    return Shared._join(descriptor, context.backend.card, shape, source.dtype)
+    return Shared._join(descriptor, context.backend.card, source.shape, source.dtype)
 
 
 def _context_for(array: Any) -> DeviceContext:
@@ -172,10 +167,10 @@ def _share_host_array(array: np.ndarray[Any, Any]) -> Shared:
     return Shared._join(descriptor, None, array.shape, array.dtype)
 
 
-def _download(source: Buffer, shape: tuple[int, ...]) -> Shared:
+def _download(source: Buffer) -> Shared:
     descriptor, mapping = create_host_memory(source.nbytes)
     source.download(_shaped(mapping.array, source.shape, source.dtype)).result()
-    return Shared._join(descriptor, None, shape, source.dtype)
+    return Shared._join(descriptor, None, source.shape, source.dtype)
 
 
 def _shaped(
@@ -210,4 +205,4 @@ class _CardReader:
         self._gpu = open_to_lend(DeviceId("cuda", 0))
 
     def copy_to_host(self, shared: Shared) -> Shared:
-        return _download(shared.open(self._gpu), shared.shape)
+        return _download(shared.open(self._gpu))

@@ -77,6 +77,24 @@ def test_every_shape_and_dtype_comes_back(gpu, array):
         assert found.tobytes() == array.tobytes()
 
 
+def test_an_opened_buffer_refuses_every_write(gpu):
+    twice, other = gpu.compile(SOURCE).kernel("twice"), gpu.upload(NUMBERS)
+    careless = gpu.compile(SOURCE.replace("const ", "")).kernel("twice")
+    for shared in ga.share(other), ga.share(NUMBERS):
+        opened = shared.open(gpu)
+        for target in opened, opened[:], opened.reshape(3, 4):
+            with refused("E1018"):
+                target.fill(0)
+            with refused("E1018"):
+                target.write(NUMBERS)
+            with refused("E1018"):
+                other.copy_to(target)
+            with refused("E1018"):
+                twice.launch(other, target, grid=1, block=12)
+        careless.launch(opened.readonly(), gpu.empty(12, "float32"), grid=1, block=12).result()
+        assert opened.__dlpack__() is not None  # As JAX asks for it, with no version.
+
+
 def test_a_slice_shares_only_its_own_elements(gpu):
     np.testing.assert_equal(read(ga.share(gpu.upload(NUMBERS)[1:]), gpu), NUMBERS[1:])
 
