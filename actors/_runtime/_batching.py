@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, TypeVar
 
 import attrs
 
+from gpuactors._native import Mailbox
 from gpuactors._native import batching_of as batching_of
 
 from .._core._checks import LONGEST_SECONDS, whole_number
@@ -22,6 +24,8 @@ from .._errors import DeviceFaultError
 S = TypeVar("S")
 Item = TypeVar("Item")
 Row = TypeVar("Row")
+
+_PRIORITY = operator.attrgetter("priority")
 
 
 @attrs.frozen(eq=False)
@@ -84,25 +88,28 @@ def batched(
 
 
 class _Batch:
-    """The items that wait for one method of one service, in the order the runner took them."""
+    """The items that wait for one method of one service. Once full, it is due."""
 
     __slots__ = ("batching", "due", "priority", "tasks")
 
     def __init__(self, batching: Batching, tasks: list[Task]) -> None:
         self.batching = batching
         self.tasks = tasks
-        self.due = min(task.sent_at for task in tasks) + batching.max_wait_nanos
+        oldest = min(task.sent_at for task in tasks)
+        self.due = oldest + batching.max_wait_nanos if len(tasks) < batching.max_size else 0
         self.priority = max(task.priority for task in tasks)
 
 
 class Batches:
     """The batches that one runner is gathering. Only that runner changes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
         self.gathering: dict[object, _Batch] = {}
         self.next_due = 0  # While any is gathering.
 
-    def add(self, task: Task, batching: Batching, me: ThreadState) -> None:
+    def add(self, task: Task, batching: Batching, me: ThreadState) -> Task | None:
+        """It may take more from the mailbox. A task that it returns is the next to be served."""
         key = batching, task.entry, id(task.cast)
         if (batch := self.gathering.get(key)) is None:
             batch = _Batch(batching, [task])
@@ -113,8 +120,11 @@ class Batches:
                 batch.priority = task.priority
         if len(self.gathering) > 1:
             self._run_older(task, batch, me)
+        elif (stranger := task.gather(self._mailbox, batch.tasks, batching.max_size)) is not None:
+            return stranger
         if len(batch.tasks) >= batching.max_size:
             self._run_if_full(key, batch, me)
+        return None
 
     def run_due(self, me: ThreadState, least_priority: float = -math.inf) -> None:
         now = time.monotonic_ns()
@@ -144,18 +154,23 @@ class Batches:
                     self._run(key, me)
 
     def _run_if_full(self, key: object, batch: _Batch, me: ThreadState) -> None:
-        batch.tasks = [task for task in batch.tasks if not task.call._done()]
-        if not batch.tasks:
-            self._replace(key, None)
-        elif len(batch.tasks) >= batch.batching.max_size:
-            self._run(key, me)
+        tasks = batch.tasks = [task for task in batch.tasks if not task.call._done()]
+        if len(tasks) >= (size := batch.batching.max_size):
+            queued = self._mailbox.next_priority()
+            if queued is None or sum(map(queued.__le__, map(_PRIORITY, tasks))) >= size:
+                self._run(key, me)
+                return
+        # It lost cancelled items, or the next call is more urgent than one that would be in it.
+        self._replace(key, _Batch(batch.batching, tasks) if tasks else None)
 
     def _run(self, key: object, me: ThreadState) -> None:
         batch = self.gathering[key]
-        if tasks := [task for task in batch.tasks if task.call._start()]:
+        ranked, size = sorted(batch.tasks, key=_PRIORITY, reverse=True), batch.batching.max_size
+        if tasks := [task for task in ranked[:size] if task.call._start()]:
             tasks[0].entry.count_batch(len(tasks))
             _run_batch(tasks, batch.batching, me, len(tasks))
-        self._replace(key, None)  # Only now, so that a drain sees the runner busy.
+        # Only now, so that a drain sees the runner busy.
+        self._replace(key, _Batch(batch.batching, ranked[size:]) if len(ranked) > size else None)
 
     def _replace(self, key: object, batch: _Batch | None) -> None:
         if batch is None:

@@ -22,12 +22,17 @@ class Lock:
         return map(_waits.thread_states.get, self.fair_lock.ahead_of(call))
 
     def hold(
-        self, shared: bool, deadline: float | None, work: Callable[[], None], closing: bool = False
+        self,
+        shared: bool,
+        deadline: float | None,
+        work: Callable[[], None],
+        closing: bool = False,
+        priority: float | None = None,
     ) -> None:
         """Run `work` under the lock. A fault ends the wait, unless it is to close a service."""
         request = CallBase(self)
         try:
-            self.fair_lock.enter(request, shared)
+            self.fair_lock.enter(request, shared, priority)
             if not request._done():
                 # A fault fails the requests that are waiting then, but not later ones.
                 if not closing and (failure := self._fault_call._failure) is not None:

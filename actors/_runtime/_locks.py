@@ -45,7 +45,8 @@ class LockEntry(ServiceEntry):
             if task.role is EXCLUSIVE:
                 self.flush(timeout)
             work = functools.partial(self._if_alive, task.run, me)
-            self.hold(work, deadline, whole_device=task.role is EXCLUSIVE)
+            priority = task.priority if task.role is CALL else None
+            self.hold(work, deadline, task.role is EXCLUSIVE, False, priority)
         except TimeoutError:
             if timeout is None:
                 raise
@@ -63,12 +64,13 @@ class LockEntry(ServiceEntry):
         deadline: float | None,
         whole_device: bool = False,
         closing: bool = False,
+        priority: float | None = None,
     ) -> None:
         if self.lock is None or whole_device:
-            self.device.lock.hold(False, deadline, work, closing)
+            self.device.lock.hold(False, deadline, work, closing, priority)
         else:
-            inner = functools.partial(self.lock.hold, False, deadline, work, closing)
-            self.device.lock.hold(True, deadline, inner, closing)
+            inner = functools.partial(self.lock.hold, False, deadline, work, closing, priority)
+            self.device.lock.hold(True, deadline, inner, closing, priority)
 
     def _if_alive(self, work: Callable[[Any], None], argument: object) -> None:
         # A close may have got to the lock first. That is a refusal, not a call that failed.
@@ -131,7 +133,8 @@ def _run_on_helper(task: Task, me: ThreadState) -> None:
     entry = task.entry
     assert isinstance(entry, LockEntry)
     try:
-        entry.hold(functools.partial(task.run, me), None, closing=task.is_closing)
+        priority = task.priority if task.role is CALL else None
+        entry.hold(functools.partial(task.run, me), None, False, task.is_closing, priority)
     except Error as error:
         task.forget()
         task.call._fail(error)  # A fault or a missed deadline, and those are reported anyway.

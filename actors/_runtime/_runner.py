@@ -77,7 +77,7 @@ class Runner:
         self.mailbox = Mailbox(self.max_pending, device.fault_call)
         self.thread_state: ThreadState | None = None
         self.run = run
-        self._batches = Batches()
+        self._batches = Batches(self.mailbox)
         self._started = False
 
     def start(self) -> None:
@@ -196,7 +196,10 @@ class Runner:
                         self.device.runner_ended(self, me)
                         return
                     _notifier.defer(nothing)
-            if task is None or (batching := task.batching) is None:
+            while task is not None and (batching := task.batching) is not None:
+                if (task := batches.add(task, batching, me)) is None:
+                    break
+            else:
                 if batches.gathering:
                     self._run_batches_before(task, me)
                 if task is None:
@@ -205,8 +208,6 @@ class Runner:
                     self.device.exclusion.run(task, me, mailbox)
                 else:
                     self.run(task, me)
-            else:
-                batches.add(task, batching, me)
             del task
 
     def _run_batches_before(self, task: Task | None, me: ThreadState) -> None:

@@ -13,9 +13,10 @@ namespace ga {
 
 class FairLock {
  public:
-  void enter(CallState& call_state, bool shared) {
+  // With a priority, it passes the waiting requests that have a lower one, back to any without.
+  void enter(CallState& call_state, bool shared, std::optional<double> priority = {}) {
     std::lock_guard lock(mutex_);
-    Request request{Ref(&call_state), thread_serial(), shared};
+    Request request{Ref(&call_state), thread_serial(), shared, priority};
     ++entered_;
     auto mine = [&](Request& r) { return r.thread == request.thread && r.call_state->done(); };
     if (std::ranges::any_of(line_, mine)) {
@@ -24,6 +25,10 @@ class FairLock {
     } else {
       // A signal handler or a finaliser must go ahead of the wait that it has interrupted.
       auto place = std::ranges::find(line_, request.thread, &Request::thread);
+      auto passes = [&](Request& r) {
+        return priority && r.priority && *priority > *r.priority && !r.call_state->done();
+      };
+      while (place != line_.begin() && passes(*std::prev(place))) --place;
       line_.insert(place, std::move(request));
       grant();
     }
@@ -82,6 +87,7 @@ class FairLock {
     Ref<CallState> call_state;
     std::uint64_t thread;
     bool shared;
+    std::optional<double> priority;
   };
 
   // The granted requests are always a prefix of the line.

@@ -6,6 +6,10 @@ namespace {
 // Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
 constexpr Nanos kRunnerSpin = 200 * kMicro;
 
+bool passes(const Message& later, const Message& earlier) {
+  return later.priority && earlier.priority && *later.priority > *earlier.priority;
+}
+
 }  // namespace
 
 std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault_call,
@@ -32,7 +36,14 @@ bool Mailbox::enqueue(Ref<Message> message) {
   if (message->native && sink_ && queue_.empty() && !in_python_)
     return sink_->accept(std::move(message)), true;
   message->note_queued(true);
-  queue_.push_back(std::move(message));
+  ranked_ = message->priority ? std::min(ranked_, queue_.size()) + 1 : 0;
+  if (queue_.empty() || !passes(*message, *queue_.back())) {
+    queue_.push_back(std::move(message));
+  } else {
+    auto stays_ahead = [&](const Ref<Message>& queued) { return !passes(*message, *queued); };
+    auto place = std::partition_point(queue_.end() - (ranked_ - 1), queue_.end(), stays_ahead);
+    queue_.insert(place, std::move(message));
+  }
   size_.store(queue_.size());
   return false;
 }
@@ -46,7 +57,9 @@ Mailbox::Verdict Mailbox::post(Message& message, const ServiceState& state, cons
   if (!full || terms.admission) message.state = &state;
   if (full) {
     if (!terms.admission) return kFull;
-    waiting_.push_back({Ref(&message), Ref(terms.admission)});
+    auto place = waiting_.end();
+    while (place != waiting_.begin() && passes(message, *std::prev(place)->message)) --place;
+    waiting_.insert(place, {Ref(&message), Ref(terms.admission)});
     // The sink may have made room just before it could know that anyone waits.
     if (sink_ && !sink_->has_waiting_senders.exchange(true)) admit(lock);
     return kFull;
@@ -89,6 +102,7 @@ void Mailbox::remove(const Message& message) {
                             [&](const Ref<Message>& queued) { return queued.get() == &message; });
   if (found == queue_.rend()) return;
   taken = std::move(*found);
+  if (std::size_t(found - queue_.rbegin()) < ranked_) --ranked_;
   queue_.erase(std::next(found).base());
   admit(lock);
 }
@@ -111,6 +125,7 @@ void Mailbox::fail_pending(const ErrorPtr& failure) {
       }
     }
     size_.store(queue_.size());
+    ranked_ = 0;
     waiting.swap(waiting_);
   }
   for (Ref<Message>& message : orphans) message->reject(failure);
@@ -141,6 +156,11 @@ void Mailbox::attach(std::shared_ptr<CommandSink> sink) {
 bool Mailbox::ended() {
   std::lock_guard lock(mutex_);
   return closed_.load() && queue_.empty();
+}
+
+std::optional<double> Mailbox::next_priority() {
+  std::lock_guard lock(mutex_);
+  return queue_.empty() ? std::nullopt : queue_.front()->priority;
 }
 
 bool Mailbox::holds(const ServiceState& state) {

@@ -1,9 +1,11 @@
 // A runner's queue. Invariant: every accepted message is handed on, in the order of acceptance,
 // or is failed: a Python call to the runner, and a native command to the sink once no Python call
-// is ahead of it. Any thread posts; one thread, the runner, takes.
+// is ahead of it. Only a call's priority changes that order. Any thread posts; one thread, the
+// runner, takes.
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 
 #include "call_state.h"
@@ -32,6 +34,8 @@ struct Message : CallState {
 
   const bool native;
   const std::uint64_t sender = thread_serial();
+  // A user's call has one, and may pass or be passed by its like. Nothing passes other messages.
+  std::optional<double> priority;
   bool essential = false;  // Survives a fault and a missed deadline: a service's close.
   const ServiceState* state = nullptr;  // Null until it is queued. Only compared.
 };
@@ -97,6 +101,8 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   // The one that this thread is the runner of, or null.
   static const Mailbox* served() { return served_; }
   bool ended();
+  // That of the next message, if it is a call that has one.
+  std::optional<double> next_priority();
   bool holds(const ServiceState&);
   // The messages that wait, here or in the sink.
   std::size_t size();
@@ -127,6 +133,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   alignas(kCacheLine) Mutex mutex_;
   std::deque<Ref<Message>> queue_;
+  std::size_t ranked_ = 0;  // The queue ends with this many calls, or has fewer, by priority.
   std::deque<Waiting> waiting_;
   std::shared_ptr<CommandSink> sink_;
   std::int64_t accepted_ = 0;

@@ -39,6 +39,7 @@ void bind_mailbox(nb::module_& m) {
             Message& message = state_of(call);
             CallState* waiting = admission.is_none() ? nullptr : &state_of(admission);
             if (!message.native) {
+              message.priority = priority_of(task);
               message.essential = last_admitted_phase == ServiceState::kClosed;
               // A second try after kFull finds the task already kept.
               Py_XDECREF(message.take_kept());
@@ -65,6 +66,7 @@ void bind_mailbox(nb::module_& m) {
       .def("remove", [](Mailbox& self, nb::handle call) { self.remove(state_of(call)); })
       .def("close", &Mailbox::close)
       .def("claim", &Mailbox::claim)
+      .def("next_priority", &Mailbox::next_priority)
       .def("holds", &Mailbox::holds)
       .def("size", &Mailbox::size)
       .def("idle_mark", &Mailbox::idle_mark);
@@ -80,8 +82,12 @@ void bind_fair_lock(nb::module_& m) {
         });
         return fair_lock;
       }))
-      .def("enter",
-           [](FairLock& self, nb::handle r, bool shared) { self.enter(state_of(r), shared); })
+      .def(
+          "enter",
+          [](FairLock& self, nb::handle r, bool shared, std::optional<double> priority) {
+            self.enter(state_of(r), shared, priority);
+          },
+          "request"_a, "shared"_a, "priority"_a = nb::none())
       .def("leave", [](FairLock& self, nb::handle r) { self.leave(state_of(r)); })
       .def("ahead_of", [](FairLock& self, nb::handle r) { return self.ahead_of(state_of(r)); })
       .def("waiting", &FairLock::waiting)

@@ -9,6 +9,8 @@
 namespace ga {
 namespace task {
 
+PyTypeObject* type = nullptr;
+
 TaskBase& of(PyObject* self) { return *reinterpret_cast<TaskBase*>(self); }
 
 std::array<PyObject**, 14> references(TaskBase& t) {
@@ -143,6 +145,7 @@ PyObject* offer(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   Mailbox& mailbox = *nb::inst_ptr<Mailbox>(args[1]);
   Message& message = *call.call_state;
   bool waits = t.waits_in_send;
+  message.priority = t.priority;
   message.keep(Py_NewRef(self));
   announce_handover();
   if (mailbox.post(message, *nb::inst_ptr<ServiceState>(args[2]), {.rings = !waits}) !=
@@ -152,6 +155,27 @@ PyObject* offer(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   }
   if (waits && mailbox.await_answer(message) < 0) return nullptr;
   Py_RETURN_TRUE;
+}
+
+PyObject* gather(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3 || !nb::isinstance<Mailbox>(args[0]) || !PyList_Check(args[1]))
+    return PyErr_Format(PyExc_TypeError, "gather takes a mailbox, a list and a size");
+  Py_ssize_t most = PyNumber_AsSsize_t(args[2], nullptr);
+  if (most == -1 && PyErr_Occurred()) return nullptr;
+  Mailbox& mailbox = *nb::inst_ptr<Mailbox>(args[0]);
+  TaskBase& first = of(self);
+  while (PyList_GET_SIZE(args[1]) < most && mailbox.next_priority() == first.priority) {
+    PyObject* next = mailbox.take(0);
+    if (!next) break;
+    TaskBase& t = of(next);
+    if (t.batching != first.batching || t.entry != first.entry || t.cast != first.cast ||
+        t.priority != first.priority)
+      return next;
+    int failed = PyList_Append(args[1], next);
+    Py_DECREF(next);
+    if (failed) return nullptr;
+  }
+  Py_RETURN_NONE;
 }
 
 PyObject* invoke(PyObject* self, bool observed) {
@@ -286,6 +310,7 @@ PyCFunction as_method(F* function) {
 }
 
 PyMethodDef methods[] = {{"offer", as_method(offer), METH_FASTCALL, nullptr},
+                         {"gather", as_method(gather), METH_FASTCALL, nullptr},
                          {"run", run, METH_O, nullptr},
                          {"perform", as_method(perform), METH_VARARGS | METH_KEYWORDS, nullptr},
                          {"succeed", as_method(succeed), METH_FASTCALL, nullptr},
@@ -319,10 +344,16 @@ PyType_Spec spec = {"gpuactors._native.TaskBase", sizeof(TaskBase), 0,
 
 }  // namespace task
 
+std::optional<double> priority_of(nb::handle given) {
+  if (!PyObject_TypeCheck(given.ptr(), task::type)) throw nb::type_error("not a Task");
+  TaskBase& t = task::of(given.ptr());
+  return t.role == python_layer.call_role ? std::optional(t.priority) : std::nullopt;
+}
+
 void bind_task(nb::module_& m) {
-  PyObject* type = PyType_FromSpec(&task::spec);
-  if (!type) throw nb::python_error();
-  m.attr("TaskBase") = nb::steal(type);
+  task::type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&task::spec));
+  if (!task::type) throw nb::python_error();
+  m.attr("TaskBase") = nb::handle(task::type);
   m.def(
       "batching_of", [](nb::handle fn) { return nb::steal(task::batching_of(fn.ptr())); },
       nb::arg().none());

@@ -17,6 +17,9 @@ struct TaskBase {
   char blocking, waits_in_send, is_plain;
 };
 
+// What orders its message in a mailbox. Throws TypeError for anything but a TaskBase.
+std::optional<double> priority_of(nb::handle task);
+
 void bind_task(nb::module_&);
 
 }  // namespace ga

@@ -3,7 +3,7 @@ import decimal
 import pytest
 
 import gpuactors as ga
-from support import PATIENCE, until
+from support import PATIENCE, held, until
 
 FOR_EVER = 3600
 
@@ -41,6 +41,17 @@ def test_a_full_batch_runs_as_one_call_and_each_caller_gets_its_row(model):
     assert outcomes(model, range(6)) == [0, 2, 4, 6, 8, 10]
     assert model.utilities == [[0, 1, 2], [3, 4, 5]]
     assert model.stats().calls == 2
+
+
+def test_queued_items_gather_by_method_service_and_cast(model):
+    other = ga.DeviceHandle(Model, "test:0", name="other")
+    cast = model.seen_as(lambda service: service)
+    with held(model):
+        calls = [h.spawn(Model.double, n) for n, h in enumerate([model, model, other, cast, model])]
+        calls += [other.spawn(Model.double, 5), other.spawn(str), other.spawn(Model.double, 7)]
+    model.flush_queue(PATIENCE)
+    assert all(call.exception(0) is None for call in calls)
+    assert (model.utilities, other.utilities) == ([[0, 1, 4], [3]], [[2, 5, 7]])
 
 
 def test_a_part_batch_runs_after_its_wait(model):

@@ -177,6 +177,16 @@ def test_a_cancelled_call_never_starts(queued, tmp_path):
     assert not (tmp_path / "7").exists()
 
 
+def test_an_urgent_call_starts_before_those_that_wait(queued, flavour, tmp_path):
+    if flavour in ("supervised", "dask pool"):
+        pytest.skip("no gate shows when the other process has read the urgent call")
+    with occupied(queued, tmp_path):
+        bulk = [queued.spawn(lambda _: time.monotonic_ns()) for _ in range(5)]
+        urgent = queued.options(priority=0.5).options().spawn(lambda _: time.monotonic_ns())
+    started = ga.join_all([urgent, *bulk]).result(PATIENCE)
+    assert started == sorted(started)
+
+
 # Event loops.
 
 

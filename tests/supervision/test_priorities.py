@@ -87,3 +87,31 @@ def test_stats_count_requests_batches_and_restarts(supervised):
     assert (stats.restarts, stats.pid) == (1, second) != (1, first)
     diary.close()
     assert diary.stats().pid is None
+
+
+def test_an_urgent_call_waits_only_for_the_running_one(supervised, gate):
+    diary = supervised(Diary)
+    diary.submit(gate.hold())
+    gate.wait()
+    for number in range(2000):
+        diary.submit(Diary.write, number)
+    diary.options(priority=-1).submit(Diary.write, "last")
+    diary.options(priority=1).submit(Diary.write, "second")
+    diary.options(priority=1).submit(Diary.write, "third")
+    diary.options(priority=2.5).submit(Diary.write, "first")
+    gate.open()
+    diary.flush_queue()
+    assert diary.submit_blocking(Diary.read) == ["first", "second", "third", *range(2000), "last"]
+
+
+def test_a_generators_steps_have_its_priority(supervised, gate):
+    def entries(service):
+        yield len(service.entries)
+
+    diary = supervised(Diary)
+    diary.submit(gate.hold())
+    gate.wait()
+    diary.submit(Diary.write, "bulk")
+    items = diary.options(priority=1).iterate(entries)
+    gate.open()
+    assert list(items) == [0]
