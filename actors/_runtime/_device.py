@@ -178,8 +178,8 @@ class Device(Generic[E]):
             background_work.quiesce()
 
     def peak_bytes(self) -> int | None:
-        peak = getattr(self.background_work, "peak_bytes", None)
-        return None if peak is None else int(peak())
+        background_work = self.background_work
+        return None if background_work is None else background_work.peak_bytes()
 
     def unobserved(
         self, sender: ThreadState, before: int

@@ -74,7 +74,7 @@ class Runner:
         self.is_own, self.is_downstream = is_own, is_downstream
         self.max_pending = max_pending or device.max_pending
         self.on_full = on_full or device.on_full
-        self.mailbox = Mailbox(self.max_pending, device.fault_call)
+        self.mailbox = Mailbox(self.max_pending, device.fault_call, is_own)
         self.thread_state: ThreadState | None = None
         self.run = run
         self._batches = Batches(self.mailbox)

@@ -255,3 +255,18 @@ def test_no_call_runs_beside_an_exclusive_under_load(handles):
     ]
     in_threads(len(jobs), lambda index: [jobs[index]() for _ in range(100)])
     assert not overlaps
+
+
+def test_its_commands_go_on_while_the_shared_runner_is_busy_or_in_exclusive(gpu):
+    class Filler(ga.GpuService):
+        def fill(self, value):
+            x = self.gpu.empty(1 << 10, "int32")
+            x.fill(value)
+            return int(x.download().result(PATIENCE)[-1])
+
+    with held(gpu.handle):
+        own = ga.DeviceHandle(Filler, gpu.device_id, runner="own")
+        assert own.spawn(Filler.fill, 1).result(PATIENCE) == 1
+    assert own.exclusive(own.submit_blocking, Filler.fill, 2) == 2
+    assert own.submit_blocking(lambda _: own.exclusive(own.submit_blocking, Filler.fill, 3)) == 3
+    assert own.stats().peak_bytes >= 4 << 10
