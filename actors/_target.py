@@ -31,7 +31,7 @@ class HandleStats:
         wait_time: How long those waited to start, in all.
         run_time: How long they ran, in all.
         requests: Callers' calls that it has begun: each item of a batch, and a generator once.
-            `failures` counts those of them that failed.
+            `failures` counts those of them that failed. A supervised handle counts each at its end.
         batch_sizes: How many batches it has run of each size.
         peak_bytes: The most memory that the device's buffers have held at once, if it is open.
         restarts: How often a supervised service's process has been replaced.

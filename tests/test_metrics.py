@@ -104,6 +104,15 @@ def test_pools_are_told_apart_and_keep_their_numbers(registry):
     assert scrape(registry, pool="1") == {}
 
 
+def test_a_supervised_service_is_a_replica_with_its_own_process(registry):
+    ga.DeviceHandle(ga.DeviceService, "host:0")
+    with ga.supervise(ga.DeviceService, "host:0") as child:
+        pid = child.submit_blocking(lambda _: os.getpid())
+        here, there = (scrape(registry, service="DeviceService", replica=n) for n in "01")
+    assert (here["service_pid"], there["service_pid"]) == (os.getpid(), pid)
+    assert there["service_requests_total"] == there["service_run_seconds_count"] == 1
+
+
 def test_times_are_recorded_only_while_a_collector_is_registered():
     gc.collect()
     model, collector, registry = ga.DeviceHandle(Model, "test:0"), Collector(), CollectorRegistry()

@@ -186,7 +186,8 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         if task.role is INTERNAL:
             return task.fn(), None
         self.requests += task.requests
-        if self.device.fault_call._done() or self.closed._done():
+        # An exclusive may wait on another runner than the service's, so a close can overtake it.
+        if self.device.fault_call._done() or (self.closed._done() and task.role is CALL):
             raise self.device.fault or self.refusal()
         try:
             self._running[task] = None

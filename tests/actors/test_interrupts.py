@@ -1,5 +1,6 @@
 """Ctrl-C at every place where Python can deliver it: entering a function, or leaving a C one."""
 
+import functools
 import itertools
 import os
 import sys
@@ -86,3 +87,13 @@ def test_ctrl_c_anywhere_in_a_services_life_leaves_nothing_open(kind, ledger, st
     ga.shutdown(timeout=PATIENCE)
     assert place > 5
     assert all(len(service.closes) == 1 for service in made)
+
+
+def test_ctrl_c_anywhere_in_an_own_runners_start_holds_up_no_exclusive(ledger, channel, background):
+    for place in itertools.count():
+        open_it = functools.partial(ga.DeviceHandle, ledger, "test:0", name="own", runner="own")
+        if not interrupted(open_it, place):
+            break
+        background(channel.exclusive, list).result(PATIENCE)
+        open_it().close(PATIENCE)
+    assert place > 5

@@ -206,6 +206,14 @@ def test_a_service_that_starts_during_exclusive_is_held_off(ledger, channel, bac
     channel.exclusive(alone).result(PATIENCE)
 
 
+def test_an_accepted_exclusive_runs_though_its_service_has_closed(own, channel, background):
+    with held(channel):
+        exclusive = background(own.exclusive, int)
+        until(lambda: channel.stats().pending == 1)
+        own.close(PATIENCE)
+    assert exclusive.result(PATIENCE) == 0
+
+
 def in_a_loop(handle):
     return asyncio.run(handle.run(lambda _: 1))
 
