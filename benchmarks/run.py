@@ -40,6 +40,7 @@ GROUPS = {
     "cupy": ("launches", "python_peer", "CuPy", "cupy"),
     "torch": ("launches", "python_peer", "PyTorch", "torch"),
     "triton": ("launches", "python_peer", "Triton", "triton"),
+    "gpu-triton": ("triton_launches", "sustained"),
     "executor": ("launches", "python_peer", "executor", "executor"),
     "await": ("launches", "awaiting"),
     "blocking": ("handles", "blocking"),
@@ -60,9 +61,9 @@ GROUPS = {
     "tensors": ("workers", "tensors"),
     "items": ("workers", "items"),
 }
-NEED_A_GPU = {"c", "bindings", "core", "cupy", "torch", "triton", "executor"}
+NEED_A_GPU = {"gpu-triton", "c", "bindings", "core", "cupy", "torch", "triton", "executor"}
 # Importing PyTorch takes longer than most groups do, so these fork from a process that has.
-WITH_PYTORCH = {"steps", "fairness", "torch", "triton", "serving"}
+WITH_PYTORCH = {"gpu-triton", "steps", "fairness", "torch", "triton", "serving"}
 FULL_SIZE_ONLY = {"serving", "pools", "warm-starts"}
 PACKAGES = "gpuactors numpy trio cuda-bindings cuda-core cupy-cuda12x cupy-cuda13x torch triton"
 

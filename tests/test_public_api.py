@@ -18,6 +18,7 @@ PROTOCOLS = {
 RECEIVED = {
     *("Buffer", "Call", "DeviceInfo", "DeviceReport", "Gpu", "GpuServer", "GpuStats"),
     *("HandleStats", "JobFailure", "Kernel", "LaunchBuilder", "Module", "Operation"),
+    *("GpuProperties", "KernelAttributes", "TritonKernel"),
     *("PlanResult", "PoolStats", "Results", "Shared", "Stage"),
 }
 

@@ -224,6 +224,8 @@ class Client:
         policy: int,
         streams: int,
         chains: bool,
+        debug: bool,
+        sanitized: bool,
         mailbox: Mailbox,
         state: ServiceState,
         device_lock: FairLock | None,
@@ -408,6 +410,21 @@ class Layout:
         members: Sequence[tuple[str, int, Layout]],
         takes: Callable[[Any], bool],
     ) -> None: ...
+
+class TritonDispatcher:
+    def __init__(
+        self,
+        client: Client,
+        formals: Sequence[tuple[str, tuple[object, ...], bool, bool, bool]],
+        globals: Sequence[tuple[dict[str, object], str, object]],
+        /,
+    ) -> None: ...
+    def launch(
+        self,
+        *args: object,
+        grid: int | Sequence[int] | Callable[[dict[str, Any]], int | Sequence[int]],
+        **constexprs: object,
+    ) -> Call[None]: ...
 
 class Launcher:
     def __init__(

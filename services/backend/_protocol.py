@@ -22,6 +22,11 @@ def visible_devices() -> str:
     return f"CUDA_VISIBLE_DEVICES is {'unset' if value is None else repr(value)}"
 
 
+def under_sanitizer() -> bool:
+    """Whether compute-sanitizer started this process, or one of its parents."""
+    return any(name.startswith("NV_SANITIZER_INJECTION_") for name in os.environ)
+
+
 @attrs.frozen(kw_only=True)
 class Limits:
     """What a device can launch. `max_cluster` is 0 where there are no clusters."""

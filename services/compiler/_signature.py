@@ -84,11 +84,15 @@ class Field:
 
 @attrs.frozen
 class Parameter:
-    """`name` is empty if the source gives none."""
+    """`name` is empty if the source gives none.
+
+    `position` counts from 1 among the user's arguments, where the kernel does not get them all.
+    """
 
     name: str
     type: CType
     restrict: bool = False
+    position: int | None = None
 
     def __str__(self) -> str:
         words = (self.type.name, "__restrict__" if self.restrict else "", self.name)

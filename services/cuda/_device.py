@@ -12,7 +12,7 @@ from gpuactors import _cuda
 
 from ...actors import DeviceFaultError, DeviceNotFoundError, OutOfMemoryError
 from ...actors.lowlevel import Descriptor
-from ..backend._protocol import CPU, CUDA, Backend, Limits, visible_devices
+from ..backend._protocol import CPU, CUDA, Backend, Limits, under_sanitizer, visible_devices
 from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._compiler import compile_source
@@ -123,7 +123,9 @@ class CudaDevice:
         for name, version in _cuda.FUNCTIONS.items():
             status, address, _ = cu.cuGetProcAddress(name.encode(), version, 0)
             functions[name] = 0 if int(status) else int(address or 0)
-        self._pool = self._make_pool(cu) if self._attribute(cu, "MEMORY_POOLS_SUPPORTED") else 0
+        # Without a pool, compute-sanitizer sees each allocation by itself.
+        pooled = self._attribute(cu, "MEMORY_POOLS_SUPPORTED") and not under_sanitizer()
+        self._pool = self._make_pool(cu) if pooled else 0
         housekeeping = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         handles = self._context, partition, self._pool, housekeeping, self._move_kernel(cu)
         return _cuda.Table(functions, *map(int, handles))

@@ -28,8 +28,10 @@ from ._context._context import DeviceContext
 from ._devices import DeviceName, find_device
 from ._launch._module import Module, read_code
 from ._launch._operation import Operation, record
+from ._launch._triton import TritonKernel, triton_kernel
 from ._memory._buffer import Buffer, allocate, as_shape, upload
 from ._memory._dtypes import as_dtype
+from ._properties import GpuProperties
 from ._server import GpuServer, Policy, Settings
 
 T = TypeVar("T")
@@ -74,6 +76,7 @@ class Gpu:
         self._handle = handle
         self._context: DeviceContext = handle.utilities[0]
         self._client = self._context.client
+        self._triton_kernels: dict[int, TritonKernel] = {}  # By the id of the function it holds.
 
     @property
     def handle(self) -> DeviceHandle[GpuServer]:
@@ -91,6 +94,10 @@ class Gpu:
     def memory(self) -> int:
         """The device's total, in bytes."""
         return self._context.backend.memory
+
+    @property
+    def properties(self) -> GpuProperties:
+        return GpuProperties(**attrs.asdict(self._context.backend.limits, recurse=False))
 
     def compile(
         self,
@@ -124,6 +131,12 @@ class Gpu:
         code = read_code(path)
         image = Image(code, (), writes_globals=self._context.backend.may_write_globals(code))
         return Module(self._context, image, described=False)
+
+    def triton(self, fn: object, /) -> TritonKernel:
+        """A kernel from a `@triton.jit` function. Triton compiles it as launches need it."""
+        if (kernel := self._triton_kernels.get(id(fn))) is None:
+            kernel = self._triton_kernels.setdefault(id(fn), triton_kernel(self._context, fn))
+        return kernel
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """A buffer of unset memory. If there is no room, work that needs it fails."""
@@ -231,6 +244,7 @@ def open(
     kind: Kind | None = None,
     streams: Policy | int | None = None,
     batching: bool | None = None,
+    debug: bool | None = None,
     max_pending: int | None = None,
     on_full: OnFull | None = None,
 ) -> Gpu:
@@ -243,8 +257,13 @@ def open(
         streams: How commands get streams: "per_thread" (over eight; or give a smaller number),
             "round_robin" or "single". It affects only speed.
         batching: Whether launches that have queued up go out as one graph. On by default.
+        debug: Run launches one at a time, and fail one that writes just outside a buffer. None
+            reads GPUACTORS_DEBUG.
     """
-    device_id, asked = find_device(device), Settings(streams=streams, batching=batching)
+    device_id, asked = (
+        find_device(device),
+        Settings(streams=streams, batching=batching, debug=debug),
+    )
 
     def connect(args: tuple[Settings] | None) -> DeviceHandle[GpuServer]:
         return DeviceHandle(

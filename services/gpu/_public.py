@@ -7,8 +7,10 @@ from ._gpu import Gpu, GpuStats, open
 from ._launch._kernel import Kernel, LaunchBuilder
 from ._launch._module import Module
 from ._launch._operation import Operation
+from ._launch._triton import TritonKernel
 from ._memory._buffer import Buffer
 from ._plan import Binding, DispatchPlan, PlanResult
+from ._properties import GpuProperties, KernelAttributes
 from ._server import GpuServer
 from ._service import GpuService
 from ._shared import Shared, share
@@ -19,10 +21,12 @@ __all__ = [
     "DeviceInfo",
     "DispatchPlan",
     "Gpu",
+    "GpuProperties",
     "GpuServer",
     "GpuService",
     "GpuStats",
     "Kernel",
+    "KernelAttributes",
     "LaunchBuilder",
     "LaunchConfig",
     "Module",
@@ -31,6 +35,7 @@ __all__ = [
     "RawPointer",
     "Shared",
     "TileMem",
+    "TritonKernel",
     "devices",
     "open",
     "share",

@@ -10,6 +10,7 @@ import attrs
 
 from ...actors import DeviceId, DeviceService
 from ...actors.lowlevel import this_thread
+from ._context import _debugging
 from ._context._context import DeviceContext
 from ._devices import PARTITION, find_device, open_backend
 from ._memory._buffer import Buffer
@@ -35,6 +36,7 @@ class Settings:
 
     streams: Policy | int | None = None
     batching: bool | None = None
+    debug: bool | None = None
 
     def __attrs_post_init__(self) -> None:
         streams = self.streams
@@ -48,7 +50,9 @@ class Settings:
     def resolved(self) -> Settings:
         streams = self.streams or "per_thread"
         streams = "per_thread" if streams == _MOST_STREAMS else streams
-        return Settings(streams=streams, batching=self.batching is None or bool(self.batching))
+        batching = self.batching is None or bool(self.batching)
+        debug = _debugging.is_requested() if self.debug is None else bool(self.debug)
+        return Settings(streams=streams, batching=batching, debug=debug)
 
 
 class GpuServer(DeviceService):
@@ -71,7 +75,13 @@ class GpuServer(DeviceService):
         policy = typing.get_args(Policy).index(streams) if isinstance(streams, str) else 0
         count = streams if isinstance(streams, int) else _MOST_STREAMS
         self._context = DeviceContext(
-            entry, open_backend(device_id), Buffer, policy, count, bool(self._settings.batching)
+            entry,
+            open_backend(device_id),
+            Buffer,
+            policy,
+            count,
+            bool(self._settings.batching),
+            bool(self._settings.debug),
         )
         entry.device.background_work = self._context
         open_contexts.add(self._context)

@@ -27,7 +27,7 @@ from ....actors.lowlevel import (
     this_thread,
     wait,
 )
-from ...backend._protocol import CPU, Backend, Library
+from ...backend._protocol import CPU, Backend, Library, under_sanitizer
 from . import _frameworks
 from ._overdraft import current_overdraft
 from ._refusals import ErrorCode
@@ -85,6 +85,7 @@ class DeviceContext:
         policy: int,
         streams: int,
         batching: bool,
+        debug: bool,
     ) -> None:
         self.entry = entry
         self.backend = backend
@@ -109,6 +110,8 @@ class DeviceContext:
             policy=policy,
             streams=streams,
             chains=batching,
+            debug=debug,
+            sanitized=under_sanitizer() and not self.is_host,
             mailbox=entry.runner.mailbox,
             state=entry.state,
             device_lock=None if self.queues else entry.device.lock.fair_lock,

@@ -41,6 +41,7 @@ class ErrorCode(enum.Enum):
     NOT_ONE_COMMAND = "E1023"
     NAME = "E1024"
     CAPTURING = "E1025"
+    OUT_OF_BOUNDS = "E1026"  # Raised by native/guards.cpp.
 
     def __call__(self, message: str) -> LaunchError:
         return LaunchError(message, self.value)

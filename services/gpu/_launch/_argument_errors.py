@@ -17,9 +17,11 @@ from ._layouts import VOID
 
 
 def subject(signature: Signature, index: int, members: Sequence[object] = ()) -> str:
-    name = signature.parameters[index].name
+    name, position = signature.parameters[index].name, signature.parameters[index].position
     inside = "".join(f" in member {member}," for member in members)
-    return f"{signature}: argument {index + 1}" + (f", {name}," if name else "") + inside
+    return (
+        f"{signature}: argument {position or index + 1}" + (f", {name}," if name else "") + inside
+    )
 
 
 def check_pointee(pointer: CType, dtype: np.dtype[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
@@ -13,9 +14,11 @@ from ...backend._protocol import Function, Library
 from ...compiler._signature import CType, Signature
 from .._arguments import TileMem
 from .._context._context import DeviceContext
+from .._context._debugging import calling_line
 from .._context._refusals import ErrorCode, about, releasing
 from .._geometry import Geometry, LaunchConfig, Shape
 from .._memory._foreign import borrow
+from .._properties import KernelAttributes
 from ._argument_errors import refuse_argument, subject
 from ._layouts import layout_of, offsets_of
 from ._operation import Operation, fixed_operation
@@ -74,6 +77,23 @@ class Kernel(Launcher):
     @property
     def device_id(self) -> DeviceId:
         return self._context.device_id
+
+    @property
+    def attributes(self) -> KernelAttributes:
+        return KernelAttributes(
+            registers=self._function.registers,
+            local_bytes=self._function.local_bytes,
+            static_shared_bytes=self._function.static_shared_bytes,
+            max_threads=self._function.max_threads,
+            occupancy=self._occupancy,
+        )
+
+    def _occupancy(self, block: Shape, shared_bytes: int) -> float:
+        blocks = self.max_cooperative_blocks(block, shared_bytes=shared_bytes)
+        threads = math.prod(self._read_geometry(1, block, 0, None, False).block)
+        limits = self._context.backend.limits
+        room = limits.multiprocessors * limits.max_threads_per_multiprocessor
+        return min(blocks * 32 * math.ceil(threads / 32) / room, 1.0)
 
     def max_cooperative_blocks(
         self, block: Shape, *, shared_bytes: int = 0, cluster: Shape | None = None
@@ -140,6 +160,11 @@ class Kernel(Launcher):
             except LaunchError as error:
                 raise about(subject(self._signature, index, members), error) from None
         raise refuse_argument(reason, self._signature, index, members, ctype, value, detail)
+
+    def _origin(self) -> tuple[str, list[str]]:
+        """In debug mode: the line that is launching, and how an error names each parameter."""
+        count = len(self._signature.parameters)
+        return calling_line(), [subject(self._signature, index) for index in range(count)]
 
     def _refuse_count(self, given: int) -> NoReturn:
         raise ErrorCode.COUNT(

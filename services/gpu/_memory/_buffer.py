@@ -92,6 +92,19 @@ class Buffer(_native.View):
         return call
 
     @releasing
+    def item(self) -> Any:
+        """Wait for the only element, and return it as a Python value.
+
+        To wait in an event loop, write `(await buffer.download()).item()`.
+        """
+        if self.size != 1:
+            raise ValueError(
+                f"item() needs one element, and this buffer has {self.size}. Index it, or use "
+                "download()."
+            )
+        return self.download().result().item()
+
+    @releasing
     def write(self, array: ArrayLike, *, borrow: bool = False) -> Call[None]:
         """Copy an array of the same dtype and shape in. Returns once the array has been read.
 

@@ -110,12 +110,15 @@ nb::object end_service_call(Client& self, Nanos began, nb::object keep) {
 
 void make_client(Client* self, nb::object context, nb::capsule table, std::string device,
                  std::size_t memory, std::pair<int, int> dlpack_device, bool shares_streams,
-                 int policy, int streams, bool chains, Mailbox& mailbox, ServiceState& state,
-                 FairLock* device_lock, FairLock* service_lock, nb::object runner,
-                 nb::object call_type, nb::object buffer_type, nb::object priority) {
+                 int policy, int streams, bool chains, bool debug, bool sanitized, Mailbox& mailbox,
+                 ServiceState& state, FairLock* device_lock, FairLock* service_lock,
+                 nb::object runner, nb::object call_type, nb::object buffer_type,
+                 nb::object priority) {
   auto* backend = static_cast<std::shared_ptr<Backend>*>(table.data(kBackendCapsule));
-  Engine::Options options{std::move(device), memory, Streams::Policy(policy), streams, chains};
+  Engine::Options options{std::move(device), memory, Streams::Policy(policy),
+                          streams,           chains, debug};
   auto engine = make_fork_safe<Engine>(*backend, mailbox.shared_from_this(), std::move(options));
+  if (debug) engine->heap->guards = sanitized ? Heap::kSanitizerGuards : Heap::kFullGuards;
   Status status = [&] {
     WithoutGil released;
     return engine->start();
@@ -166,9 +169,10 @@ void bind_known(nb::module_& m) {
     GA_SET(numpy_integer)
     GA_SET(numpy_floating)
     GA_SET(numpy_bool)
-    GA_SET(ctypes_number) GA_SET(ctypes_data) GA_SET(integral) GA_SET(real) GA_SET(mapping)
-        GA_SET(data_types) GA_SET(find_data_type) GA_SET(find_dlpack_type) GA_SET(raw_pointer)
-            GA_SET(tile)
+    GA_SET(ctypes_number)
+    GA_SET(ctypes_data)
+    GA_SET(integral) GA_SET(real) GA_SET(mapping) GA_SET(data_types) GA_SET(find_data_type)
+        GA_SET(find_dlpack_type) GA_SET(raw_pointer) GA_SET(tile)
 #undef GA_SET
   });
 }
@@ -198,9 +202,9 @@ void bind_client(nb::module_& m) {
   bind_transfers(m, client);
   client
       .def("__init__", make_client, "context"_a, "table"_a, "device"_a, "memory"_a,
-           "dlpack_device"_a, "shares_streams"_a, "policy"_a, "streams"_a, "chains"_a, "mailbox"_a,
-           "state"_a, "device_lock"_a.none(), "service_lock"_a.none(), "runner"_a, "call_type"_a,
-           "buffer_type"_a, "priority"_a)
+           "dlpack_device"_a, "shares_streams"_a, "policy"_a, "streams"_a, "chains"_a, "debug"_a,
+           "sanitized"_a, "mailbox"_a, "state"_a, "device_lock"_a.none(), "service_lock"_a.none(),
+           "runner"_a, "call_type"_a, "buffer_type"_a, "priority"_a)
       .def("send", send, "steps"_a, "keep"_a = nb::none(), "non_blocking_type"_a = nb::none(),
            "replayed"_a = false, "timed"_a = false, "until"_a = 0, "streams"_a = nb::tuple(),
            "after"_a = nb::tuple(), "for_peer"_a = false, "lends_event"_a = false,
@@ -365,6 +369,7 @@ void bind_services(nb::module_& m) {
   bind_frameworks(m);
   bind_packer(m);
   bind_launcher(m);
+  bind_triton(m);
   bind_exchange(m);
 }
 

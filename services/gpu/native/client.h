@@ -67,6 +67,7 @@ struct Client {
   nb::object runner, call_type, buffer_type;
   nb::object priority;  // A ContextVar.
   Ref<Block> library_blocks[2];
+  const bool debug = engine->options.debug;
 
  private:
   bool follow_libraries(Command&);

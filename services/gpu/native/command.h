@@ -58,6 +58,12 @@ struct Use {
   bool in_region = false;  // Only a poison inside `range` concerns it.
 };
 
+// In debug mode, the words for a launch that goes wrong.
+struct LaunchOrigin {
+  std::string line;                     // As `file:number`.
+  std::vector<std::string> parameters;  // Each as the subject of a sentence.
+};
+
 // One thing for the device to do. Immutable once sent, so lazy operations share them.
 struct Step {
   enum Kind : std::uint8_t {
@@ -87,6 +93,7 @@ struct Step {
   Kind kind = kLaunch;
   Geometry geometry;
   Ref<LoadedKernel> kernel;
+  std::unique_ptr<const LaunchOrigin> origin;
   std::shared_ptr<Heap> untracked;  // Set if it may touch any of that memory.
   std::size_t count = 0;
   std::byte* host = nullptr;

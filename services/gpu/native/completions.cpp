@@ -256,6 +256,7 @@ void CompletionTracker::fault(Status status) {
       if (!kernel || std::count(arguments.begin() + 2, arguments.end(), kernel->name)) continue;
       arguments.push_back(kernel->name);
       names += (names.empty() ? " In flight, oldest first: " : ", ") + arguments.back();
+      if (auto& origin = (*command)[i].origin) names += " (launched at " + origin->line + ")";
     }
   }
   arguments[0] = device_ + " faulted: " + cause + "." + names + (names.empty() ? "" : ".") +

@@ -64,6 +64,7 @@ void Engine::close() {
   Entered entered(*backend);
   streams_.destroy();
   copiers_.stop();
+  guard_checker_.reset();
   epoch_.reset();
   completions_.destroy_events();
   for (void* memory : chunk_memory_) {

@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "failures.h"
+#include "guards.h"
 #include "streams.h"
 
 namespace ga {
@@ -23,6 +24,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
     Streams::Policy policy;
     int streams;
     bool chains;  // Whether launches go out as graphs.
+    bool debug;   // See guards.h. Nothing goes out as a graph, even if it was recorded.
   };
 
   // Tells the engine's thread to stand aside, while a sender is about to issue its own command.
@@ -138,6 +140,8 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   bool build_node(Item, std::byte* params, Move&, Launch&);
   void note_ran(Item);
   Status run(Item, Stream);
+  Status run_guarded(Item, Stream);
+  void await_end(Position);
   Status transfer(Item, Stream);
   Status transfer_in_chunks(Item, Stream);
   Status start_timing(Command&, Stream);
@@ -181,6 +185,8 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   std::vector<std::pair<Command*, Command::Landing>> landings_;
   void* chunk_memory_[4] = {};  // Pinned, for each copy stream.
   Copiers copiers_;
+  std::optional<GuardChecker> guard_checker_;
+  bool ran_guarded_ = false;  // In the group that is being run.
   std::shared_ptr<Epoch> epoch_;
 
   Mutex arena_mutex_;

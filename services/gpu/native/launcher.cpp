@@ -172,7 +172,8 @@ std::uint64_t check_some(nb::pointer_and_handle<Launcher> self, nb::dict args,
 }  // namespace launcher
 
 void Launcher::prepare(nb::handle self, Step& step, std::span<PyObject* const> args,
-                       const GeometryArguments& given, bool checked, nb::list* buffers) const {
+                       const GeometryArguments& given, bool checked, nb::list* buffers,
+                       const ForeignArray* const* arrays) const {
   Packer packer(*client, self, step, checked);
   packer.buffers = buffers;
   if (!launcher::read_geometry(*this, given, step.geometry, &packer.shared_bytes)) {
@@ -181,12 +182,20 @@ void Launcher::prepare(nb::handle self, Step& step, std::span<PyObject* const> a
   }
   if (args.size() != parameters.size()) call_python(self.attr("_refuse_count"), args.size());
   step.params.reset(params_bytes);
-  for (std::size_t i = 0; i < parameters.size(); ++i) packer.pack(i, parameters[i], args[i]);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    packer.read_already = arrays ? arrays[i] : nullptr;
+    packer.pack(i, parameters[i], args[i]);
+  }
   packer.check_restrict();
   step.geometry.shared_bytes = std::min<std::uint64_t>(packer.shared_bytes, UINT32_MAX);
   if (checked && !launcher::fits(*this, self, step.geometry))
     launcher::refuse_geometry(self, given, nb::int_(packer.shared_bytes));
   step.kernel = kernel;
+  if (client->debug) {
+    auto [line, names] = nb::cast<std::tuple<std::string, std::vector<std::string>>>(
+        call_python(self.attr("_origin")));
+    step.origin.reset(new LaunchOrigin{line, names});
+  }
   if (reaches_anywhere) step.set_untracked(*client->engine->heap);
 }
 

@@ -17,8 +17,10 @@ struct Launcher {
   using Dim3 = std::array<std::uint32_t, 3>;
 
   // Makes `step` a launch of the kernel, whose Python object is `self`. Raises its refusal.
+  // `arrays` has, for each argument, what `read_array` has made of it already, or null.
   void prepare(nb::handle self, Step&, std::span<PyObject* const> args, const GeometryArguments&,
-               bool checked = true, nb::list* buffers = nullptr) const;
+               bool checked = true, nb::list* buffers = nullptr,
+               const ForeignArray* const* arrays = nullptr) const;
 
   nb::object client_object;
   Client* client;
@@ -31,5 +33,6 @@ struct Launcher {
 };
 
 void bind_launcher(nb::module_&);
+void bind_triton(nb::module_&);
 
 }  // namespace ga

@@ -40,8 +40,15 @@ void Block::forget() {
   if (owners_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
 }
 
+std::pair<std::size_t, std::size_t> Heap::guards_for(std::size_t bytes) const {
+  if (guards == kFullGuards) return {kGuardBytes, kGuardBytes};
+  // The driver rounds to 512 bytes. An allocation that filled them could touch the next one.
+  return {guards == kSanitizerGuards && bytes % 512 == 0 ? kGranule : 0, 0};
+}
+
 Status Heap::allocate(Block& block) {
-  std::size_t size = rounded(block.bytes);
+  auto [before, after] = guards_for(block.bytes);
+  std::size_t size = guards ? before + block.bytes + after : rounded(block.bytes);
   Address address = 0;
   {
     std::lock_guard lock(mutex_);
@@ -62,7 +69,7 @@ Status Heap::allocate(Block& block) {
   }
   {
     std::lock_guard lock(mutex_);
-    block.address.store(address);
+    block.address.store(address + before);
     block.live_index_ = live_.size();
     live_.push_back(&block);
     if (std::size_t live = live_bytes_ += block.bytes; live > peak_bytes_.load())
@@ -95,11 +102,11 @@ void Heap::release(Block& block) {
   if (closed_) {
     lock.unlock();
     Entered entered(*backend);
-    backend->free(block.address);
+    backend->free(allocation_of(block));
     return;
   }
-  if (size > kLargestCached) {
-    to_free_.push_back(block.address);
+  if (size > kLargestCached || guards) {
+    to_free_.push_back(allocation_of(block));
   } else {
     if (cached_bytes_ + size > kCacheBytes) spill_cache();  // Or sizes long unused would fill it.
     cache_[size].push_back(block.address);
@@ -215,7 +222,7 @@ void Heap::close() {
     spill_cache();
     for (Block* block : std::vector(live_)) {
       if (block->ever_exported.load() || block->read_remotely.load()) continue;
-      to_free_.push_back(block->address);
+      to_free_.push_back(allocation_of(*block));
       unlist(*block);
     }
     for (auto* objects : {&kept_until_close_, &arrays_}) {

@@ -103,6 +103,14 @@ class Heap : public std::enable_shared_from_this<Heap> {
   Heap(std::shared_ptr<Backend> backend, std::function<void()> wake)
       : backend(std::move(backend)), wake_(std::move(wake)) {}
 
+  // In debug mode an allocation is exact, between guards, and never reused. Under compute-sanitizer
+  // guards would only hide a stray access from it.
+  enum Guards { kNoGuards, kFullGuards, kSanitizerGuards };
+  static constexpr std::size_t kGuardBytes = 4096;
+  // The sizes of the guards before and after a block.
+  std::pair<std::size_t, std::size_t> guards_for(std::size_t bytes) const;
+  Guards guards = kNoGuards;  // Fixed before the first allocation.
+
   // These need the backend entered.
   Status allocate(Block&);
   void sweep();
@@ -141,6 +149,9 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::atomic<std::size_t> mailbox_commands{0}, mailbox_untracked{0};
 
  private:
+  Address allocation_of(const Block& block) const {
+    return block.address - guards_for(block.bytes).first;
+  }
   void spill_cache();
   bool unlist(Block&);
 

@@ -101,7 +101,8 @@ void Packer::pack_pointer(Layout& layout, PyObject* value, std::size_t at) {
     put(at, &address, sizeof address);
     return set_untracked();
   }
-  if (auto array = read_array(value, client_.device_kind, client_.ordinal)) {
+  if (auto array =
+          read_already ? *read_already : read_array(value, client_.device_kind, client_.ordinal)) {
     Range bytes{array->address, array->address + array->bytes};
     Use& use = step_.uses.emplace_back(client_.library_block(array->library), array->address, bytes,
                                        layout.is_const ? Use::kRead : Use::kUpdate);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client.h"
+#include "frameworks.h"
 
 namespace ga {
 
@@ -44,8 +45,9 @@ class Packer {
   void pack(std::size_t index, const Parameter&, PyObject* value);
   void check_restrict();
 
-  std::uint64_t shared_bytes = 0;  // Tiles go after what the launch asked for itself.
-  nb::list* buffers = nullptr;     // If set, it is given each Buffer that is used.
+  std::uint64_t shared_bytes = 0;              // Tiles go after what the launch asked for itself.
+  nb::list* buffers = nullptr;                 // If set, it is given each Buffer that is used.
+  const ForeignArray* read_already = nullptr;  // Of the argument being packed, if known.
 
  private:
   struct Path {

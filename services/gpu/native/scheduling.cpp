@@ -164,7 +164,7 @@ bool Engine::is_ready(const Command& command) {
 
 // Whether it may share a graph and a marker with the commands around it.
 bool Engine::joins_chains(const Command& command) {
-  if (tracing() || command.size() > kMostStepsInGroup) return false;
+  if (tracing() || options.debug || command.size() > kMostStepsInGroup) return false;
   if (const Command::Extras* extras = command.extras.get()) {
     if (extras->timed || extras->replayed || !extras->sources.empty() || !extras->foreign.empty())
       return false;

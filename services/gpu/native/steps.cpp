@@ -91,6 +91,14 @@ void Engine::run_group(int number) {
   for (auto& [issued, outcome] : to_tell) issued->settle(std::move(outcome));
   for (Ref<Command>& command : refused) command->reject(std::move(command->outcome));
   if (!refused.empty()) completions_.forget(refused.size());
+  if (std::exchange(ran_guarded_, false)) await_end(last);
+}
+
+// In debug mode a launch ends before the next is issued, or it would share the blame for its fault.
+void Engine::await_end(Position launch) {
+  for (; !completions_.lost() && !completions_.finished(launch); std::this_thread::yield()) {
+    if (Status fault = completions_.reap().fault) completions_.fault(fault);
+  }
 }
 
 // Makes the stream wait for all that the command follows. That is done even if it will not run:
@@ -133,7 +141,7 @@ Status Engine::run_items(Stream stream) {
     if (!command->outcome) check_poison(*command, *step);
     if (!command->outcome) {
       command->reached_device |= step->kind != Step::kAllocate;
-      Status status = run(rest[0], stream);
+      Status status = step->origin ? run_guarded(rest[0], stream) : run(rest[0], stream);
       if (is_sticky(status)) return status;
       if (status == kOk) note_ran(rest[0]);
       if (status != kOk) command->outcome = explain(*step, status);
@@ -187,7 +195,7 @@ bool Engine::build_node(Item item, std::byte* params, Move& move, Launch& launch
 // Sends the first items as one graph, and returns how many. 0 if nothing was launched.
 std::size_t Engine::launch_chain(Stream stream, std::span<const Item> items, bool* refused) {
   bool replayed = items[0].command->extras && items[0].command->extras->replayed;
-  if (!(options.chains || replayed) || items[0].step->does_nothing()) return 0;
+  if (!(options.chains || replayed) || options.debug || items[0].step->does_nothing()) return 0;
   std::size_t nodes = 0, bytes = 0;
   for (auto [command, step] : items) {
     if (nodes == (replayed ? kLongestReplayedChain : kLongestChain)) break;
@@ -246,6 +254,17 @@ Status Engine::run(Item item, Stream stream) {
   if (step.kind != Step::kFill) return transfer(item, stream);
   return backend->fill(stream, to, step.params.begin(), step.params.size(),
                        step.count / step.params.size());
+}
+
+// A launch in debug mode. One that wrote to a guard becomes its command's outcome.
+Status Engine::run_guarded(Item item, Stream stream) {
+  GuardChecker& checker = guard_checker_ ? *guard_checker_ : guard_checker_.emplace(heap);
+  ran_guarded_ = true;
+  Status status = checker.fill(*item.step, stream);
+  if (status == kOk) status = run(item, stream);
+  if (status != kOk) return status;
+  return checker.check(
+      *item.step, stream, [this] { return abandoned_.load(); }, &item.command->outcome);
 }
 
 // Returns only a fault. With no event to tell when the stream's work ends, it waits for that here.

@@ -1,0 +1,55 @@
+"""What a device and a kernel report of themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+
+from ..backend._protocol import Dim3
+from ._geometry import Shape
+
+
+@attrs.frozen(kw_only=True)
+class GpuProperties:
+    """A device's size and limits. A host device has a multiprocessor for each core.
+
+    Attributes:
+        multiprocessors: Its SMs.
+        compute_capability: Such as `(9, 0)`.
+        max_threads: In a block.
+        max_shared_bytes: In a block, static and dynamic together.
+        max_cluster: Blocks in a cluster, or 0 where there are no clusters.
+    """
+
+    multiprocessors: int
+    compute_capability: tuple[int, int]
+    max_grid: Dim3
+    max_block: Dim3
+    max_threads: int
+    max_shared_bytes: int
+    max_cluster: int
+    max_threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+
+
+@attrs.frozen(kw_only=True)
+class KernelAttributes:
+    """What a kernel uses. On a host device, `registers` and `local_bytes` are 0.
+
+    Attributes:
+        registers: Of each thread.
+        local_bytes: Of each thread: spilled registers, and arrays that are not in registers.
+        static_shared_bytes: Of each block: its `__shared__` variables.
+        max_threads: In a block, given its registers and `__launch_bounds__`.
+    """
+
+    registers: int
+    local_bytes: int
+    static_shared_bytes: int
+    max_threads: int
+    _occupancy: Callable[[Shape, int], float] = attrs.field(repr=False, eq=False)
+
+    def occupancy(self, block: Shape, *, shared_bytes: int = 0) -> float:
+        """The share, up to 1, of the device's warps that such blocks can keep resident."""
+        return self._occupancy(block, shared_bytes)
