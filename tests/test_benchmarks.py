@@ -53,9 +53,9 @@ def test_a_failed_group_costs_only_its_own_rows(tmp_path):
 @pytest.mark.frameworks
 def test_every_step_and_program_gives_the_right_result_on_the_host(tmp_path):
     pytest.importorskip("torch")
-    done, results = run(tmp_path, "--only", "steps,wait,solver")
+    done, results = run(tmp_path, "--only", "steps,wait,solver,fairness,halos")
     assert results["losses"] == [], done.stdout
-    wanted = {target.row for target in table.STEP_TARGETS} | {table.WAIT_IN_TURN, table.SOLVE}
+    wanted = {target.row for target in table.STEP_TARGETS + table.PROGRAM_TARGETS}
     elsewhere = {table.AFTER_IDLING, table.BATCHED, "CuPy arrays as arguments *"}
     assert {row["row"] for row in results["rows"]} == wanted - elsewhere
 
