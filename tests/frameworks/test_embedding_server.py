@@ -4,16 +4,14 @@ import asyncio
 import collections
 import contextlib
 import os
-import re
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import PATIENCE, ROOT, until
+import example_servers
+from support import PATIENCE, until
 
 httpx = pytest.importorskip("httpx")
 pytest.importorskip("fastapi")
@@ -24,16 +22,7 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class Server:
-    def __init__(self, process, log):
-        self.process, self.log = process, log
-        self.url = until(self.find_url)
-
-    def find_url(self):
-        assert self.process.poll() is None, self.log.read_text()
-        found = re.search(r"running on (http://127\.0\.0\.1:\d+)", self.log.read_text())
-        return found and found[1]
-
+class Server(example_servers.Server):
     def child(self):
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
@@ -53,15 +42,8 @@ class Server:
         return asyncio.run(ask())
 
 
-@contextlib.contextmanager
 def serving(folder, *options):
-    script, log = ROOT / "examples" / "embedding_server.py", folder / "log"
-    command = [sys.executable, script, "--port", "0", *options]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            yield Server(process, log)
-        finally:
-            process.kill()
+    return example_servers.serving("embedding_server.py", folder, *options, kind=Server)
 
 
 @pytest.fixture(scope="module")
