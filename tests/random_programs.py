@@ -91,6 +91,7 @@ VERBS = {
     "read_one": 0.3,
     "renew": 2,
     "hold": 1,
+    "ranked_calls": 0.7,
 }
 
 
