@@ -14,6 +14,11 @@ from ..host._device import HostDevice
 @contextlib.contextmanager
 def paused(gpu: Gpu) -> Iterator[None]:
     """Keep a host device from starting work. It still accepts and issues it."""
+    if gpu._context.debug:
+        raise ValueError(
+            "a device in debug mode cannot be paused, since a launch may wait for its kernel. "
+            "Open it with debug=False."
+        )
     host = _host(gpu)
     host.pause()
     try:

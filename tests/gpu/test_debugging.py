@@ -10,6 +10,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import ONE, SOURCE, Kernels
+from gpuactors.testing import paused
 from support import PATIENCE, python_command, refused, run_python
 
 POKE = "__global__ void poke(const int* x, long at, int* y) { y[at] = x[0]; }"
@@ -93,6 +94,11 @@ def test_a_device_cannot_be_joined_in_the_other_mode(host, monkeypatch):
     monkeypatch.setenv("GPUACTORS_DEBUG", "maybe")
     with pytest.raises(ValueError, match="GPUACTORS_DEBUG must be 0 or 1"):
         ga.open("host:1")
+
+
+def test_pausing_is_refused_since_a_launch_would_hang():
+    with pytest.raises(ValueError, match="debug mode"), paused(ga.open("host:0", debug=True)):
+        pass
 
 
 SANITIZED = """

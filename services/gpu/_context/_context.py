@@ -93,6 +93,7 @@ class DeviceContext:
         self.ordinal = backend.dlpack_device[1]
         self.is_host = backend.dlpack_device[0] == CPU
         self.shares_streams = backend.shares_streams
+        self.debug = debug
         self.queues = entry.kind == "channel"
         self.libraries: set[Library] = set()
         self.unused: collections.deque[Library] = collections.deque()
