@@ -87,8 +87,8 @@ class Step(NamedTuple):
 
 STEPS = [
     Step("fixed", "One kernel, fixed buffers *", 4),
-    Step("in_a_job", "The same, inside a pool's job *", 4),
-    Step("random_kernels", "12 kernels in random order *", 4),
+    Step("in_a_job", "The same, inside a pool's job *", 1),
+    Step("random_kernels", "12 kernels in random order *", 1),
     Step("int64_for_int", "np.int64 for an int *", 4),
     Step("every_width", "NumPy integers of every width", 4),
     Step("half", "A half", 4),

@@ -38,7 +38,11 @@ class TileMem:
     def __init__(self, dtype: DTypeLike, n: int) -> None:
         if (count := operator.index(n)) < 0:
             raise ValueError(f"a tile has 0 or more elements, not {n}")
-        self.__attrs_init__(data_type_of(dtype).dtype, count)
+        _set_tile_dtype(self, data_type_of(dtype).dtype)
+        _set_tile_count(self, count)
 
+
+# One may be made for each launch, and attrs' own way to set frozen fields takes twice as long.
+_set_tile_dtype, _set_tile_count = (vars(TileMem)[name].__set__ for name in ("dtype", "n"))
 
 set_known(raw_pointer=RawPointer, tile=TileMem)

@@ -54,6 +54,7 @@ def test_good_bad_good_with_a_device_assert(bad):
         assert table.submit_blocking(lambda _: os.getpid()) != first
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # PyTorch 2.11, on any unpickling.
 def test_cpu_tensors_keep_what_they_are():
     class Tagged(torch.Tensor):
         def tag(self):

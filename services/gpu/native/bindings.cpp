@@ -104,7 +104,7 @@ nb::object flush(Client& self) {
 nb::object end_service_call(Client& self, Nanos began, nb::object keep) {
   auto command = command_of_kind(Step::kTouch);
   command->extras->call_began = began;
-  command->keep(keep.release().ptr());
+  self.keep_until_end(*command, std::move(keep));
   return self.send(std::move(command), {.issue_here = true});
 }
 
@@ -115,8 +115,13 @@ void make_client(Client* self, nb::object context, nb::capsule table, std::strin
                  nb::object runner, nb::object call_type, nb::object buffer_type,
                  nb::object priority) {
   auto* backend = static_cast<std::shared_ptr<Backend>*>(table.data(kBackendCapsule));
-  Engine::Options options{std::move(device), memory, Streams::Policy(policy),
-                          streams,           chains, debug};
+  Engine::Options options{std::move(device),
+                          memory,
+                          Streams::Policy(policy),
+                          streams,
+                          dlpack_device.second,
+                          chains,
+                          debug};
   auto engine = make_fork_safe<Engine>(*backend, mailbox.shared_from_this(), std::move(options));
   if (debug) engine->heap->guards = sanitized ? Heap::kSanitizerGuards : Heap::kFullGuards;
   Status status = [&] {
@@ -171,8 +176,11 @@ void bind_known(nb::module_& m) {
     GA_SET(numpy_bool)
     GA_SET(ctypes_number)
     GA_SET(ctypes_data)
-    GA_SET(integral) GA_SET(real) GA_SET(mapping) GA_SET(data_types) GA_SET(find_data_type)
-        GA_SET(find_dlpack_type) GA_SET(raw_pointer) GA_SET(tile)
+    GA_SET(integral)
+    GA_SET(real)
+    GA_SET(mapping)
+    GA_SET(data_types) GA_SET(find_data_type) GA_SET(find_dlpack_type) GA_SET(raw_pointer)
+        GA_SET(tile)
 #undef GA_SET
   });
 }

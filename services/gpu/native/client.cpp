@@ -58,17 +58,19 @@ bool Client::follow_libraries(Command& command) {
   if (of_torch) client::add_stream(command, *of_torch);
   if (of_cupy) client::add_stream(command, *of_cupy);
   if (jax || command.extended().foreign.empty()) client::add_stream(command, kLegacyStream);
-  if (keep) {
-    Use& held = command.extras->stream_owner.emplace(library_block(ForeignSource::kCupy), 0,
-                                                     Range{}, Use::kRead);
-    held.array = keep.release().ptr();
-  }
+  if (keep) keep_until_end(command, std::move(keep));
   return streams_suffice;
+}
+
+void Client::keep_until_end(Command& command, nb::object object) {
+  Use& held = command.extended().keeper.emplace(library_block(ForeignSource::kCupy), 0, Range{},
+                                                Use::kRead);
+  held.array = object.release().ptr();
 }
 
 // Raises if this thread is capturing a graph that would miss the command.
 void Client::check_not_capturing(const Command& command) {
-  if (command[0].kind == Step::kAllocate) return;  // No graph is expected to repeat that.
+  if (command[0].allocates) return;  // No graph is expected to repeat that.
   bool writes = false;
   for (std::size_t i = 0; i < command.size() && !writes; ++i) {
     writes = command[i].kernel || command[i].kind == Step::kCopy || command[i].kind == Step::kFill;
@@ -112,7 +114,7 @@ bool Client::may_pass_mailbox(const Command& command) const {
 }
 
 bool Client::accept_inline(Command& command) {
-  const Block* own = command[0].kind == Step::kAllocate ? command[0].uses[0].block.get() : nullptr;
+  const Block* own = command[0].allocates ? command[0].uses[0].block.get() : nullptr;
   bool allocated = true;
   command.each_block(
       [&](Block& block, bool) { allocated &= &block == own || block.accepted.load(); });
@@ -162,17 +164,16 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
   if (command.awaited || (command.extras && command.extras->lends_event)) {
     command.extended().issued = issued = Ref<Message>::adopt(new Message);
   }
-  // A thread that is about to wait saves two crossings between cores by doing the work itself.
   SendingHabit& habit = sending_habit;
-  bool is_lone =
-      habit.waits_for_each_launch && options.patient &&
-      (command[0].is_fence() ? habit.commands == 1 : habit.commands == 0 && command[0].kernel);
-  habit.note_send(command);
+  const bool cold = engine->is_dormant();
+  const bool waits_soon = habit.note_send(cold) && options.patient;
   std::optional<Engine::Helping> helping;
-  if (command.awaited || options.issue_here || is_lone) {
-    command.unwatched_in = engine;
+  if (command.awaited || options.issue_here || (waits_soon && cold)) {
     helping.emplace(*engine);
+  } else if (waits_soon) {
+    engine->leave_to_sender(habit.began() + 2 * SendingHabit::kLongestRun);
   }
+  if (helping || waits_soon) command.unwatched_in = engine;
 
   auto* type =
       options.call_type ? options.call_type : reinterpret_cast<PyTypeObject*>(call_type.ptr());
@@ -206,6 +207,8 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
     WithoutGil released;
     engine->issue_now(command);
     helping.reset();
+  } else if (waits_soon) {
+    engine->announce_if_asleep();
   } else {
     engine->announce();
   }

@@ -45,6 +45,8 @@ struct Client {
   // allocation is still in the mailbox.
   bool accept_inline(Command&);
   void check_open();
+  // Holds one object, which a later sender drops: unlike `keep`, it does not wake the notifier.
+  void keep_until_end(Command&, nb::object);
   bool is_open() const {
     return state->phase.load() == ServiceState::kOpen && !mailbox->fault_call().done() &&
            !mailbox->origin.inherited();

@@ -6,7 +6,6 @@
 #include <optional>
 
 #include "actors/native/mailbox.h"
-#include "small_vector.h"
 #include "staging.h"
 
 namespace ga {
@@ -69,7 +68,7 @@ struct Step {
   enum Kind : std::uint8_t {
     kLaunch,    // kernel, geometry, params
     kLoop,      // The same, and count. The last uses are the flag, or the report again; the report.
-    kAllocate,  // uses[0]
+    kAllocate,  // Nothing but `allocates`
     kCopy,      // count bytes to uses[0] from uses[1]
     kFill,      // count bytes of uses[0], with params as the pattern
     kUpload,    // count bytes to uses[0] from host
@@ -91,6 +90,7 @@ struct Step {
   }
 
   Kind kind = kLaunch;
+  bool allocates = false;  // uses[0] is a new block. Only a command's first step may.
   Geometry geometry;
   Ref<LoadedKernel> kernel;
   std::unique_ptr<const LaunchOrigin> origin;
@@ -109,7 +109,7 @@ struct Epoch {
   Nanos time;
 };
 
-class Command final : public Message {
+class Command final : public Message, public Recycled<Command> {
  public:
   // A small download, which goes by way of pinned memory.
   struct Landing {
@@ -126,8 +126,8 @@ class Command final : public Message {
   // What a plain launch does without.
   struct Extras {
     std::vector<std::shared_ptr<const Step>> steps;
-    SmallVector<Stream, 2> foreign;   // Other libraries' streams, to come after and to hold back.
-    std::optional<Use> stream_owner;  // Its `array` keeps one of those alive.
+    SmallVector<Stream, 2> foreign;  // Other libraries' streams, to come after and to hold back.
+    std::optional<Use> keeper;       // Its `array` keeps one of those alive, or a call's arguments.
     Ref<CallState> issued;
     std::vector<Source> sources;
     bool for_peer = false;     // It is the first half of a copy between devices.
@@ -145,9 +145,6 @@ class Command final : public Message {
   };
 
   Command() : Message(true) {}
-
-  static void* operator new(std::size_t);
-  static void operator delete(void*);
 
   Extras& extended() { return extras ? *extras : *(extras = std::make_unique<Extras>()); }
   std::size_t size() const { return extras && !extras->steps.empty() ? extras->steps.size() : 1; }
@@ -183,7 +180,7 @@ class Command final : public Message {
   bool shared = false;   // It uses memory that another library can name.
   bool visible = false;  // Code outside the library could tell whether it has been issued.
   bool awaited = false;  // Its sender does not go on until it has been issued.
-  std::weak_ptr<Engine> unwatched_in;  // Set if its sender issued it, so no thread polls for it.
+  std::weak_ptr<Engine> unwatched_in;  // Set if it is left to whoever waits for it.
 
   // Under the issue lock.
   Command* next_accepted = nullptr;
@@ -204,14 +201,5 @@ class Command final : public Message {
   std::uint32_t other_steps_ = 0;
   const char* name_ = "";
 };
-
-// How a thread has been using the devices, to tell whether it will wait for its next launch.
-struct SendingHabit {
-  void note_send(const Command&);
-  void note_wait();
-  bool waits_for_each_launch = false;
-  unsigned commands = 0, launches = 0;  // Since its last wait.
-};
-inline thread_local SendingHabit sending_habit;
 
 }  // namespace ga

@@ -26,7 +26,7 @@ Engine::Engine(std::shared_ptr<Backend> device, const std::shared_ptr<Mailbox>& 
                Options chosen)
     : options(std::move(chosen)),
       backend(std::move(device)),
-      heap(make_fork_safe<Heap>(backend, [signals = signals_] { signals->wake(); })),
+      heap(make_fork_safe<Heap>(backend, options.card, [signals = signals_] { signals->wake(); })),
       mailbox_(mailbox),
       completions_(heap, Ref(&mailbox->fault_call()), options.device),
       streams_(*backend, completions_, options.policy, options.streams) {}
@@ -93,7 +93,7 @@ std::shared_ptr<Arena> Engine::arena() {
 void Engine::accept(Ref<Message> message) {
   auto& command = static_cast<Command&>(*message.leak());
   const Step& first = command[0];
-  Block* allocated = first.kind == Step::kAllocate ? first.uses[0].block.get() : nullptr;
+  Block* allocated = first.allocates ? first.uses[0].block.get() : nullptr;
   // Held, since the command may be issued and ended as soon as it is in the list.
   Ref<Block> announced(allocated);
   if (command.visible) ++visible_unissued_;
@@ -107,9 +107,14 @@ void Engine::accept(Ref<Message> message) {
 }
 
 void Engine::announce() {
+  if (left_until_.load(std::memory_order_relaxed)) left_until_.store(0);
   if (!closed_.load()) return signals_->wakeup.ring();
   std::lock_guard lock(issuing_);
   reject_all();
+}
+
+void Engine::announce_if_asleep() {
+  if (dormant_.load() || closed_.load()) announce();
 }
 
 std::size_t Engine::backlog() const {
@@ -150,6 +155,10 @@ bool Engine::issue_now(const Command& command) {
     int stream = command.position.stream;
     if (!(stream >= 0 && issue_group(stream)) && !issue_round(false)) break;
   }
+  // A fence is in no queue. What it waits for is.
+  bool is_fence = command.position.stream < 0;
+  while (is_fence && has_earlier_than(command.planned_at) && issue_round(false)) {
+  }
   bool issued = command.taken;
   lock.unlock();
   after_issuing();
@@ -179,6 +188,10 @@ void Engine::after_issuing() {
 }
 
 void Engine::poll_for(const Command& command) {
+  if (backlog() && command.has(CallState::kIssued)) {
+    Helping helping(*this);
+    issue_now(command);
+  }
   if (polls_) {
     Entered entered(*backend);
     thread_local Spinner spinner;
@@ -216,11 +229,14 @@ void Engine::serve() {
   Signals& signals = *signals_;
   Spinner spinner, patience;
   auto is_called = [&] {
-    return signals.news.load() || (newest_accepted_.load() && helpers_.load() == 0);
+    if (signals.news.load()) return true;
+    if (!newest_accepted_.load() || helpers_.load() > 0) return false;
+    Nanos left_until = left_until_.load();
+    return !left_until || now() > left_until;
   };
   // Whether anyone relies on this thread to see the work in flight end. Senders that issue their
   // own commands poll for them too, and this thread would only get in their way.
-  bool watched = false, progressed = false;
+  bool watched = false, progressed = false, just_active = false;
   std::uint64_t seen = 0;
   for (Nanos last = now(); !stopping_.load();) {
     bool called = is_called();
@@ -236,6 +252,7 @@ void Engine::serve() {
     }
     progressed = reap() || issued;
     watched |= called || issued;
+    just_active |= called || progressed;
     if (heap->needs_sweep()) heap->sweep();
     bool has_arrays = heap->expire_arrays();
     if (std::exchange(seen, taken_.load()) != taken_.load() || progressed || called) last = now();
@@ -247,16 +264,18 @@ void Engine::serve() {
         notice(status);
     }
     bool in_flight = polls_ && !completions_.idle();
-    if (watched && (called || progressed || !in_flight)) {
+    if (std::exchange(just_active, false) && watched) {
       auto has_news = [&] { return is_called() || (in_flight && (progressed = reap())); };
-      if (spinner.spin(in_flight ? kPollingSpin : kIdleSpin, has_news)) continue;
+      if ((just_active = spinner.spin(in_flight ? kPollingSpin : kIdleSpin, has_news))) continue;
     }
     watched &= in_flight;
+    in_flight |= polls_ && backlog();
     Nanos quiet = now() - last;
     if (!has_arrays && (!polls_ || (!in_flight && quiet > kLinger))) {
       dormant_.store(true);
-      signals.wakeup.sleep(kForever,
-                           [&] { return is_called() || (polls_ && !completions_.idle()); });
+      signals.wakeup.sleep(kForever, [&] {
+        return is_called() || newest_accepted_.load() || (polls_ && !completions_.idle());
+      });
       dormant_.store(false);
       last = now();
     } else {

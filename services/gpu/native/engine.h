@@ -12,6 +12,7 @@
 
 #include "failures.h"
 #include "guards.h"
+#include "habit.h"
 #include "streams.h"
 
 namespace ga {
@@ -23,6 +24,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
     std::size_t memory;
     Streams::Policy policy;
     int streams;
+    int card;     // Devices that are shares of one GPU have the same.
     bool chains;  // Whether launches go out as graphs.
     bool debug;   // See guards.h. Nothing goes out as a graph, even if it was recorded.
   };
@@ -48,6 +50,12 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
 
   void accept(Ref<Message>) override;
   void announce() override;
+  // For a sender that will soon wait, and issue its commands then: the first before `accept`, and
+  // the second in place of `announce`. After that time, the engine's thread does when it next
+  // looks.
+  void leave_to_sender(Nanos until) { left_until_.store(until, std::memory_order_relaxed); }
+  void announce_if_asleep();
+  bool is_dormant() const { return dormant_.load(std::memory_order_relaxed); }
   std::size_t backlog_of(const Message&) const override;
   std::size_t backlog() const override;
   bool has_unissued() const override { return backlog() > 0 || running_group_.load(); }
@@ -147,6 +155,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   Status start_timing(Command&, Stream);
   Status mark(Stream, Event* out);
   ErrorPtr explain(const Step&, Status);
+  ErrorPtr explain_allocation(const Step&, Status);
 
   const std::weak_ptr<Mailbox> mailbox_;
   CompletionTracker completions_;
@@ -159,6 +168,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   // Written by senders.
   alignas(kCacheLine) std::atomic<Command*> newest_accepted_{nullptr};
   std::atomic<int> helpers_{0};
+  std::atomic<Nanos> left_until_{0};
   alignas(kCacheLine) std::atomic<std::uint64_t> accepted_{0};
   std::atomic<std::size_t> visible_unissued_{0};
   std::atomic<std::uint32_t> accepted_from_[kSenderCounters] = {};

@@ -6,7 +6,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
+
+#include "small_vector.h"
 
 namespace ga {
 
@@ -41,7 +42,7 @@ class Hazards {
   template <class Finished, class Follow>
   void add(Range range, bool writes, Position at, Finished finished, Follow follow) {
     if (range.size() == 0) return;
-    std::erase_if(accesses_, [&](const Access& old) {
+    accesses_.erase_if([&](const Access& old) {
       if (finished(old.at)) return true;
       bool same_stream = old.at.stream == at.stream;
       if (!same_stream && (writes || old.writes) && range.overlaps(old.range)) follow(old.at);
@@ -50,10 +51,17 @@ class Hazards {
     if (Access* near = accesses_.size() < kMostAccesses ? nullptr : nearest(range, writes, at)) {
       *near = {range.joined(near->range), at, writes};
     } else {
-      accesses_.push_back({range, at, writes});
+      accesses_.emplace_back(range, at, writes);
     }
   }
 
+  // Calls `visit` with the position of each write that overlaps the range. It may have finished.
+  template <class Visit>
+  void each_write(Range range, Visit visit) const {
+    for (const Access& old : accesses_) {
+      if (old.writes && range.overlaps(old.range)) visit(old.at);
+    }
+  }
   std::size_t size() const { return accesses_.size(); }
 
  private:
@@ -73,7 +81,7 @@ class Hazards {
     return best;
   }
 
-  std::vector<Access> accesses_;
+  SmallVector<Access, 2> accesses_;
 };
 
 }  // namespace ga

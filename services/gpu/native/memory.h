@@ -7,6 +7,7 @@
 
 #include "actors/native/call_state.h"
 #include "hazards.h"
+#include "recycled.h"
 #include "services/backend/backend.h"
 
 namespace ga {
@@ -46,7 +47,7 @@ struct ForeignSource {
 class Heap;
 
 // An allocation, a module's globals, or another library's array.
-class Block {
+class Block : public Recycled<Block> {
  public:
   enum Kind { kOwned, kModule, kForeign };
 
@@ -100,8 +101,8 @@ class Block {
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
   // `wake` tells the engine's thread that there is something to sweep.
-  Heap(std::shared_ptr<Backend> backend, std::function<void()> wake)
-      : backend(std::move(backend)), wake_(std::move(wake)) {}
+  Heap(std::shared_ptr<Backend> backend, int card, std::function<void()> wake)
+      : backend(std::move(backend)), card(card), wake_(std::move(wake)) {}
 
   // In debug mode an allocation is exact, between guards, and never reused. Under compute-sanitizer
   // guards would only hide a stray access from it.
@@ -142,6 +143,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   bool needs_sweep() const { return needs_sweep_.load(); }
 
   const std::shared_ptr<Backend> backend;
+  const int card;
   const ForkMark origin{};
   // How many steps there are whose pointers the engine cannot follow.
   alignas(kCacheLine) std::atomic<std::size_t> untracked_steps{0};

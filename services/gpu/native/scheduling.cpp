@@ -49,14 +49,14 @@ void Engine::plan(Command& command) {
     count_taken(command);
     return completions_.add_fence(Ref(&command));
   }
-  if (first.kind == Step::kAllocate) {
+  if (first.allocates) {
     // Another sender's allocations may wait for that sender's work, and still leave room for this.
     std::uint32_t& waiting = allocations_of_[counter_of(command.sender, false)];
     std::size_t allowance = kMostDroppedBytes * (allocations_.empty() ? 1 : 2);
     if (waiting || memory_is_short_ || !try_allocate(command, nullptr, allowance)) {
       command.extended().earlier = streams_.latest();
       command.awaits_memory = true;
-    } else if (command.outcome || command.size() == 1) {
+    } else if (command.outcome || (command.size() == 1 && first.kind == Step::kAllocate)) {
       return end_unplanned(command);
     }
     if (command.awaits_memory) ++waiting, allocations_.emplace_back(&command);
@@ -104,7 +104,7 @@ bool Engine::try_allocate(Command& command, const std::vector<Position>* earlier
   Block& block = *command[0].uses[0].block;
   // A pool would take all that there is, from everyone, before it found that out.
   if (block.bytes > options.memory) {
-    command.outcome = explain(command[0], kOutOfMemory);
+    command.outcome = explain_allocation(command[0], kOutOfMemory);
     return true;
   }
   // Read before the memory is: this work may end at any moment.
@@ -119,7 +119,7 @@ bool Engine::try_allocate(Command& command, const std::vector<Position>* earlier
   memory_is_short_ = status == kOutOfMemory && dropped > 0 && may_gain;
   if (memory_is_short_) return false;
   if (is_sticky(status)) completions_.fault(status);
-  if (status != kOk) command.outcome = explain(command[0], status);
+  if (status != kOk) command.outcome = explain_allocation(command[0], status);
   return true;
 }
 

@@ -35,6 +35,12 @@ class SmallVector {
     ++size_;
     return *made;
   }
+  template <class Unwanted>
+  void erase_if(Unwanted unwanted) {
+    T* kept = std::remove_if(begin(), end(), unwanted);
+    std::destroy(kept, end());
+    size_ = kept - data_;
+  }
 
   std::size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }

@@ -17,7 +17,6 @@ constexpr std::size_t kChunkBytes = 16 << 20;
 // Event times are single-precision milliseconds: good to a fraction of a microsecond this long.
 constexpr Nanos kEpochLife = 2 * kSecond;
 constexpr Nanos kEpochPatience = 200 * kMilli;  // Only a paused or stalled device spends it.
-const std::size_t kShortestChain = getenv("GA_SHORTEST") ? atoi(getenv("GA_SHORTEST")) : 1;
 
 Address address_of(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
@@ -158,7 +157,8 @@ bool Engine::is_node(const Step& step) const {
   if (!takes_moves_ || step.count == 0) return false;
   switch (step.kind) {
     case Step::kCopy:
-      return step.count <= kLargestMove && step.uses[1].access != Use::kRemoteRead;
+      return step.count <= kLargestMove && (step.uses[1].access != Use::kRemoteRead ||
+                                            step.uses[1].block->heap->card == heap->card);
     case Step::kFill:
       return step.count <= kLargestMove && sizeof Move::pattern % step.params.size() == 0 &&
              step.uses[0].offset % step.params.size() == 0;
@@ -204,7 +204,7 @@ std::size_t Engine::launch_chain(Stream stream, std::span<const Item> items, boo
     bytes += padded_params(*step);
   }
   if (!replayed && nodes > kLongestExactChain) nodes = std::bit_floor(nodes);
-  if (nodes < kShortestChain) return 0;
+  if (nodes == 0) return 0;
 
   params_.resize(std::max(params_.size(), bytes));
   moves_.resize(nodes);
@@ -360,14 +360,16 @@ Status Engine::start_timing(Command& command, Stream stream) {
   return status ? status : backend->record(extras.start, stream);
 }
 
+ErrorPtr Engine::explain_allocation(const Step& step, Status status) {
+  if (status != kOutOfMemory) return explain(step, status);
+  return make_error(
+      "OutOfMemoryError",
+      {options.device + " has no room for " + std::to_string(step.uses[0].block->bytes) +
+       " bytes; this library holds " + std::to_string(heap->live_bytes()) +
+       " there. Drop or free buffers, or work in smaller pieces."});
+}
+
 ErrorPtr Engine::explain(const Step& step, Status status) {
-  if (status == kOutOfMemory && step.kind == Step::kAllocate) {
-    return make_error(
-        "OutOfMemoryError",
-        {options.device + " has no room for " + std::to_string(step.uses[0].block->bytes) +
-         " bytes; this library holds " + std::to_string(heap->live_bytes()) +
-         " there. Drop or free buffers, or work in smaller pieces."});
-  }
   std::string text =
       options.device + " refused " +
       (step.kernel ? std::string("a launch of ") + step.kernel->name : "a copy or fill") + ": " +

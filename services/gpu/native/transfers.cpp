@@ -31,17 +31,19 @@ bool stage(Client& client, Step& step) {
 bool cover(Step& step, Step::Kind kind, const View& view, Use::Access access) {
   step.kind = kind;
   step.count = view.bytes;
-  return view.add_to(step, access, kind != Step::kAllocate);
+  return view.add_to(step, access, true);
 }
 
 Ref<Command> new_command() { return Ref<Command>::adopt(new Command); }
 
-// A command that allocates the view, and then runs the step that is returned.
-Step& allocate_then(Command& command, const View& view) {
-  auto allocation = std::make_shared<Step>(), following = std::make_shared<Step>();
-  cover(*allocation, Step::kAllocate, view, Use::kOverwrite);
-  command.extended().steps = {std::move(allocation), following};
-  return *following;
+// A command of one step, which allocates the view and then covers it.
+Ref<Command> allocating(Step::Kind kind, const View& view) {
+  auto command = new_command();
+  command->only.kind = kind;
+  command->only.allocates = true;
+  command->only.count = view.bytes;
+  view.add_to(command->only, Use::kOverwrite, false);
+  return command;
 }
 
 // A tuple of ints from 0 up, or null.
@@ -67,14 +69,8 @@ nb::object allocate(Self self, nb::handle sizes, nb::handle dtype, bool zeroed) 
   nb::object shape = shape_of(sizes);
   if (!shape) return nb::none();
   nb::object buffer = make_buffer(self.h, shape, data_type_of(dtype.ptr()));
-  auto command = new_command();
-  if (zeroed) {
-    Step& fill = allocate_then(*command, view_of(buffer));
-    cover(fill, Step::kFill, view_of(buffer), Use::kOverwrite);
-    fill.params.reset(1);
-  } else {
-    cover(command->only, Step::kAllocate, view_of(buffer), Use::kOverwrite);
-  }
+  auto command = allocating(zeroed ? Step::kFill : Step::kAllocate, view_of(buffer));
+  command->only.params.reset(1);
   self.p->send(std::move(command));
   return buffer;
 }
@@ -94,9 +90,8 @@ nb::object upload(Self self, nb::handle array) {
   nb::object type = type_of_plain(array);
   if (!type) return nb::none();
   nb::object buffer = make_buffer(self.h, attribute(array.ptr(), GA_NAME("shape")), type);
-  auto command = new_command();
-  Step& step = allocate_then(*command, view_of(buffer));
-  cover(step, Step::kUpload, view_of(buffer), Use::kOverwrite);
+  auto command = allocating(Step::kUpload, view_of(buffer));
+  Step& step = command->only;
   step.host = data_of(array);
   if (!stage(*self.p, step)) return nb::none();
   self.p->send(std::move(command));
@@ -168,6 +163,7 @@ void make_step(StepHandle* self, Client& client, int kind, Uses uses, std::size_
   StepHandle made;
   Step& step = *made.step;
   step.kind = Step::Kind(kind);
+  step.allocates = kind == Step::kAllocate;
   step.count = count;
   if (failure) step.failure = failure->failure;
   if (!params.is_none()) {

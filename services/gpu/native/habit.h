@@ -1,0 +1,41 @@
+// Whether a thread is about to wait for the commands that it is sending, going by what it did last.
+// Such a thread issues them itself when it waits: as one graph, with no crossing between cores.
+#pragma once
+
+#include "actors/native/sync.h"
+
+namespace ga {
+
+class SendingHabit {
+ public:
+  // From the first of a few commands to the wait for them.
+  static constexpr Nanos kLongestRun = 40 * kMicro;
+
+  // True if the thread will soon wait. `cold` says that the device has been idle for long, which
+  // slows everything, so the time taken shows nothing of the thread's ways.
+  bool note_send(bool cold) {
+    if (commands_ > kMostCommands) return false;
+    Nanos time = now();
+    if (commands_++ == 0) began_ = time, cold_ = cold;
+    return waits_soon_ && is_short(time);
+  }
+  void note_wait() {
+    if (commands_) waits_soon_ = is_short(now());
+    commands_ = 0;
+  }
+  Nanos began() const { return began_; }
+
+ private:
+  static constexpr unsigned kMostCommands = 12;
+  bool is_short(Nanos time) const {
+    return commands_ <= kMostCommands && (cold_ || time - began_ < kLongestRun);
+  }
+
+  Nanos began_ = 0;
+  unsigned commands_ = 0;  // Since the last wait.
+  bool waits_soon_ = false, cold_ = false;
+};
+
+inline thread_local SendingHabit sending_habit;
+
+}  // namespace ga
