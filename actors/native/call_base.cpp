@@ -133,7 +133,9 @@ PyObject* follow(PyObject* self, PyObject* leader) {
   if (!PyObject_TypeCheck(leader, type)) return PyErr_Format(PyExc_TypeError, "not a Call");
   call_state(self).set(CallState::kIssued);
   call_state(leader).watch(
-      [follower = Ref(&call_state(self))](CallState& t) { follower->settle(t.failure()); });
+      [follower = Ref(&call_state(self))](CallState& t) { follower->settle(t.failure()); },
+      !Mailbox::served());
+  if (Mailbox::served()) call_state(leader).attend_when_idle();
   Py_RETURN_NONE;
 }
 

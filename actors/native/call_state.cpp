@@ -15,6 +15,7 @@ constexpr Nanos kSignalCheckInterval = 50 * kMilli;
 DoneHook* const kFired = reinterpret_cast<DoneHook*>(alignof(DoneHook));
 
 thread_local CallState* put_off = nullptr;
+thread_local CallState* attended = nullptr;
 
 std::atomic<int> spare_cores = kCores >= kFewestCoresToSpare ? kCores / 4 : 0;
 
@@ -35,6 +36,18 @@ bool CallState::try_set(Flag flag, std::uint32_t unless) {
 void CallState::wake_put_off() {
   if (auto call_state = Ref<CallState>::adopt(std::exchange(put_off, nullptr)))
     futex_wake(call_state->state_);
+}
+
+void CallState::attend_when_idle() {
+  if (attended == this) return;
+  attend();
+  attended = Ref(this).leak();
+}
+
+void CallState::attend(const std::function<bool()>& has_mail) {
+  auto call = Ref<CallState>::adopt(std::exchange(attended, nullptr));
+  if (!call || call->done() || call->origin.inherited()) return;
+  has_mail ? call->poll(has_mail) : call->expedite();
 }
 
 void CallState::publish(ErrorPtr failure, bool wake_later) {
@@ -62,7 +75,7 @@ void CallState::publish(ErrorPtr failure, bool wake_later) {
 
 void CallState::add(DoneHook* watcher) {
   for (watcher->next = watchers_.load(); watcher->next != kFired;) {
-    if (watchers_.compare_exchange_weak(watcher->next, watcher)) return expedite();
+    if (watchers_.compare_exchange_weak(watcher->next, watcher)) return;
   }
   watcher->fire(*this);
   delete watcher;
@@ -87,6 +100,7 @@ void CallState::sleep(Nanos longest) {
 
 int CallState::wait(Nanos longest, Wakeup* first) {
   if (done() && !first) return 1;
+  attend();
   bool interrupted = false, helped = false;
   waiters_.fetch_add(1);
   for (Nanos end = now() + longest; longest > 0; longest = end - now()) {

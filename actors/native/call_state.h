@@ -2,6 +2,7 @@
 // settling needs no GIL and takes no lock that Python code can hold.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -75,14 +76,20 @@ class CallState {
 
   // Runs `fire(call_state)` when it is settled, or now if it has been.
   template <class F>
-  void watch(F fire) {
+  void watch(F fire, bool expedites = true) {
     struct Closure : DoneHook {
       explicit Closure(F f) : f(std::move(f)) {}
       void fire(CallState& call_state) override { f(call_state); }
       F f;
     };
     add(new Closure(std::move(fire)));
+    if (expedites && !done()) expedite();
   }
+  // For a runner that has watched this without expediting it. It looks for the end itself if it
+  // has nothing else to do, which saves waking a third thread.
+  void attend_when_idle();
+  // Does that until `has_mail`, without the GIL; or with none, expedites the call.
+  static void attend(const std::function<bool()>& has_mail = nullptr);
 
   // With the GIL, which it gives up. 1 if done, 0 on a time-out, -1 if a signal handler raised.
   // Wakes `first` only once the GIL is free, since its thread would only sleep on that.
@@ -97,6 +104,8 @@ class CallState {
  protected:
   // A thread is about to sleep until it is settled, and may do some of the work instead. No GIL.
   virtual void help() {}
+  // Looks for its end for a short while, or until `stop`; then expedites it. No GIL.
+  virtual void poll(const std::function<bool()>& /*stop*/) {}
   // Something now waits for it that cannot help.
   virtual void expedite() {}
 

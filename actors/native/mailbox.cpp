@@ -246,10 +246,12 @@ PyObject* Mailbox::take(Nanos deadline) {
   PyObject* task = take_task(false, &behind);
   if (task && !behind) {
     CallState::wake_put_off();
+    CallState::attend();
     return task;
   }
   WithoutGil released;
   CallState::wake_put_off();
+  CallState::attend([&] { return task || size_.load() > 0 || now() >= deadline; });
   for (bool leaving = false; !task && !leaving; task = take_task(leaving, &behind)) {
     idle(deadline);
     leaving = (closed_.load() && ended()) || (deadline != kForever && now() >= deadline);

@@ -246,7 +246,6 @@ class Client:
         streams: Sequence[int] = (),
         after: Sequence[tuple[Client, CallBase]] = (),
         for_peer: bool = False,
-        lends_event: bool = False,
         on_service_stream: bool = False,
     ) -> Any:
         """Send the steps as one command, which holds `keep` until it ends. Returns its Call."""
@@ -273,6 +272,10 @@ class Client:
     def download(self, buffer: View, array: object, /) -> Any: ...
     def fill(self, buffer: View, value: object) -> Call[None] | None: ...
     def copy(self, source: View, target: object) -> Call[None] | None: ...
+    def copy_to_peer(
+        self, source: View, target: View, after: Sequence[tuple[Client, CallBase]], /
+    ) -> Any:
+        """None if either has been freed."""
     def sends_inline(self) -> bool:
         """Whether this thread's commands go to the engine without passing the mailbox."""
     def is_on_own_runner(self) -> bool: ...

@@ -144,15 +144,13 @@ class GpuService(DeviceService):
         client, began = context.client, time.monotonic_ns()
         switch = scope.switch if client.enter_service(scope.number, scope.handle) else None
         try:
-            if switch is None:
+            outer = None if switch is None else switch.enter()
+            try:
                 value = work()
-            else:
-                outer = switch.enter()
-                try:
-                    value = work()
-                finally:
+                end = self._mark(began, work)  # First: the device works while the rest is done.
+            finally:
+                if switch is not None and outer is not None:
                     switch.leave(*outer)
-            end = self._mark(began, work)
             if client.has_failed(began):
                 context.raise_refused(since=began)
             return value, end

@@ -83,44 +83,52 @@ Status Graphs::rewrite(Graph& graph, std::span<const Launch> launches) {
 }
 
 // Launches a graph that is ready, and drops one that is not.
-Status Graphs::finish(Place place, Status status) {
+Status Graphs::finish(Shelf& shelf, Place place, Status status) {
   if (status == kOk) status = cu_.cuGraphLaunch(place->executable, place->stream);
   if (status != kOk) {
-    erase(place);
+    erase(shelf, place);
     return status;
   }
-  graphs_.splice(graphs_.begin(), graphs_, place);
-  if (graphs_.size() > kMostGraphs) erase(std::prev(graphs_.end()));
+  place->last_used = ++launches_;
+  shelf.splice(shelf.begin(), shelf, place);
+  if (count_ <= kMostGraphs) return kOk;
+  std::erase_if(shelves_, [](auto& entry) { return entry.second.empty(); });
+  auto age = [](auto& entry) { return entry.second.back().last_used; };
+  Shelf& stalest = std::ranges::min_element(shelves_, {}, age)->second;
+  erase(stalest, std::prev(stalest.end()));
   return kOk;
 }
 
 // The driver keeps a graph that is still running until it ends.
-void Graphs::erase(Place place) {
+void Graphs::erase(Shelf& shelf, Place place) {
   if (place->executable) cu_.cuGraphExecDestroy(place->executable);
   if (place->graph) cu_.cuGraphDestroy(place->graph);
-  graphs_.erase(place);
+  shelf.erase(place);
+  --count_;
 }
 
 Status Graphs::launch_chain(Stream stream, std::span<const Launch> launches) {
   std::lock_guard lock(mutex_);
-  Place stalest = graphs_.end();
-  std::size_t of_this_length = 0;
-  for (Place place = graphs_.begin(); place != graphs_.end(); ++place) {
-    if (place->stream != stream || place->loops || place->nodes.size() != launches.size()) continue;
+  Shelf& shelf = shelves_[{stream, launches.size()}];
+  Place stalest = shelf.end();
+  std::size_t rewritable = 0;
+  for (Place place = shelf.begin(); place != shelf.end(); ++place) {
     if (!std::ranges::equal(place->nodes, launches, same_attributes, &Node::geometry,
                             &Launch::geometry))
       continue;
     if (std::ranges::equal(place->nodes, launches, {}, &Node::function, &Launch::function)) {
-      return finish(place, rewrite(*place, launches));
+      return finish(shelf, place, rewrite(*place, launches));
     }
     stalest = place;
-    ++of_this_length;
+    ++rewritable;
   }
-  if (of_this_length >= (launches.size() == 1 ? kMostOfOneKernel : kMostOfOneLength))
-    return finish(stalest, rewrite(*stalest, launches));
-  Graph& made = graphs_.emplace_front(Graph{stream, false});
+  if (rewritable >= (launches.size() == 1 ? kMostOfOneKernel : kMostOfOneLength)) {
+    return finish(shelf, stalest, rewrite(*stalest, launches));
+  }
+  Graph& made = shelf.emplace_front(Graph{stream});
+  ++count_;
   Status status = cu_.cuGraphCreate(&made.graph, 0);
-  return finish(graphs_.begin(), status ? status : add_nodes(made, made.graph, launches));
+  return finish(shelf, shelf.begin(), status ? status : add_nodes(made, made.graph, launches));
 }
 
 Status Graphs::launch_loop(Stream stream, const Launch& launch, const Loop& loop, Handle step) {
@@ -135,18 +143,19 @@ Status Graphs::launch_loop(Stream stream, const Launch& launch, const Loop& loop
   if (Status status = cu_.cuMemsetD32Async(loop.report, 0, 2, stream)) return status;
 
   std::lock_guard lock(mutex_);
-  Place place = std::ranges::find_if(graphs_, [&](Graph& g) {
-    return g.stream == stream && g.loops && g.nodes[0].function == launch.function &&
-           g.nodes[0].geometry == launch.geometry;
+  Shelf& shelf = shelves_[{stream, 0}];
+  Place place = std::ranges::find_if(shelf, [&](Graph& g) {
+    return g.nodes[0].function == launch.function && g.nodes[0].geometry == launch.geometry;
   });
-  if (place != graphs_.end()) {
+  if (place != shelf.end()) {
     params.condition = place->condition;
-    if (rewrite(*place, body) == kOk) return finish(place, kOk);
-    erase(place);
+    if (rewrite(*place, body) == kOk) return finish(shelf, place, kOk);
+    erase(shelf, place);
   }
 
   constexpr unsigned kAssignDefault = 1;  // Each launch starts with the condition true.
-  Graph& made = graphs_.emplace_front(Graph{stream, true});
+  Graph& made = shelf.emplace_front(Graph{stream});
+  ++count_;
   Status status = cu_.cuGraphCreate(&made.graph, 0);
   if (status == kOk) {
     status = cu_.cuGraphConditionalHandleCreate(&made.condition, made.graph, context_, 1,
@@ -155,13 +164,15 @@ Status Graphs::launch_loop(Stream stream, const Launch& launch, const Loop& loop
   WhileNode node{.condition = params.condition = made.condition, .context = context_};
   Handle handle = nullptr;
   if (status == kOk) status = cu_.cuGraphAddNode(&handle, made.graph, nullptr, 0, &node);
-  return finish(graphs_.begin(), status ? status : add_nodes(made, node.bodies[0], body));
+  return finish(shelf, shelf.begin(), status ? status : add_nodes(made, node.bodies[0], body));
 }
 
 void Graphs::forget(Stream stream) {
   std::lock_guard lock(mutex_);
-  for (Place place = graphs_.begin(); place != graphs_.end();) {
-    if (Place here = place++; !stream || here->stream == stream) erase(here);
+  for (auto next = shelves_.begin(); next != shelves_.end();) {
+    auto& [key, shelf] = *next;
+    while (!shelf.empty() && (!stream || key.first == stream)) erase(shelf, shelf.begin());
+    next = shelf.empty() ? shelves_.erase(next) : std::next(next);
   }
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -34,22 +35,26 @@ class Graphs {
   };
   struct Graph {
     Stream stream;
-    bool loops;
+    std::uint64_t last_used = 0;
     Handle graph = nullptr, executable = nullptr;
     std::uint64_t condition = 0;
     std::vector<Node> nodes = {};
   };
-  using Place = std::list<Graph>::iterator;
+  // Those of one stream and length, the most recently used first. Loops count as length 0.
+  using Shelf = std::list<Graph>;
+  using Place = Shelf::iterator;
 
   Status add_nodes(Graph&, Handle parent, std::span<const Launch>);
   Status rewrite(Graph&, std::span<const Launch>);
-  Status finish(Place, Status);
-  void erase(Place);
+  Status finish(Shelf&, Place, Status);
+  void erase(Shelf&, Place);
 
   const Driver& cu_;
   const Handle context_;
   std::mutex mutex_;
-  std::list<Graph> graphs_;  // The most recently used first.
+  std::map<std::pair<Stream, std::size_t>, Shelf> shelves_;
+  std::size_t count_ = 0;
+  std::uint64_t launches_ = 0;
 };
 
 }  // namespace ga::cuda

@@ -33,6 +33,11 @@ from ._overdraft import current_overdraft
 from ._refusals import ErrorCode
 from ._work import FENCE, FOREIGN, OWN_FENCE, UNTIL_ACCEPTED, UNTIL_DONE, Work
 
+_serials = itertools.count()
+
+Sent = tuple[_native.Client, Call[Any]]
+"""A command, with the device that it was sent to."""
+
 
 class _NonBlockingCall(Call[Any]):
     """The call of a sender that must not block: on a full mailbox it waits in line by itself."""
@@ -97,7 +102,8 @@ class DeviceContext:
         self.queues = entry.kind == "channel"
         self.libraries: set[Library] = set()
         self.unused: collections.deque[Library] = collections.deque()
-        self.peers: weakref.WeakSet[Backend] = weakref.WeakSet()  # Those that may read its memory.
+        self.serial = next(_serials)
+        self.peers: dict[int, bool] = {}  # By serial: whether that device can read this one.
         self.is_urgent = contextvars.ContextVar("gpu.priority", default=False)
         self._own_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         service_lock = getattr(entry, "lock", None)
@@ -154,17 +160,13 @@ class DeviceContext:
         Args:
             after: Commands of any device that it follows, and fails with.
         """
-        for context, earlier in after:
-            # The Python calls ahead of it may yet send work that must come before both.
-            if not earlier._issued:
-                context.entry.run_internal(lambda: None, None)
         call: Call[Any] = self.client.send(
             work.steps,
             work.keep or None,
             None if patient else _NonBlockingCall,
             work.replayed,
             work.timed,
-            after=[(context.client, earlier) for context, earlier in after] if after else (),
+            after=after,
             **details,
         )
         return call
@@ -211,6 +213,9 @@ class DeviceContext:
                 call.result()
         finally:
             issued._owner = None
+
+    def _await_earlier_calls(self) -> None:
+        self.entry.run_internal(lambda: None, None)
 
     def _follow_jax(self) -> bool:
         _frameworks.follow_jax(self.backend)
@@ -304,7 +309,3 @@ class DeviceContext:
     def abandon(self, failure: NativeError) -> None:
         self.libraries.clear()  # Kernels may still be running, so their code must stay loaded.
         self.client.abandon(failure)
-
-
-Sent = tuple[DeviceContext, Call[Any]]
-"""A command, with the device that it was sent to."""

@@ -11,7 +11,7 @@ from ._refusals import ErrorCode
 
 # As in native/command.h, native/memory.h and native/client.h.
 LAUNCH, LOOP, ALLOCATE, COPY, FILL, UPLOAD, DOWNLOAD, TOUCH, FREE, FENCE, OWN_FENCE = range(11)
-READ, UPDATE, OVERWRITE, REMOTE_READ = range(4)
+READ, UPDATE, OVERWRITE = range(3)
 OWNED, MODULE, FOREIGN = range(3)
 UNTIL_ACCEPTED, UNTIL_ISSUED, UNTIL_DONE = range(3)
 

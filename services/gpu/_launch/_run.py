@@ -98,7 +98,7 @@ class Run(notifier.Notifier):
                     and branch.sends_next()
                     and (context := _can_be_followed(stage))
                 ):
-                    branch.after = [(context, sent)]
+                    branch.after = [(context.client, sent)]
                     continue
                 branch.after = []
                 is_needed = waits and (self._waits_past_python or branch.sends_next())

@@ -262,8 +262,9 @@ class Buffer(_native.View):
                     "For an array, use download."
                 )
             target = self._borrowed("copy: the target", target)
-        self._check_own("copy")
-        target._check_target("copy")
+        if self._freed or target._freed or not target._writable:
+            self._check_own("copy")
+            target._check_target("copy")
         _copies.check_match("copy", "the target", target._dtype, target._shape, self)
         return target
 

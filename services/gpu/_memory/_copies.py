@@ -30,6 +30,8 @@ def source_for(buffer: View, array: ArrayLike) -> NDArray[Any]:
 
 
 def check_match(verb: str, what: str, dtype: DType, shape: tuple[int, ...], buffer: View) -> None:
+    if dtype is buffer._dtype and shape == buffer._shape:
+        return
     if dtype != buffer._dtype:
         raise ErrorCode.DTYPE(
             f"{verb}: {what} is {name_of(dtype)}, but the buffer is {name_of(buffer._dtype)}. "

@@ -14,30 +14,29 @@ from gpuactors._native import View
 
 from ....actors import Call
 from .._context._context import DeviceContext, Sent
-from .._context._work import COPY, OVERWRITE, READ, REMOTE_READ, UPLOAD, Work
+from .._context._work import OVERWRITE, UPLOAD, Work, freed
 from . import _copies
 
 
 def copy_between(source: View, target: View, after: Sequence[Sent] = ()) -> Call[None]:
     giver: DeviceContext = source._context
     taker: DeviceContext = target._context
-    first, second, nbytes = Work(giver.client), Work(taker.client), source._nbytes
-    if direct := _are_peers(giver, taker):
-        snapshot = _copies.add_buffer(first, source._shape, source._dtype)
-        first.add(COPY, (snapshot, OVERWRITE), (source, READ), count=nbytes)
-        second.add(COPY, (target, OVERWRITE), (snapshot, REMOTE_READ), count=nbytes)
-    else:
-        array = _copies.add_download(first, source, None)
-        second.add(UPLOAD, (target, OVERWRITE), count=nbytes, host=array, stages=False)
-        second.keep.append(array)
-    by_event = direct and giver.shares_streams and taker.shares_streams
-    taken = giver.send(first, after=after, for_peer=True, lends_event=by_event)
-    return taker.send(second, after=[(giver, taken)])
+    if _are_peers(giver, taker):
+        call: Call[None] | None = giver.client.copy_to_peer(source, target, after)
+        if call is None:
+            raise freed()
+        return call
+    first, second = Work(giver.client), Work(taker.client)
+    second.keep.append(array := _copies.add_download(first, source, None))
+    second.add(UPLOAD, (target, OVERWRITE), count=source._nbytes, host=array, stages=False)
+    return taker.send(second, after=[(giver.client, giver.send(first, after=after, for_peer=True))])
 
 
 def _are_peers(giver: DeviceContext, taker: DeviceContext) -> bool:
-    if os.environ.get("GPUACTORS_PEER_COPIES", "").strip().lower() in ("0", "no", "off", "false"):
-        return False
-    if taker.backend not in giver.peers and giver.backend.share_with(taker.backend):
-        giver.peers.add(taker.backend)
-    return taker.backend in giver.peers
+    if (direct := giver.peers.get(taker.serial)) is None:
+        setting = os.environ.get("GPUACTORS_PEER_COPIES", "").strip().lower()
+        direct = setting not in ("0", "no", "off", "false") and giver.backend.share_with(
+            taker.backend
+        )
+        giver.peers[taker.serial] = direct
+    return direct

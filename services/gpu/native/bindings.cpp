@@ -57,21 +57,14 @@ Ref<Command> command_from(nb::handle steps) {
 
 nb::object send(Client& self, nb::handle steps, nb::object keep, nb::handle non_blocking_type,
                 bool replayed, bool timed, int until, std::vector<std::uintptr_t> streams,
-                std::vector<std::pair<Client*, nb::handle>> after, bool for_peer, bool lends_event,
-                bool on_service_stream) {
+                Client::Sent after, bool for_peer, bool on_service_stream) {
   auto command = command_from(steps);
   for (Stream stream : streams_of(streams)) command->extras->foreign.emplace_back(stream);
   command->extras->replayed = replayed;
   command->extras->timed = timed;
   command->visible = on_service_stream;
   command->extras->for_peer = for_peer;
-  command->extras->lends_event = lends_event;
-  for (auto [client, call] : after) {
-    Ref<Command> source(&command_of(call));
-    Ref<CallState> ready =
-        source->extras->lends_event ? source->extras->issued : Ref<CallState>(source);
-    command->extras->sources.push_back({client->engine, std::move(source), std::move(ready)});
-  }
+  for (auto [client, call] : after) client->must_precede(call, *command);
   if (!keep.is_none()) command->keep(keep.release().ptr());
   return self.send(std::move(command), {type_or_null(non_blocking_type),
                                         non_blocking_type.is_none(), SendOptions::Until(until)});
@@ -179,8 +172,8 @@ void bind_known(nb::module_& m) {
     GA_SET(integral)
     GA_SET(real)
     GA_SET(mapping)
-    GA_SET(data_types) GA_SET(find_data_type) GA_SET(find_dlpack_type) GA_SET(raw_pointer)
-        GA_SET(tile)
+    GA_SET(data_types)
+    GA_SET(find_data_type) GA_SET(find_dlpack_type) GA_SET(raw_pointer) GA_SET(tile)
 #undef GA_SET
   });
 }
@@ -215,8 +208,7 @@ void bind_client(nb::module_& m) {
            "runner"_a, "call_type"_a, "buffer_type"_a, "priority"_a)
       .def("send", send, "steps"_a, "keep"_a = nb::none(), "non_blocking_type"_a = nb::none(),
            "replayed"_a = false, "timed"_a = false, "until"_a = 0, "streams"_a = nb::tuple(),
-           "after"_a = nb::tuple(), "for_peer"_a = false, "lends_event"_a = false,
-           "on_service_stream"_a = false)
+           "after"_a = nb::tuple(), "for_peer"_a = false, "on_service_stream"_a = false)
       .def("send_fixed", send_fixed)
       .def("send_fence",
            [](Client& self, int kind, nb::handle type) {

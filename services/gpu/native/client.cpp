@@ -129,6 +129,18 @@ bool Client::accept_under_locks(Command& command) {
   return device_lock->if_free(true, [&] { return service_lock->if_free(false, accept); });
 }
 
+void Client::must_precede(nb::handle call, Command& later) {
+  if (!state_of(call).native) throw nb::type_error("not a device command");
+  Ref<Command> source(static_cast<Command*>(&state_of(call)));
+  // The Python calls ahead of it may yet send work that must come before both.
+  if (!source->has(CallState::kIssued | CallState::kClaimed))
+    call_python(context.attr("_await_earlier_calls"));
+  engine->announce();
+  Ref<CallState> ready =
+      source->extras->lends_event ? source->extras->issued : Ref<CallState>(source);
+  later.extended().sources.push_back({engine, std::move(source), std::move(ready)});
+}
+
 void Client::check_open() {
   if (!is_open()) call_python(context.attr("check_open"));
 }
@@ -166,7 +178,7 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
   }
   SendingHabit& habit = sending_habit;
   const bool cold = engine->is_dormant();
-  const bool waits_soon = habit.note_send(cold) && options.patient;
+  const bool waits_soon = habit.note_send(engine.get(), cold) && options.patient;
   std::optional<Engine::Helping> helping;
   if (command.awaited || options.issue_here || (waits_soon && cold)) {
     helping.emplace(*engine);

@@ -39,11 +39,15 @@ struct ServiceScope {
 inline thread_local std::vector<ServiceScope> service_scopes;
 
 struct Client {
+  using Sent = std::vector<std::pair<Client*, nb::handle>>;  // Calls, with their devices.
+
   // Sends the command and returns its Call, or raises its refusal.
   nb::object send(Ref<Command>, SendOptions = {});
   // Gives the engine a command, for a thread that owns the service. False if it uses a buffer whose
   // allocation is still in the mailbox.
   bool accept_inline(Command&);
+  // Makes a command, of any device, follow one that was sent to this and fail with it.
+  void must_precede(nb::handle call, Command& later);
   void check_open();
   // Holds one object, which a later sender drops: unlike `keep`, it does not wake the notifier.
   void keep_until_end(Command&, nb::object);

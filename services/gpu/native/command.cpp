@@ -69,7 +69,11 @@ void Command::note_queued(bool queued) {
 
 void Command::help() {
   sending_habit.note_wait();
-  if (auto engine = unwatched_in.lock()) engine->poll_for(*this);
+  poll([] { return false; });
+}
+
+void Command::poll(const std::function<bool()>& stop) {
+  if (auto engine = unwatched_in.lock()) engine->poll_for(*this, stop);
 }
 
 void Command::expedite() {

@@ -170,6 +170,7 @@ class Command final : public Message, public Recycled<Command> {
   void reject(ErrorPtr failure) override;
   void note_queued(bool queued) override;
   void help() override;
+  void poll(const std::function<bool()>& stop) override;
   void expedite() override;
 
   // Set by the sender.

@@ -11,6 +11,9 @@ constexpr Nanos kIdleSpin = 200 * kMicro;
 // Past this, the wake-ups that sleeping costs are a small share of a kernel's time.
 constexpr Nanos kPollingSpin = kMilli;
 constexpr Nanos kWaiterPolling = 200 * kMicro;
+// A sender that issues its own commands also collects them, once this many are in flight. Another
+// thread's queries would fight it for the driver's lock.
+constexpr std::size_t kSenderReapsFrom = 16;
 constexpr Nanos kHelperPatience = 20 * kMicro;
 // Polling sleeps for a 64th of the time that nothing has happened, within these bounds: so a wait
 // is overrun by a fraction of itself, and a long one costs next to no CPU.
@@ -162,6 +165,7 @@ bool Engine::issue_now(const Command& command) {
   bool issued = command.taken;
   lock.unlock();
   after_issuing();
+  if (polls_ && completions_.commands() >= kSenderReapsFrom) reap();
   return issued;
 }
 
@@ -187,7 +191,7 @@ void Engine::after_issuing() {
     mailbox->admit_waiting();
 }
 
-void Engine::poll_for(const Command& command) {
+void Engine::poll_for(const Command& command, const std::function<bool()>& stop) {
   if (backlog() && command.has(CallState::kIssued)) {
     Helping helping(*this);
     issue_now(command);
@@ -196,7 +200,7 @@ void Engine::poll_for(const Command& command) {
     Entered entered(*backend);
     thread_local Spinner spinner;
     bool reaped = false;
-    spinner.spin(kWaiterPolling, [&] { return reaped |= reap(), command.done(); });
+    spinner.spin(kWaiterPolling, [&] { return reaped |= reap(), command.done() || stop(); });
     if (reaped && backlog()) wake();
   }
   if (!command.done()) wake();
@@ -250,12 +254,13 @@ void Engine::serve() {
       lock.unlock();
       after_issuing();
     }
-    progressed = reap() || issued;
     watched |= called || issued;
+    bool others_issue = std::exchange(seen, taken_.load()) != taken_.load();
+    progressed = ((watched || !others_issue || !polls_ || backlog()) && reap()) || issued;
     just_active |= called || progressed;
     if (heap->needs_sweep()) heap->sweep();
     bool has_arrays = heap->expire_arrays();
-    if (std::exchange(seen, taken_.load()) != taken_.load() || progressed || called) last = now();
+    if (others_issue || progressed || called) last = now();
     if (issued || (progressed && backlog())) continue;
 
     if (!polls_) {

@@ -65,7 +65,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   // Issues an accepted command on this thread. False if it must first wait for other work.
   bool issue_now(const Command&);
   // Looks for the command's end for a short while, then leaves that to the engine's thread.
-  void poll_for(const Command&);
+  void poll_for(const Command&, const std::function<bool()>& stop);
   // Waits for up to that long, and says whether all work has ended.
   bool await_idle(Nanos longest);
   Status open_stream(int stream, Stream* out);

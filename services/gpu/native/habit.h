@@ -13,7 +13,9 @@ class SendingHabit {
 
   // True if the thread will soon wait. `cold` says that the device has been idle for long, which
   // slows everything, so the time taken shows nothing of the thread's ways.
-  bool note_send(bool cold) {
+  bool note_send(const void* device, bool cold) {
+    // While it waited for one device, another would stand idle.
+    if (std::exchange(device_, device) != device && commands_) commands_ = kMostCommands + 1;
     if (commands_ > kMostCommands) return false;
     Nanos time = now();
     if (commands_++ == 0) began_ = time, cold_ = cold;
@@ -31,6 +33,7 @@ class SendingHabit {
     return commands_ <= kMostCommands && (cold_ || time - began_ < kLongestRun);
   }
 
+  const void* device_ = nullptr;  // Only compared.
   Nanos began_ = 0;
   unsigned commands_ = 0;  // Since the last wait.
   bool waits_soon_ = false, cold_ = false;

@@ -147,13 +147,30 @@ nb::object copy(Client& self, nb::handle source, nb::handle target) {
   return self.send(std::move(command));
 }
 
+// To a device that can read this one's memory: this one takes a snapshot, and that one copies it.
+nb::object copy_to_peer(Client& self, nb::handle source, nb::handle target, Client::Sent after) {
+  const View &from = view_of(source), &to = view_of(target);
+  nb::object buffer = make_buffer(from.client_object, from.shape, from.type_object);
+  const View& snapshot = view_of(buffer);
+  snapshot.block().read_remotely.store(true);
+  auto first = allocating(Step::kCopy, snapshot), second = new_command();
+  if (!from.add_to(first->only, Use::kRead, true) ||
+      !cover(second->only, Step::kCopy, to, Use::kOverwrite))
+    return nb::none();
+  snapshot.add_to(second->only, Use::kRemoteRead, true);
+  first->extended().for_peer = true;
+  first->extras->lends_event = self.shares_streams && to.client().shares_streams;
+  for (auto [client, call] : after) client->must_precede(call, *first);
+  self.must_precede(self.send(first), *second);
+  return to.client().send(std::move(second));
+}
+
 using Uses = std::vector<std::pair<nb::handle, int>>;
 
 void add_uses(StepHandle& self, const Uses& uses, bool exact) {
   for (auto [buffer, access] : uses) {
     const View& view = view_of(buffer);
     if (!view.add_to(*self.step, Use::Access(access), exact)) throw nb::key_error("freed");
-    if (access == Use::kRemoteRead) view.block().read_remotely.store(true);
     self.buffers.append(buffer);
   }
 }
@@ -185,6 +202,7 @@ void bind_transfers(nb::module_& m, nb::class_<Client>& client) {
       .def("upload", upload, "array"_a.none())
       .def("write", transfers::write, "buffer"_a, "array"_a.none())
       .def("download", download)
+      .def("copy_to_peer", copy_to_peer)
       .def("fill", transfers::fill, "buffer"_a, "value"_a.none())
       .def("copy", transfers::copy, "source"_a, "target"_a.none());
 
