@@ -15,6 +15,7 @@ from pathlib import Path
 import attrs
 
 from ...actors import CompileError
+from ..compiler._process import run_compiler
 from ..compiler._source import STRING_NAME, Source, encode
 from ._unit import PRELUDE, Output, translation_unit
 
@@ -122,8 +123,6 @@ def _pip_packages() -> list[Path]:
 
 
 def _run(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
-    # A sanitizer preloaded into this process would slow the compiler, and fail it for its leaks.
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     # Searched after nvcc's own folders, for the libraries that its toolkit lacks.
     last = [
         str(path)
@@ -133,16 +132,7 @@ def _run(command: Sequence[str], folder: Path | None) -> subprocess.CompletedPro
     ]
     headers = os.pathsep.join(filter(None, [os.environ.get("CPLUS_INCLUDE_PATH"), *last]))
     try:
-        return subprocess.run(
-            command,
-            cwd=folder,
-            env=environment | {"LC_ALL": "C", "CPLUS_INCLUDE_PATH": headers},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
+        return run_compiler(command, folder, CPLUS_INCLUDE_PATH=headers)
     except OSError as error:
         raise CompileError(f"Cannot run {command[0]}: {error.strerror}. {INSTALL_NVCC}") from error
 

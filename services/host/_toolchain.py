@@ -13,6 +13,7 @@ from pathlib import Path
 import attrs
 
 from ...actors import CompileError
+from ..compiler._process import run_compiler
 
 _NAMES = ("c++", "g++", "clang++")
 _REMEDY = (
@@ -69,19 +70,8 @@ def _identify(command: tuple[str, ...], modified: int, size: int) -> Toolchain:
 
 
 def _run(command: Sequence[str], folder: Path | None) -> subprocess.CompletedProcess[str]:
-    # A sanitizer preloaded into this process would slow the compiler, and fail it for its leaks.
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     try:
-        return subprocess.run(
-            command,
-            cwd=folder,
-            env=environment | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
+        return run_compiler(command, folder)
     except OSError as error:
         raise CompileError(
             f"Cannot run the C++ compiler {command[0]}: {error.strerror}. {_REMEDY}"
