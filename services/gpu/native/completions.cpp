@@ -105,16 +105,30 @@ bool CompletionTracker::is_clear_of(std::uint64_t sender) {
   return !found && listed == commands_.load();
 }
 
+// The index of a late marker that has completed, or 0. That vouches for those before it, and the
+// first query of a completed event costs a third of a launch.
+std::uint64_t CompletionTracker::probe_ahead(int stream) {
+  constexpr std::size_t kLikelyRunning = 3;
+  std::unique_lock lock(mutex_);
+  const auto& markers = streams_[stream].markers;
+  if (markers.size() < 2 * kLikelyRunning) return 0;
+  Marker late = markers[markers.size() - 1 - kLikelyRunning];
+  lock.unlock();
+  return late.event && backend_.query(late.event) == kOk ? late.index : 0;
+}
+
 // Moves finished commands to `ended_`. Goes round until nothing more has finished, so that work
 // is never found finished before what it waited for on another stream.
 Status CompletionTracker::collect(std::vector<Position>& reached) {
   Status fault = kOk;
   auto collect_stream = [&](int s) {
+    const std::uint64_t known_done = probe_ahead(s);
     for (InFlight& stream = streams_[s]; !fault && busy_streams_.load() & stream_bit(s);) {
       std::unique_lock lock(mutex_);
       Marker head = stream.markers.front();
       lock.unlock();
-      Status status = backend_.query(head.event ? head.event : probe_);
+      Status status =
+          head.index <= known_done ? kOk : backend_.query(head.event ? head.event : probe_);
       if (is_sticky(status)) fault = status;
       if (status == kNotReady || fault) return;
       ErrorPtr unknown;

@@ -95,6 +95,7 @@ class CompletionTracker {
     std::atomic<std::uint64_t> finished{0};
   };
 
+  std::uint64_t probe_ahead(int stream);
   Status collect(std::vector<Position>& reached);
   void finish(Command&);
   void finish_fences();

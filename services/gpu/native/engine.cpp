@@ -11,9 +11,9 @@ constexpr Nanos kIdleSpin = 200 * kMicro;
 // Past this, the wake-ups that sleeping costs are a small share of a kernel's time.
 constexpr Nanos kPollingSpin = kMilli;
 constexpr Nanos kWaiterPolling = 200 * kMicro;
-// A sender that issues its own commands also collects them, once this many are in flight. Another
-// thread's queries would fight it for the driver's lock.
-constexpr std::size_t kSenderReapsFrom = 16;
+// A sender that issues its own commands also collects them, each time it has issued this many.
+// Another thread's queries would fight it for the driver's lock.
+constexpr std::size_t kSenderReapInterval = 32;
 constexpr Nanos kHelperPatience = 20 * kMicro;
 // Polling sleeps for a 64th of the time that nothing has happened, within these bounds: so a wait
 // is overrun by a fraction of itself, and a long one costs next to no CPU.
@@ -163,9 +163,10 @@ bool Engine::issue_now(const Command& command) {
   while (is_fence && has_earlier_than(command.planned_at) && issue_round(false)) {
   }
   bool issued = command.taken;
+  std::uint64_t ordinal = ++issued_by_senders_;
   lock.unlock();
   after_issuing();
-  if (polls_ && completions_.commands() >= kSenderReapsFrom) reap();
+  if (polls_ && ordinal % kSenderReapInterval == 0) reap();
   return issued;
 }
 

@@ -182,6 +182,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   alignas(kCacheLine) std::mutex issuing_;
   Streams streams_;
   Nanos plan_clock_ = 0;
+  std::uint64_t issued_by_senders_ = 0;
   int first_in_round_ = 0;
   std::deque<Ref<Command>> allocations_;  // Those that wait for memory, in order.
   std::uint32_t allocations_of_[kSenderCounters] = {};
