@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import gpuactors as ga
+from gpuactors.actors._core._notifier import defer
 from support import PATIENCE, held, until
 
 
@@ -147,5 +148,10 @@ def test_when_a_runner_fails_its_waiters_do_and_health_says_so(channel, monkeypa
 def test_an_exception_sent_to_the_sleeping_notifier_loses_no_callback(channel):
     (notifier,) = [t for t in threading.enumerate() if t.name == "gpuactors notifier"]
     until(lambda: sys._current_frames()[notifier.ident].f_code.co_name == "_run_items")
+    ran = threading.Event()
     raise_in(notifier.ident)
+    # `defer` is native. While any thread has an exception pending, Python 3.11 spins at the start
+    # of each function that it traces, so under coverage no Python function could wake the notifier.
+    defer(ran.set)
+    assert ran.wait(PATIENCE)
     assert_still_serves(channel)
