@@ -18,6 +18,7 @@ Fills = list[Callable[[], object]]
 
 # One type for every length, since making a ctypes array type is slow.
 _Memory = ctypes.c_ubyte * (sys.maxsize // 2)
+_MOST_RESIZABLE_BYTES = 1 << 20
 
 
 def reduce_array(value: Any, most_in_band: int, fills: Fills) -> Any:
@@ -34,10 +35,14 @@ def reduce_array(value: Any, most_in_band: int, fills: Fills) -> Any:
 
 
 def _reduce_ndarray(array: Any, most_in_band: int, fills: Fills) -> Any:
-    if array.nbytes <= most_in_band or array.flags.forc or array.dtype.kind not in "biufc":
+    """It must arrive with the layout and byte order that NumPy's own pickle would give it."""
+    if array.nbytes <= most_in_band or array.dtype.kind not in "biufc" or not array.dtype.isnative:
         return NotImplemented
+    axes = sorted(range(array.ndim), key=array.strides.__getitem__)
+    if array.transpose(axes).flags.forc:
+        return NotImplemented  # It has no gaps, so NumPy may send its memory as it is.
     numpy = sys.modules["numpy"]
-    dense = numpy.empty_like(array)
+    dense = numpy.empty_like(array, order="C")
     fills.append(functools.partial(numpy.copyto, dense, array))
     reduced = dense.__reduce_ex__(5)
     if isinstance(reduced[1][0], pickle.PickleBuffer):
@@ -91,8 +96,8 @@ def _storage_over(data: Any) -> Any:
     import torch
 
     storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-    # What came in band is small, so it may as well be PyTorch's own memory, which can be resized.
-    return storage.clone() if type(data) is bytearray else storage
+    # Only PyTorch's own memory can be resized. For a large tensor that copy would cost too much.
+    return storage.clone() if storage.nbytes() <= _MOST_RESIZABLE_BYTES else storage
 
 
 def _dtype_named(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -95,6 +96,18 @@ def test_large_values_cross_as_copies_made_at_the_call(supervised, gate):
 def test_a_python_without_memfd_create_can_supervise(supervised, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert supervised(Echo).submit_blocking(lambda _, a: a.sum(), np.ones(1 << 20)) == 1 << 20
+
+
+def test_a_large_view_arrives_laid_out_as_numpys_own_pickle_would_leave_it():
+    base = np.arange(1 << 16, dtype="float64").reshape(4, 16, 1024)
+    views = [base[:, ::2], base.T[::2], base[::-1], base.transpose(1, 0, 2), base.T]
+    views += [np.broadcast_to(base, (2, *base.shape)), base.astype(">f8")[::2]]
+    with ga.supervise(ga.DeviceService, "host:0") as echo:
+        for view in views:
+            got = echo.submit_blocking(lambda _, value: value, view)
+            expected = pickle.loads(pickle.dumps(view, 5))
+            assert (got.strides, got.dtype) == (expected.strides, expected.dtype)
+            assert np.array_equal(got, view)
 
 
 def test_a_long_queue_of_large_arrays_survives_a_crash_on_few_descriptors():
