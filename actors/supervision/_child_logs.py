@@ -12,6 +12,7 @@ import contextlib
 import functools
 import logging
 import socket
+import sys
 from typing import Any
 
 from .._core import _notifier
@@ -33,19 +34,36 @@ def logging_levels() -> dict[str, int]:
 
 def forward_logs(connection: socket.socket, levels: dict[str, int]) -> None:
     """In the child, before any user's code but what was preloaded."""
-    root, configure = logging.root, logging.basicConfig
-    if root.handlers:
+    configure, call_handlers = logging.basicConfig, logging.Logger.callHandlers
+    if logging.root.handlers:
         return
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
-    root.addHandler(handler := _Forwarder(connection))
+    forwarder = _Forwarder(connection)
+
+    # The forwarder is on no logger, since programs add their own handler only if they find none.
+    @functools.wraps(call_handlers)
+    def call_and_forward(logger: logging.Logger, record: logging.LogRecord) -> None:
+        forwards = _reaches_root(logger) and not any(map(_writes, logging.root.handlers))
+        if logger.hasHandlers() or not forwards:
+            call_handlers(logger, record)
+        if forwards:
+            forwarder.handle(record)
 
     @functools.wraps(configure)
     def basic_config(**options: Any) -> None:
-        root.removeHandler(handler)  # Otherwise it would find a handler there, and do nothing.
-        configure(**options)
+        # `logging.info` and its like call this unasked, whenever the root has no handler.
+        if sys._getframe(1).f_globals is not vars(logging):
+            configure(**options)
 
+    logging.Logger.callHandlers = call_and_forward  # type: ignore[method-assign, assignment]
     logging.basicConfig = basic_config
+
+
+def _reaches_root(logger: logging.Logger) -> bool:
+    while logger.propagate and logger.parent is not None:
+        logger = logger.parent
+    return logger is logging.root
 
 
 class _Forwarder(logging.Handler):
@@ -54,8 +72,6 @@ class _Forwarder(logging.Handler):
         self._connection = connection
 
     def emit(self, record: logging.LogRecord) -> None:
-        if sum(map(_writes, logging.root.handlers)) > 1:
-            return
         try:
             payload = Codec().pack((_fields_of(record), *_route_of(record)))
         except Exception:

@@ -53,6 +53,18 @@ def test_a_childs_own_handlers_are_not_doubled_or_displaced(caplog, tmp_path, mo
     assert (tmp_path / "own").read_text() == "kept\n"
 
 
+def test_a_child_that_looks_for_handlers_before_it_adds_one_finds_none(tmp_path):
+    def work(_):
+        logging.warning("forwarded")
+        if not (logger := logging.getLogger("careful")).hasHandlers():
+            logger.addHandler(logging.FileHandler(tmp_path / "own"))
+        logger.warning("saved")
+
+    with ga.supervise(ga.DeviceService, "host:0") as handle:
+        handle.submit_blocking(work)
+    assert (tmp_path / "own").read_text() == "saved\n"
+
+
 def test_a_stuck_handler_holds_up_no_call_and_costs_bounded_memory(caplog, monkeypatch):
     release = threading.Event()
     (handler := logging.Handler()).emit = lambda record: release.wait(PATIENCE)
