@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import uuid
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ...actors import (
@@ -38,7 +39,15 @@ from ._executors import (
     Executor,
     Task,
 )
-from ._wrappers import FencedJob, PoolWorker, build_service, release_memory, run_fenced
+from ._wrappers import (
+    ChoosesItsGpus,
+    FencedJob,
+    PoolWorker,
+    build_in_child,
+    build_service,
+    release_memory,
+    run_fenced,
+)
 
 if TYPE_CHECKING:
     from ...actors.lowlevel import Supervisor
@@ -122,6 +131,12 @@ class ProcessExecutor(Executor):
     _reason: BaseException | None = None
 
     def open(self) -> None:
+        try:
+            self._start_child(build_in_child if self.config.service else None)
+        except ChoosesItsGpus:
+            self._start_child(None)
+
+    def _start_child(self, build: Callable[..., DeviceHandle[Any]] | None) -> None:
         service, template = self.config.service, self.config.template
         # A service is promised one call at a time. A bare job gets a thread, off the runner.
         child = self._child = start_supervisor(
@@ -132,7 +147,7 @@ class ProcessExecutor(Executor):
             threads=None if service else self.config.slots,
             owned=True,
             start_limit=self.config.start_limit,
-            build=build_service if service else None,
+            build=build,
             starter=None if template is None else template.starter(),
         )
         if self._closing:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
 
@@ -79,7 +81,7 @@ def build_service(
     service: type, device_id: DeviceId, args: tuple[Any, ...], name: str | None = None
 ) -> DeviceHandle[Any]:
     """Build a pool's service. Its constructor finds the GPU current, as its jobs will."""
-    if device_id.backend == "host" or not _is_plain(service):
+    if not _needs_gpu_current(service, device_id):
         return DeviceHandle(service, device_id, args=args, name=name)
     gpu = open_to_lend(device_id)
 
@@ -90,6 +92,43 @@ def build_service(
     if getattr(service, "stage", None) is Stage.UPSTREAM:
         return build(None)  # The GPU's runner must not wait for that stage.
     return gpu.handle.submit_blocking(build)  # On the service's own runner, so it is built inline.
+
+
+def _needs_gpu_current(service: type, device_id: DeviceId) -> bool:
+    return device_id.backend != "host" and _is_plain(service)
+
+
+class ChoosesItsGpus(Error):
+    """A constructor has set CUDA_VISIBLE_DEVICES, so it needs a child that has not started CUDA."""
+
+
+def build_in_child(service: type, device_id: DeviceId, args: tuple[Any, ...]) -> DeviceHandle[Any]:
+    if not _needs_gpu_current(service, device_id):
+        return build_service(service, device_id, args)
+    with visible_devices_fixed():
+        return build_service(service, device_id, args)
+
+
+@contextlib.contextmanager
+def visible_devices_fixed() -> Iterator[None]:
+    """Stop the block where it changes the variable, before it loads a model onto the wrong GPU."""
+    putenv, name, was_refused = os.putenv, b"CUDA_VISIBLE_DEVICES", False
+    refusal = ChoosesItsGpus("the constructor set CUDA_VISIBLE_DEVICES after CUDA had started")
+
+    def checked_putenv(key: Any, value: Any, /) -> None:
+        nonlocal was_refused
+        if os.fsencode(key) == name and os.fsencode(value) != os.environb.get(name):
+            was_refused = True
+            raise refusal
+        putenv(key, value)
+
+    os.putenv = checked_putenv  # `os.environ` calls it.
+    try:
+        yield
+    finally:
+        os.putenv = putenv
+        if was_refused:  # The constructor may have caught it.
+            raise refusal
 
 
 def release_memory(held: object, device_id: DeviceId) -> None:
