@@ -161,6 +161,7 @@ class Exclusion:
                 self._stand_by(
                     me,
                     lambda: not call._done() and (deadline is None or time.monotonic() < deadline),
+                    call,
                 )
             finally:
                 del self._senders[runner]
@@ -170,15 +171,18 @@ class Exclusion:
         with self._changed:
             self._stand_by(me, lambda: False)
 
-    def _stand_by(self, me: ThreadState, stays: Callable[[], bool]) -> None:
+    def _stand_by(
+        self, me: ThreadState, stays: Callable[[], bool], sent: CallBase | None = None
+    ) -> None:
         self._changed.notify_all()
         outer = me.waiting
         try:
             for interval in _looks():
                 if self.running is None and not stays():
                     return
-                # Before it runs, this wait is no part of a deadlock, since it can give way.
-                me.waiting = self.running
+                # Before it runs, a parked runner is no part of a deadlock, since it can give way.
+                # One that has `sent` an exclusive is in the middle of a call, and cannot.
+                me.waiting = sent if self.running is None else self.running
                 self._serve_or_sleep(me, interval if self.running is None else None)
         finally:
             me.waiting = outer

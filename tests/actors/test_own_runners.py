@@ -238,6 +238,23 @@ def test_an_exclusive_that_an_own_call_waits_for_from_afar_is_a_deadlock(own, le
     assert own.exclusive(int) == 0
 
 
+@pytest.mark.parametrize("waiter", ["shared", "other"])
+def test_a_wait_for_a_runner_that_is_waiting_for_its_exclusive_is_a_deadlock(handles, waiter):
+    own, both_running = handles["own"], threading.Barrier(2, timeout=PATIENCE)
+
+    def send_exclusive(_):
+        both_running.wait()
+        own.exclusive(int)
+
+    def call_own(_):
+        both_running.wait()
+        own.submit_blocking(str)
+
+    calls = own.spawn(send_exclusive), handles[waiter].spawn(call_own)
+    assert {type(call.exception(PATIENCE)) for call in calls} == {ga.DeadlockError, type(None)}
+    assert own.exclusive(int) == 0
+
+
 def test_no_call_runs_beside_an_exclusive_under_load(handles):
     own, other, shared = handles.values()
     running, overlaps = set(), []
