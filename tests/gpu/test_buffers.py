@@ -247,3 +247,45 @@ def test_a_buffer_still_in_the_queue_cannot_be_used_inline(gpu):
         late.append(gpu.zeros(1, "int8"))
     with refused("E1019"):
         call.result()
+
+
+def test_a_buffer_is_a_sequence_of_its_rows(host):
+    first, second = rows = host.upload([[1, 2], [3, 4]])
+    assert (read(first).tolist(), read(second).tolist()) == ([1, 2], [3, 4])
+    assert [one.item() for one in reversed(rows[1])] == [4, 3]
+    assert list(rows[:0]) == []
+
+
+@pytest.mark.parametrize("batching", [True, False])
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 6, 8, 12, 16, 24, 32])
+def test_fills_are_exact_at_every_alignment_and_width(device, batching, width):
+    gpu, pattern = ga.open(device, batching=batching), np.arange(1, width + 1, dtype="uint8")
+    cases = [(start, count) for start in range(17) for count in (0, 1, 16, 259)]
+    model = np.zeros((len(cases), 32 + 272 * width), "uint8")
+    rows = gpu.upload(model)
+    with held(gpu.handle):
+        for index, (start, count) in enumerate(cases):
+            part = np.s_[index, start : start + count * width]
+            rows[part].view(f"V{width}").fill(np.void(pattern.tobytes()))
+            model[part] = np.tile(pattern, count)
+    np.testing.assert_array_equal(read(rows), model)
+
+
+@pytest.mark.parametrize("batching", [True, False])
+def test_copies_are_exact_at_every_alignment(device, batching):
+    gpu, data = ga.open(device, batching=batching), np.random.default_rng(0).bytes(4200)
+    data, starts = np.frombuffer(data, "uint8"), (0, 1, 2, 4, 8, 16)
+    cases = [(a, b, n) for a in starts for b in starts for n in (1, 2, 12, 24, 48, 4112)]
+    model = np.zeros((len(cases), len(data)), "uint8")
+    source, copied, written = gpu.upload(data), gpu.upload(model), gpu.upload(model)
+    downloads = []
+    with held(gpu.handle):
+        for index, (start, to, count) in enumerate(cases):
+            part, place = np.s_[start : start + count], np.s_[index, to : to + count]
+            source[part].copy_to(copied[place])
+            written[place].write(data[part])
+            downloads.append((source[part].download(), data[part]))
+            model[place] = data[part]
+    np.testing.assert_array_equal(read(copied), model)
+    np.testing.assert_array_equal(read(written), model)
+    assert all(np.array_equal(call.result(), expected) for call, expected in downloads)

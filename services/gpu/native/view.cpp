@@ -93,6 +93,12 @@ PyObject* subscript(PyObject* object, PyObject* key) try {
   return error.restore(), nullptr;
 }
 
+// This makes it a sequence, for iteration, unpacking and `reversed`.
+PyObject* item(PyObject* object, Py_ssize_t index) {
+  nb::object key = nb::steal(PyLong_FromSsize_t(index));
+  return key ? subscript(object, key.ptr()) : nullptr;
+}
+
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   Py_VISIT(of(self).client_object.ptr());
@@ -135,6 +141,7 @@ PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(refuse_creation)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_getset, properties},
                        {Py_mp_subscript, reinterpret_cast<void*>(subscript)},
+                       {Py_sq_item, reinterpret_cast<void*>(item)},
                        {}};
 
 PyType_Spec spec = {"gpuactors._native.View", sizeof(Object), 0,
