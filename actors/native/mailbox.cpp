@@ -215,7 +215,6 @@ PyObject* Mailbox::take_task(bool leaving, std::shared_ptr<CommandSink>* behind)
     bool passed = false;
     for (; sink_ && !queue_.empty() && queue_.front()->native; queue_.pop_front(), passed = true) {
       sink_->accept(queue_.front());
-      queue_.front()->note_queued(false);
     }
     Ref<Message> message;
     if ((busy_ = !queue_.empty())) {

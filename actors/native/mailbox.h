@@ -29,7 +29,8 @@ struct Message : CallState {
   virtual void reject(ErrorPtr failure) { settle(std::move(failure)); }
   // What a time-out calls it. Any thread may ask, while it runs too.
   virtual std::string label() const { return {}; }
-  // Told when it starts and stops waiting in a mailbox. Under the mailbox's lock.
+  // Told when it starts to wait in a mailbox, under the mailbox's lock. The sink tells it of the
+  // end: a command that the sink has may finish at any moment, and let go of its memory.
   virtual void note_queued(bool) {}
 
   const bool native;

@@ -101,7 +101,8 @@ bool Client::is_on_own_runner() const {
 bool Client::may_pass_mailbox(const Command& command) const {
   Ref<Command>& last = client::last_queued;
   if (last && !last->has(CallState::kIssued | CallState::kClaimed)) return false;
-  last = {};
+  // The runner marks a command just before the engine has it, under the lock that this waits for.
+  if (std::exchange(last, {})) mailbox->size();
   const Heap& heap = *engine->heap;
   if (heap.mailbox_commands.load() == 0) return true;
   bool conflicts = command.untracked || command[0].kind == Step::kFence;

@@ -36,6 +36,7 @@ void Engine::plan_accepted() {
 
 void Engine::plan(Command& command) {
   command.planned_at = ++plan_clock_;
+  command.note_queued(false);
   const Step& first = command[0];
   if (first.is_fence()) {
     command.extended().earlier =
