@@ -1,4 +1,6 @@
+import gc
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, SOURCE, Kernels
-from support import gpu_count, refused, run_python
+from support import gpu_count, refused, run_python, until
 
 pytestmark = pytest.mark.frameworks
 HAND_OVERS = 1000
@@ -226,3 +228,40 @@ def test_a_service_call_runs_on_its_stream_and_ends_with_its_work(kind, torch):
 
     assert ga.DeviceHandle(Model, "cuda:0", kind=kind).submit_blocking(Model.step).query()
     assert torch.cuda.current_stream().cuda_stream == cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_a_tensor_that_was_never_sent_is_let_go_by_an_idle_device(gpu, kernels, torch, place):
+    kernels.put.launch(1, 1, torch.zeros(1, dtype=torch.int32, device=place), **ONE).result()
+    for _ in range(2):  # By the second time the device has been idle for a while.
+        tensor = torch.zeros(4, device=place)
+        alive = weakref.ref(tensor)
+        with refused("E1005"):
+            kernels.saxpy.launch(4, 1.0, tensor, "no array", **ONE)
+        del tensor
+        until(lambda alive=alive: (gc.collect(), alive() is None)[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_device_arrays_are_uploaded_written_and_copied_to(library):
+    gpu, xp = ga.open("cuda:0"), load(library)
+    where = {"device": "cuda:0"} if library == "torch" else {}
+    array, target = (xp.zeros((2, 3), dtype=xp.float32, **where) for _ in range(2))
+    slow_copy, ones = Kernels(gpu).slow_copy, gpu.upload(np.ones(6, "float32"))
+    slow_copy.launch(5 * MILLISECOND, 6, ones, array, **ONE)
+    uploaded, written = gpu.upload(array), gpu.empty((2, 3), "float32")
+    array += 1
+    written.write(array)
+    array += 1
+    written.copy_to(target)
+    assert (target * 2).tolist() == [[4] * 3] * 2
+    assert uploaded.download().result().tolist() == [[1] * 3] * 2
+    assert written.download().result().tolist() == [[2] * 3] * 2
+    with refused("E1004"):
+        gpu.upload(array, "float64")
+    with refused("E1004"):
+        written.view("int32").write(array)
+    with refused("E1021"):
+        written[0].copy_to(target)
+    with refused("E1017"):
+        written.reshape(3, 2).copy_to(target.T)

@@ -29,7 +29,10 @@ Engine::Engine(std::shared_ptr<Backend> device, const std::shared_ptr<Mailbox>& 
                Options chosen)
     : options(std::move(chosen)),
       backend(std::move(device)),
-      heap(make_fork_safe<Heap>(backend, options.card, [signals = signals_] { signals->wake(); })),
+      heap(make_fork_safe<Heap>(backend, options.card,
+                                [signals = signals_](bool at_once) {
+                                  at_once ? signals->wake() : signals->wake_if_dormant();
+                                })),
       mailbox_(mailbox),
       completions_(heap, Ref(&mailbox->fault_call()), options.device),
       streams_(*backend, completions_, options.policy, options.streams) {}
@@ -65,6 +68,10 @@ void Engine::close() {
   reject_all();
   if (abandoned_.load()) return;
   Entered entered(*backend);
+  // An export may have ended since the device was seen idle, and that sends a command.
+  for (; !completions_.lost() && !completions_.idle(); std::this_thread::yield()) {
+    if (Status fault = completions_.reap().fault) completions_.fault(fault);
+  }
   streams_.destroy();
   copiers_.stop();
   guard_checker_.reset();
@@ -117,7 +124,7 @@ void Engine::announce() {
 }
 
 void Engine::announce_if_asleep() {
-  if (dormant_.load() || closed_.load()) announce();
+  if (signals_->dormant.load() || closed_.load()) announce();
 }
 
 std::size_t Engine::backlog() const {
@@ -144,8 +151,8 @@ Engine::Helping::~Helping() {
   // A backend that tells of its events may have done so before the last marker was listed.
   if (engine_.backlog() || !engine_.polls_) {
     engine_.wake();
-  } else if (engine_.dormant_.load()) {
-    engine_.signals_->wakeup.ring();
+  } else {
+    engine_.signals_->wake_if_dormant();
   }
 }
 
@@ -278,11 +285,12 @@ void Engine::serve() {
     in_flight |= polls_ && backlog();
     Nanos quiet = now() - last;
     if (!has_arrays && (!polls_ || (!in_flight && quiet > kLinger))) {
-      dormant_.store(true);
+      signals_->dormant.store(true);
       signals.wakeup.sleep(kForever, [&] {
-        return is_called() || newest_accepted_.load() || (polls_ && !completions_.idle());
+        return is_called() || newest_accepted_.load() || heap->has_arrays() ||
+               (polls_ && !completions_.idle());
       });
-      dormant_.store(false);
+      signals_->dormant.store(false);
       last = now();
     } else {
       Nanos nap =

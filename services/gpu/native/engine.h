@@ -55,7 +55,7 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   // looks.
   void leave_to_sender(Nanos until) { left_until_.store(until, std::memory_order_relaxed); }
   void announce_if_asleep();
-  bool is_dormant() const { return dormant_.load(std::memory_order_relaxed); }
+  bool is_dormant() const { return signals_->dormant.load(std::memory_order_relaxed); }
   std::size_t backlog_of(const Message&) const override;
   std::size_t backlog() const override;
   bool has_unissued() const override { return backlog() > 0 || running_group_.load(); }
@@ -99,8 +99,12 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
       news.store(true);
       wakeup.ring();
     }
+    void wake_if_dormant() {
+      if (dormant.load()) wakeup.ring();
+    }
     Wakeup wakeup;
     std::atomic<bool> news{false};
+    alignas(kCacheLine) std::atomic<bool> dormant{false};  // The thread sleeps until it is woken.
   };
   const std::shared_ptr<Signals> signals_ = std::make_shared<Signals>();
 
@@ -163,7 +167,6 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   std::thread thread_;
   bool polls_ = true, takes_moves_ = false;
   std::atomic<bool> tracing_{false}, abandoned_{false}, stopping_{false}, closed_{false};
-  std::atomic<bool> dormant_{false};  // The thread sleeps until it is woken.
 
   // Written by senders.
   alignas(kCacheLine) std::atomic<Command*> newest_accepted_{nullptr};

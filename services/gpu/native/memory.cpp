@@ -114,7 +114,7 @@ void Heap::release(Block& block) {
   }
   if (to_free_.empty() || frozen_) return;
   needs_sweep_.store(true);
-  wake_();
+  wake_(true);
 }
 
 void Heap::release_pinned(void* memory) {
@@ -190,7 +190,7 @@ void Heap::drop_array(PyObject* owned) {
   if (origin.inherited()) return;
   std::unique_lock lock(mutex_);
   if (frozen_ || closed_) return lock.unlock(), drop(owned);
-  if (arrays_.empty()) arrays_since_.store(now());
+  if (arrays_.empty()) arrays_since_.store(now()), wake_(false);
   arrays_.push_back(owned);
 }
 

@@ -100,8 +100,8 @@ class Block : public Recycled<Block> {
 // device is open it makes no driver call, and leaves that to sweep().
 class Heap : public std::enable_shared_from_this<Heap> {
  public:
-  // `wake` tells the engine's thread that there is something to sweep.
-  Heap(std::shared_ptr<Backend> backend, int card, std::function<void()> wake)
+  // `wake` tells the engine's thread that there is something to sweep, or with false to expire.
+  Heap(std::shared_ptr<Backend> backend, int card, std::function<void(bool at_once)> wake)
       : backend(std::move(backend)), card(card), wake_(std::move(wake)) {}
 
   // In debug mode an allocation is exact, between guards, and never reused. Under compute-sanitizer
@@ -140,6 +140,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   std::size_t live_bytes() const { return live_bytes_.load(); }
   std::size_t peak_bytes() const { return peak_bytes_.load(); }
   std::size_t dropped_bytes() const { return dropped_bytes_.load(); }
+  bool has_arrays() const { return arrays_since_.load() != 0; }
   bool needs_sweep() const { return needs_sweep_.load(); }
 
   const std::shared_ptr<Backend> backend;
@@ -157,7 +158,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
   void spill_cache();
   bool unlist(Block&);
 
-  const std::function<void()> wake_;
+  const std::function<void(bool)> wake_;
   alignas(kCacheLine) std::atomic<Nanos> arrays_since_{0};  // 0 while there are none.
   alignas(kCacheLine) Mutex mutex_;
   std::vector<Block*> live_;
