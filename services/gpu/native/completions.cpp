@@ -70,7 +70,8 @@ void CompletionTracker::add_fence(Ref<Command> fence) {
       std::lock_guard lock(mutex_);
       fences_.push_back(std::move(fence));
     }
-    if (!lost()) finish_fences();
+    // The others were looked at when work last finished.
+    if (!lost()) finish_fences(fences_.size() - 1);
   }
   if (lost()) lose(loss());
 }
@@ -167,7 +168,7 @@ CompletionTracker::Reaped CompletionTracker::reap() {
   for (Position at : reached_) streams_[at.stream].finished.store(at.index);
   commands_ -= ended_.size();
   ended_.clear();
-  finish_fences();
+  finish_fences(0);
   markers_ -= reached_.size();
   progress_.ring();
   return {.any = true, .fault = fault};
@@ -183,12 +184,13 @@ void CompletionTracker::finish(Command& command) {
   command.reject(std::move(command.outcome));
 }
 
-void CompletionTracker::finish_fences() {
+void CompletionTracker::finish_fences(std::size_t first) {
   auto is_passed = [this](const Ref<Command>& fence) { return finished(fence->extras->earlier); };
   for (;;) {
     std::unique_lock lock(mutex_);
-    auto passed = std::ranges::find_if(fences_, is_passed);
+    auto passed = std::find_if(fences_.begin() + first, fences_.end(), is_passed);
     if (passed == fences_.end()) return;
+    first = passed - fences_.begin();
     Ref<Command> fence = std::move(*passed);
     fences_.erase(passed);
     lock.unlock();

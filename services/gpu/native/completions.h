@@ -98,7 +98,7 @@ class CompletionTracker {
   std::uint64_t probe_ahead(int stream);
   Status collect(std::vector<Position>& reached);
   void finish(Command&);
-  void finish_fences();
+  void finish_fences(std::size_t first);
   void measure(Command&);
   std::vector<Ref<Command>> take_all();
   void fail_all(ErrorPtr, std::vector<Ref<Command>>);

@@ -85,10 +85,11 @@ void Engine::run_group(int number) {
 
   Event marker = nullptr;
   if (fault == kOk) fault = mark(stream, &marker);
+  // Before the marker is listed, or a fence behind them could end first.
+  for (Ref<Command>& command : refused) command->reject(std::move(command->outcome));
   completions_.add(last, marker, group_);
   if (fault != kOk) completions_.fault(fault);
   for (auto& [issued, outcome] : to_tell) issued->settle(std::move(outcome));
-  for (Ref<Command>& command : refused) command->reject(std::move(command->outcome));
   if (!refused.empty()) completions_.forget(refused.size());
   if (std::exchange(ran_guarded_, false)) await_end(last);
 }
@@ -111,10 +112,12 @@ Status Engine::begin(Command& command, Stream stream) {
   Command::Extras* extras = command.extras.get();
   if (!extras) return status;
   for (auto& [engine, source, ready] : extras->sources) {
-    if (const ErrorPtr& failure = ready->failure()) {
+    // A source that was issued well may have been lost since.
+    bool has_ended = source->done();
+    if (const ErrorPtr& failure = has_ended ? source->failure() : ready->failure()) {
       failure->observed.store(true);  // From here on it is this command's, and its readers'.
       if (!command.outcome) command.outcome = make_error(failure->type, failure->arguments);
-    } else if (status == kOk && !source->done()) {
+    } else if (status == kOk && !has_ended) {
       status = engine->completions_.make_wait(*backend, stream, source->position);
     }
   }
