@@ -1,12 +1,14 @@
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, Kernels
-from gpuactors.testing import fail_next_launch, split_gpu
-from support import gpu_count, in_threads, refused, run_python
+from gpuactors.services.gpu._memory import _peers
+from gpuactors.testing import fail_next_launch, inject_fault, paused, split_gpu
+from support import PATIENCE, gpu_count, in_threads, refused, run_python, until
 
 
 @pytest.fixture(
@@ -77,6 +79,72 @@ def test_junk_is_not_copied_to_another_device(way):
         WAYS_TO_COPY[way](source, target).result()
     with refused("E1020"):
         target.download().result()
+
+
+@pytest.fixture(params=["1", "0"], ids=["peer", "staged"])
+def hosts(request, monkeypatch):
+    monkeypatch.setenv("GPUACTORS_PEER_COPIES", request.param)
+    return ga.open("host:0"), ga.open("host:1")
+
+
+@pytest.mark.parametrize("way", ["eager", "lazy", "zipped"])
+@pytest.mark.parametrize("stalled", [0, 1], ids=["source", "target"])
+def test_a_copy_between_devices_returns_at_once(hosts, way, stalled):
+    source, target = hosts[0].upload(np.arange(8)), hosts[1].zeros(8, "int64")
+    with paused(hosts[stalled]):
+        call = WAYS_TO_COPY[way](source, target)
+        source.fill(0)
+        seen = target.download()
+        assert not call.done()
+    assert seen.result(PATIENCE).tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("way", ["eager", "lazy"])
+def test_a_fault_of_the_source_reaches_the_readers_of_the_target(hosts, way):
+    here, there = hosts
+    source, target = here.zeros(8, "int32"), there.zeros(8, "int32")
+    with paused(here):
+        calls = WAYS_TO_COPY[way](source, target), target.download()
+        inject_fault(here, "gone")
+    for call in calls:
+        with pytest.raises(ga.DeviceFaultError, match="gone"):
+            call.result(PATIENCE)
+    target.fill(3)
+    assert set(target.download().result(PATIENCE)) == {3}
+
+
+def test_a_fault_of_the_target_ends_the_copy_and_spares_the_source(hosts):
+    here, there = hosts
+    source, target = here.upload([7]), there.zeros(1, "int64")
+    with paused(here):
+        call = source.copy_to(target)
+        inject_fault(there, "gone")
+        with pytest.raises(ga.DeviceFaultError, match="gone"):
+            call.result(PATIENCE)
+    assert source.item() == 7
+
+
+def test_a_copy_outlives_the_close_of_its_source(hosts):
+    here, there = hosts
+    source, target = here.upload(np.arange(8)), there.zeros(8, "int64")
+    with paused(there):
+        source.copy_to(target)
+        here.close(PATIENCE)
+    assert target.download().result(PATIENCE).tolist() == list(range(8))
+
+
+def test_snapshots_for_a_slow_device_do_not_pile_up(hosts, monkeypatch):
+    monkeypatch.setattr(_peers, "_MOST_SNAPSHOT_BYTES", 3 << 20)
+    waits, wait = [], _peers.wait
+    monkeypatch.setattr(_peers, "wait", lambda *args: (waits.append(len(sent)), wait(*args)))
+    source, target = (gpu.zeros(1 << 20, "uint8") for gpu in hosts)
+    sent = []
+    with ThreadPoolExecutor(1) as pool:
+        with paused(hosts[1]):
+            sender = pool.submit(lambda: [sent.append(source.copy_to(target)) for _ in range(9)])
+            assert until(lambda: waits) == [3]
+        sender.result(PATIENCE)
+    ga.join_all(sent).result(PATIENCE)
 
 
 @pytest.mark.gpu

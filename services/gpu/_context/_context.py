@@ -8,6 +8,7 @@ import contextvars
 import functools
 import itertools
 import math
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -104,6 +105,7 @@ class DeviceContext:
         self.unused: collections.deque[Library] = collections.deque()
         self.serial = next(_serials)
         self.peers: dict[int, bool] = {}  # By serial: whether that device can read this one.
+        self.snapshots = threading.local()  # Each thread's unfinished copies to other devices.
         self.is_urgent = contextvars.ContextVar("gpu.priority", default=False)
         self._own_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         service_lock = getattr(entry, "lock", None)

@@ -7,18 +7,59 @@ for nothing on the target's side: so two devices copying to each other cannot de
 
 from __future__ import annotations
 
+import collections
 import os
 from collections.abc import Sequence
 
 from gpuactors._native import View
 
 from ....actors import Call
+from ....actors.lowlevel import wait
 from .._context._context import DeviceContext, Sent
 from .._context._work import OVERWRITE, UPLOAD, Work, freed
 from . import _copies
 
+_MOST_SNAPSHOT_BYTES = 1 << 30
+_SMALLEST_COUNTED = 128 << 10  # The bound on pending commands is enough for smaller ones.
+
+
+class _Snapshots:
+    """One thread's unfinished copies from one device, oldest first.
+
+    Taking a snapshot is faster than sending it, so with no bound they would fill the device.
+    """
+
+    def __init__(self) -> None:
+        self._copies: collections.deque[tuple[Call[None], int]] = collections.deque()
+        self._bytes = 0
+
+    def wait_for_room(self, nbytes: int) -> None:
+        while copies := self._copies:
+            oldest, size = copies[0]
+            if not oldest.done():
+                if len(copies) < 2 or self._bytes + nbytes <= _MOST_SNAPSHOT_BYTES:
+                    return
+                wait(oldest, None)
+            self._bytes -= size
+            copies.popleft()
+
+    def add(self, call: Call[None], nbytes: int) -> None:
+        self._copies.append((call, nbytes))
+        self._bytes += nbytes
+
 
 def copy_between(source: View, target: View, after: Sequence[Sent] = ()) -> Call[None]:
+    if (nbytes := source._nbytes) < _SMALLEST_COUNTED:
+        return _send(source, target, after)
+    local = source._context.snapshots
+    if (own := getattr(local, "own", None)) is None:
+        own = local.own = _Snapshots()
+    own.wait_for_room(nbytes)
+    own.add(call := _send(source, target, after), nbytes)
+    return call
+
+
+def _send(source: View, target: View, after: Sequence[Sent]) -> Call[None]:
     giver: DeviceContext = source._context
     taker: DeviceContext = target._context
     if _are_peers(giver, taker):
