@@ -1,5 +1,6 @@
 """Every route for numbers into a dtype converts them or refuses."""
 
+import ctypes
 import fractions
 
 import ml_dtypes
@@ -101,3 +102,24 @@ def test_a_kernel_sees_the_numbers_that_were_given_as_bfloat16(gpu):
     bits = np.array([3.25], ml_dtypes.bfloat16).view([("bfloat16", "u2")])
     for x in [3.25], gpu.upload(np.float64([3.25]), "bfloat16"), bits, gpu.upload(bits, "bfloat16"):
         assert plan.run(x=x).result().outputs[0].item() == 3.25
+
+
+def test_records_are_filled_from_a_ctypes_record_or_any_one_number(host):
+    class Pair(ctypes.Structure):
+        _fields_ = (("low", ctypes.c_float), ("high", ctypes.c_float))
+
+    pairs = host.empty(2, "f4, f4")
+    for value, expected in (Pair(1, 2), (1, 2)), (np.array(3), (3, 3)), (np.True_, (1, 1)):
+        pairs.fill(value)
+        assert pairs.download().result().tolist() == [expected] * 2
+    with refused("E1004"):
+        pairs.write([(1,), (2,)])
+
+
+def test_times_are_filled_only_with_whole_numbers_that_fit(host):
+    times = host.empty(1, "m8[s]")
+    for value in 1.5, 2**63, 1j:
+        with refused("E1002"):
+            times.fill(value)
+    times.fill(7)
+    assert times.download().result() == np.timedelta64(7, "s")

@@ -59,6 +59,8 @@ def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> 
             f"{subject} is a number, and {name_of(dtype)} holds text or raw bytes. "
             "Use a dtype of numbers, then view the buffer as this one."
         )
+    if have in _NUMBER_KINDS and want in "mM" and not truncates:
+        return convert(source, np.dtype(np.int64), subject, truncates).astype(dtype)
     if have not in _NUMBER_KINDS or want not in "iufc":
         return np.asarray(source, dtype)
     if have == "c" and want != "c":
@@ -139,7 +141,12 @@ def _records(values: Any, dtype: DType, subject: str, truncates: bool) -> NDArra
                 f"{subject} is not a tuple, and each {name_of(dtype)} needs one of its "
                 f"{len(names)} members. Pass tuples, or upload numbers and view them as records."
             )
-        values = np.array(values, of_objects(dtype))
+        try:
+            values = np.array(values, of_objects(dtype))
+        except ValueError as error:
+            raise ErrorCode.DTYPE(
+                f"{subject} is not a {name_of(dtype)}: {error}. Give each record all its members."
+            ) from None
     if len(values.dtype.names) != len(names):
         raise ErrorCode.DTYPE(
             f"{subject} is {values.dtype}, not {dtype}. Give it the same members."

@@ -15,7 +15,7 @@ from ....actors import LaunchError
 from .._context._refusals import ErrorCode, about, shown
 from .._context._work import ALLOCATE, COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
 from ._conversion import convert, from_list, host_array, of_objects
-from ._dtypes import CATEGORIES, DType, name_of, number_type
+from ._dtypes import CATEGORIES, DType, kind_of, name_of, number_type
 from ._scalars import refuse_number
 
 
@@ -70,14 +70,25 @@ def pattern_of(dtype: DType, value: object, subject: str = "fill: the value") ->
         return b"\0"
     else:
         try:
-            if dtype.names and isinstance(value, numbers.Number):
-                value = np.array(value, of_objects(dtype))  # The same in every member.
+            if dtype.names and not isinstance(value, tuple | list):
+                value = _record_of(dtype, value)
             data = convert(value, dtype, subject, truncates=False).reshape(()).tobytes()
         except LaunchError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ErrorCode.VALUE(f"{subject} is {shown(value)}. Pass one {dtype}.") from error
     return next((data[:n] for n in (1, 2, 4) if data[:n] * (len(data) // n) == data), data)
+
+
+def _record_of(dtype: DType, value: object) -> object:
+    """A record of any library as NumPy's; or one number, as the same in every member."""
+    found = np.asarray(value)
+    if found.dtype.names:
+        return found
+    is_number = found.size == 1 and kind_of(found.dtype) in "biufc"
+    if is_number or isinstance(value, numbers.Number):
+        return np.array(found.item(), of_objects(dtype))
+    return value
 
 
 def add_upload(work: Work, buffer: View, source: NDArray[Any]) -> None:
