@@ -1,5 +1,6 @@
 import ctypes
 import math
+import struct
 
 import numpy as np
 import pytest
@@ -94,17 +95,29 @@ VALUES = st.one_of(
     derandomize=True, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
 )
 @given(name=st.sampled_from(list(NUMBERS)), value=VALUES)
-def test_the_native_path_and_the_full_rules_agree(gpu, module, name, value):
-    kernel, out = module.kernel(f"echo<{name}>"), gpu.zeros(1, NUMBERS[name])
+def test_numbers_are_packed_as_struct_packs_them(gpu, module, name, value):
+    dtype = np.dtype(NUMBERS[name])
+    kernel, out = module.kernel(f"echo<{name}>"), gpu.zeros(1, dtype)
 
-    def outcome(**options):
+    def expected():
+        if dtype.kind != "f" and isinstance(value, float | np.floating):
+            return "E1003"
+        if dtype.kind == "b" and value not in (0, 1):
+            return "E1002"
         try:
-            kernel.launch(value, out, **SINGLE, **options)
+            code = "qQ"[dtype.kind == "u"] if dtype.char in "lL" else dtype.char
+            return struct.pack(f"<{code}", float(value) if dtype.kind == "f" else int(value))
+        except (struct.error, OverflowError):
+            return "E1002"
+
+    def packed():
+        try:
+            kernel.launch(value, out, **SINGLE)
         except ga.LaunchError as error:
             return error.code
         return out.download().result().tobytes()
 
-    assert outcome() == outcome(cluster=None)  # The native path knows no such keyword.
+    assert packed() == expected()
 
 
 def test_numbers_take_the_declared_type_through_typedefs_and_macros(run, module):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpuactors as ga
-from support import refused
+from support import held, refused
 
 SOURCE = r"""
 __global__ void shape(unsigned* out) {
@@ -165,3 +165,24 @@ def test_clusters_run_alone_and_cooperatively():
     ):
         with refused("E1013"):
             module.kernel(name).launch(out, grid=grid, block=1, cluster=cluster)
+
+
+@pytest.mark.gpu
+def test_chains_mix_fills_copies_and_cooperative_and_cluster_launches():
+    gpu = ga.open("cuda:0")
+    module, clusters = gpu.compile(GROUPS), gpu.properties.max_cluster
+    count, seen, out = gpu.zeros(1, "int32"), gpu.zeros(8, "int32"), gpu.zeros(8, "int32")
+    results, expected = gpu.zeros((48, 2, 8), "int32"), np.zeros((48, 2, 8), "int32")
+    with held(gpu.handle):
+        for turn in range(48):
+            count.fill(turn)
+            module.kernel("everyone").launch(count, seen, grid=8, block=32, cooperative=True)
+            seen.copy_to(results[turn, 0])
+            expected[turn, 0] = turn + 8
+            if clusters:
+                size = (2, 4, 8)[turn % 3]
+                module.kernel("neighbour").launch(out, grid=8, block=32, cluster=size)
+                out.copy_to(results[turn, 1])
+                expected[turn, 1] = np.roll(np.arange(8).reshape(-1, size), -1, axis=1).ravel()
+    np.testing.assert_array_equal(results.download().result(), expected)
+    assert gpu.stats().batched_launches > 0
