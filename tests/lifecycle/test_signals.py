@@ -170,9 +170,10 @@ def test_ctrl_c_interrupts_every_blocking_wait_and_the_handle_works_afterwards(r
         handle = ga.DeviceHandle(Counter, "test:0", kind=KIND, max_pending=1)
         leave = threading.Event()
         occupy(handle, lambda _: leave.wait())
+        # Waits are native, so no frame's name shows one. With this, the main thread gives up the
+        # GIL only to block, and the other thread cannot run before then.
+        sys.setswitchinterval(1000)
         def ctrl_c():
-            main = threading.main_thread().ident
-            until(lambda: sys._current_frames()[main].f_code.co_name in ("wait", "wait_in_line"))
             signal.raise_signal(signal.SIGINT)  # On this thread, so the waiter has to look for it.
         for wait in (
             lambda: handle.spawn(str).result(),
