@@ -25,9 +25,11 @@ std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault
 bool Mailbox::is_full_for(const Message& message) {
   if (queue_.size() + (sink_ && message.native ? sink_->backlog_of(message) : 0) >= limit_)
     return true;
-  auto is_theirs = [&](const Waiting& w) { return w.message->sender == message.sender; };
-  return !waiting_.empty() &&
-         (!queue_.empty() || std::any_of(waiting_.rbegin(), waiting_.rend(), is_theirs));
+  return !waiting_.empty() && (!queue_.empty() || waiting_from_.contains(message.sender));
+}
+
+void Mailbox::end_wait_of(std::uint64_t sender) {
+  if (--waiting_from_[sender] == 0) waiting_from_.erase(sender);
 }
 
 // True if it went straight to the sink.
@@ -60,6 +62,7 @@ Mailbox::Verdict Mailbox::post(Message& message, const ServiceState& state, cons
     auto place = waiting_.end();
     while (place != waiting_.begin() && passes(message, *std::prev(place)->message)) --place;
     waiting_.insert(place, {Ref(&message), Ref(terms.admission)});
+    ++waiting_from_[message.sender];
     // The sink may have made room just before it could know that anyone waits.
     if (sink_ && !sink_->has_waiting_senders.exchange(true)) admit(lock);
     return kFull;
@@ -87,6 +90,7 @@ bool Mailbox::withdraw(const CallState& admission) {
     if (found == waiting_.end()) return false;
     taken = std::move(*found);
     waiting_.erase(found);
+    end_wait_of(taken.message->sender);
   }
   auto failure = make_error("CancelledError", {"the sender gave up waiting for room"});
   taken.message->reject(failure);
@@ -127,6 +131,7 @@ void Mailbox::fail_pending(const ErrorPtr& failure) {
     size_.store(queue_.size());
     ranked_ = 0;
     waiting.swap(waiting_);
+    waiting_from_.clear();
   }
   for (Ref<Message>& message : orphans) message->reject(failure);
   for (Waiting& w : waiting) {
@@ -190,9 +195,12 @@ void Mailbox::admit(std::unique_lock<Mutex>& lock, bool announces) {
     bool is_held = std::ranges::count(held_back, next->message->sender);
     if (is_held || backlog > limit_ / 2 || backlog + queue_.size() >= limit_) {
       if (!is_held) held_back.push_back(next->message->sender);
+      // One event loop may have any number waiting.
+      if (held_back.size() == waiting_from_.size()) break;
       ++next;
       continue;
     }
+    end_wait_of(next->message->sender);
     announces |= enqueue(std::move(next->message));
     admitted.push_back(std::move(next->admission));
     next = waiting_.erase(next);

@@ -7,6 +7,7 @@
 #include <deque>
 #include <optional>
 #include <span>
+#include <unordered_map>
 
 #include "call_state.h"
 
@@ -124,6 +125,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   PyObject* take_task(bool leaving, std::shared_ptr<CommandSink>* behind);
   bool is_full_for(const Message&);
   bool enqueue(Ref<Message>);
+  void end_wait_of(std::uint64_t sender);
   void admit(std::unique_lock<Mutex>&, bool announces = false);
   void idle(Nanos deadline);
 
@@ -136,6 +138,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   std::deque<Ref<Message>> queue_;
   std::size_t ranked_ = 0;  // The queue ends with this many calls, or has fewer, by priority.
   std::deque<Waiting> waiting_;
+  std::unordered_map<std::uint64_t, std::size_t> waiting_from_;  // Counts by sender, above 0.
   std::shared_ptr<CommandSink> sink_;
   std::int64_t accepted_ = 0;
   bool claimed_ = false;
