@@ -99,6 +99,17 @@ def test_a_copy_between_devices_returns_at_once(hosts, way, stalled):
     assert seen.result(PATIENCE).tolist() == list(range(8))
 
 
+def test_a_large_staged_copy_holds_neither_its_caller_nor_the_targets_calls(kind, monkeypatch):
+    monkeypatch.setenv("GPUACTORS_PEER_COPIES", "0")
+    here, there = (ga.open(f"host:{index}", kind=kind) for index in range(2))
+    source, target = here.upload(np.ones(2 << 20, "uint8")), there.zeros(2 << 20, "uint8")
+    with ThreadPoolExecutor(1) as pool, paused(here):
+        call = pool.submit(source.copy_to, target).result(PATIENCE)
+        assert pool.submit(there.handle.submit_blocking, lambda _: 1).result(PATIENCE) == 1
+        assert not call.done()
+    assert target.download().result(PATIENCE).all()
+
+
 @pytest.mark.parametrize("way", ["eager", "lazy"])
 def test_a_fault_of_the_source_reaches_the_readers_of_the_target(hosts, way):
     here, there = hosts

@@ -18,10 +18,12 @@ void add_stream(Command& command, Stream stream) {
 
 // Sets what the command's steps imply about who else can see its memory.
 void survey(Command& command) {
+  // Nobody else has the array that a copy between devices goes through.
+  bool crosses = command.extras && (command.extras->for_peer || !command.extras->sources.empty());
   for (std::size_t i = 0; i < command.size(); ++i) {
     const Step& step = command[i];
     command.untracked |= bool(step.untracked);
-    command.visible |= step.host && step.count > Arena::kLargestPiece;
+    command.visible |= !crosses && step.host && step.count > Arena::kLargestPiece;
   }
   command.each_block([&](Block& block, bool) {
     command.visible |= block.addressed.load(std::memory_order_relaxed);

@@ -159,7 +159,9 @@ nb::object copy_to_peer(Client& self, nb::handle source, nb::handle target, Clie
     return nb::none();
   snapshot.add_to(second->only, Use::kRemoteRead, true);
   first->extended().for_peer = true;
-  first->extras->lends_event = self.shares_streams && to.client().shares_streams;
+  // A stream that waits for another card would never learn that it had faulted, and copy junk.
+  first->extras->lends_event =
+      self.shares_streams && to.client().shares_streams && self.ordinal == to.client().ordinal;
   for (auto [client, call] : after) client->must_precede(call, *first);
   self.must_precede(self.send(first), *second);
   return to.client().send(std::move(second));
