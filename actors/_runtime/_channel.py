@@ -110,6 +110,7 @@ class ChannelEntry(ServiceEntry):
             self._run_inline(task, downstream)
         elif me.runner is downstream and task.blocking:
             self.admit(me)
+            task.call._owner = downstream  # So that a cycle through a parked runner is seen.
             exclusion.run(task, me)
         else:
             if self.stage is Stage.UPSTREAM and not self._is_downstream(me):

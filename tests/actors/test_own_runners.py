@@ -255,6 +255,17 @@ def test_a_wait_for_a_runner_that_is_waiting_for_its_exclusive_is_a_deadlock(han
     assert own.exclusive(int) == 0
 
 
+def test_an_inline_exclusive_that_waits_from_afar_for_a_held_runner_is_a_deadlock(
+    own, channel, ledger
+):
+    far = ga.DeviceHandle(ledger, "test:1")
+    call = channel.spawn(
+        lambda _: channel.exclusive(far.submit_blocking, lambda _: own.submit_blocking(str))
+    )
+    assert isinstance(call.exception(PATIENCE), ga.DeadlockError)
+    assert own.exclusive(int) == 0
+
+
 def test_no_call_runs_beside_an_exclusive_under_load(handles):
     own, other, shared = handles.values()
     running, overlaps = set(), []
