@@ -7,7 +7,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, Kernels
-from support import refused, until
+from support import refused, run_python, until
 
 
 class Tensor:
@@ -95,3 +95,29 @@ def test_what_cannot_be_exported_says_so(host):
     buffer.free()
     with refused("E1008"):
         np.from_dlpack(buffer)
+
+
+def test_a_finaliser_may_wait_for_the_device_in_the_middle_of_a_launch():
+    run_python("""
+        import gc, os
+        import numpy as np
+        import gpuactors as ga
+
+        gpu = ga.open("host:0")
+        kernel = gpu.compile("__global__ void touch(int* x) {}").kernel("touch")
+        buffer = gpu.zeros(1, "int32")
+        exported = np.from_dlpack(buffer)
+
+        def as_a_finaliser(phase, info):
+            if phase == "start":
+                try:
+                    for _ in range(5):  # Too many at a time for this thread to issue them itself.
+                        [gpu.fence() for _ in range(200)][-1].result(20)
+                except TimeoutError:
+                    os._exit(1)
+
+        gc.callbacks.append(as_a_finaliser)
+        gc.set_threshold(1)
+        calls = [(kernel.launch(buffer, grid=1, block=1), set()) for _ in range(10)]
+        gc.callbacks.clear()
+    """)

@@ -179,6 +179,10 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
   if (command.awaited || (command.extras && command.extras->lends_event)) {
     command.extended().issued = issued = Ref<Message>::adopt(new Message);
   }
+  // Before the engine's thread is told to stand aside: a finaliser may run here, and wait for it.
+  auto* type =
+      options.call_type ? options.call_type : reinterpret_cast<PyTypeObject*>(call_type.ptr());
+  nb::object call = checked(make_call(type, std::move(owned), runner.ptr()));
   SendingHabit& habit = sending_habit;
   const bool cold = engine->is_dormant();
   const bool waits_soon = habit.note_send(engine.get(), cold) && options.patient;
@@ -190,9 +194,6 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
   }
   if (helping || waits_soon) command.unwatched_in = engine;
 
-  auto* type =
-      options.call_type ? options.call_type : reinterpret_cast<PyTypeObject*>(call_type.ptr());
-  nb::object call = checked(make_call(type, std::move(owned), runner.ptr()));
   bool sent;
   if (device_lock) {
     sent = options.patient && accept_under_locks(command);
