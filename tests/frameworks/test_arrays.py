@@ -265,3 +265,16 @@ def test_device_arrays_are_uploaded_written_and_copied_to(library):
         written[0].copy_to(target)
     with refused("E1017"):
         written.reshape(3, 2).copy_to(target.T)
+
+
+def test_an_operation_keeps_the_memory_of_a_tensor_whose_data_is_replaced(kernels, torch, place):
+    y = torch.zeros(4, device=place)
+    for _ in range(2):  # The first tensor of a process is read by another route.
+        weight = torch.nn.Parameter(torch.ones(4, device=place))
+        storage = torch.multiprocessing.reductions.StorageWeakRef(weight.untyped_storage())
+        builder = kernels.saxpy.builder().push_args(4, 1.0, weight, y)
+        operation = builder.finalize(ga.LaunchConfig(grid=1, block=32))
+        weight.data = weight.data.double()  # As `module.to` does.
+        assert not storage.expired()
+        operation.sync()
+    assert y.tolist() == [2] * 4

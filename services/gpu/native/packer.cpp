@@ -106,7 +106,10 @@ void Packer::pack_pointer(Layout& layout, PyObject* value, std::size_t at) {
     Range bytes{array->address, array->address + array->bytes};
     Use& use = step_.uses.emplace_back(client_.library_block(array->library), array->address, bytes,
                                        layout.is_const ? Use::kRead : Use::kUpdate);
-    use.array = Py_NewRef(value);
+    // Before a lazy launch is sent, a tensor may be given other memory, as `module.to` does.
+    bool may_move = buffers && array->library == ForeignSource::kTorch;
+    use.array = may_move ? call_python(attribute(value, GA_NAME("detach"))).release().ptr()
+                         : Py_NewRef(value);
     return note_pointer(layout, value, *nb::inst_ptr<DataType>(array->type), use, array->bytes, at);
   }
   if (nb::object address = checked_ ? nb::object() : integer_of(value)) {
