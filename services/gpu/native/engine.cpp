@@ -14,6 +14,10 @@ constexpr Nanos kWaiterPolling = 200 * kMicro;
 // A sender that issues its own commands also collects them, each time it has issued this many.
 // Another thread's queries would fight it for the driver's lock.
 constexpr std::size_t kSenderReapInterval = 32;
+// Keeping right behind a sender that is in a burst takes its cache lines away after every few
+// commands, which doubles its cost. So after this many rounds in a row, each waits for a chain.
+constexpr std::uint64_t kBurstRounds = 3;
+constexpr Nanos kBurstPause = 30 * kMicro;
 constexpr Nanos kHelperPatience = 20 * kMicro;
 // Polling sleeps for a 64th of the time that nothing has happened, within these bounds: so a wait
 // is overrun by a fraction of itself, and a long one costs next to no CPU.
@@ -249,18 +253,28 @@ void Engine::serve() {
   // Whether anyone relies on this thread to see the work in flight end. Senders that issue their
   // own commands poll for them too, and this thread would only get in their way.
   bool watched = false, progressed = false, just_active = false;
-  std::uint64_t seen = 0;
+  std::uint64_t seen = 0, streak = 0;
+  Nanos last_round = 0;
   for (Nanos last = now(); !stopping_.load();) {
     bool called = is_called();
     if (signals.news.load()) signals.news.store(false);
     bool issued = false;
     if ((called || progressed) && backlog()) {
+      streak = progressed && newest_accepted_.load() ? streak + 1 : 0;
+      if (streak > kBurstRounds) {
+        for (Nanos end = now() + kBurstPause - last_round; now() < end && !signals.news.load();)
+          relax();
+      }
+      Nanos began = now();
       patience.spin(kHelperPatience, [this] { return helpers_.load() == 0; });
       std::unique_lock lock(issuing_);
       plan_accepted();
       issued = issue_round(true);
       lock.unlock();
       after_issuing();
+      last_round = now() - began;
+    } else {
+      streak = 0;
     }
     watched |= called || issued;
     bool others_issue = std::exchange(seen, taken_.load()) != taken_.load();

@@ -11,6 +11,10 @@ namespace launcher {
 using namespace nb::literals;
 
 bool read_count(PyObject* value, std::uint64_t* out) {
+  if (int overflow; PyLong_CheckExact(value)) {
+    long count = PyLong_AsLongAndOverflow(value, &overflow);
+    if (count >= 0 && count <= UINT32_MAX) return *out = count, true;
+  }
   nb::object whole = PyBool_Check(value) ? nb::object() : integer_of(value);
   if (!whole) return false;
   Py_ssize_t count = PyNumber_AsSsize_t(whole.ptr(), nullptr);
