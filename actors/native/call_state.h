@@ -59,6 +59,9 @@ class CallState {
   bool has(std::uint32_t flags) const { return state_.load() & flags; }
   bool done() const { return has(kDone); }
   void set(Flag flag) { state_.fetch_or(flag); }
+  void set_while_unshared(Flag flag) {
+    state_.store(state_.load() | flag, std::memory_order_relaxed);
+  }
   // Sets `flag` unless any of `unless` is set.
   bool try_set(Flag flag, std::uint32_t unless);
 

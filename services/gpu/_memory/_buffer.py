@@ -171,7 +171,7 @@ class Buffer(_native.View):
     def reshape(self, *shape: int | Sequence[int]) -> Buffer:
         """The same elements in another shape. One size may be -1."""
         # NumPy knows the rules, and elements of no size take no memory.
-        stand_in = np.empty(self._shape, _NO_BYTES)
+        stand_in = np.empty(self._nbytes // self._dtype.itemsize, _NO_BYTES)
         return _native.view_part(self, 0, stand_in.reshape(*shape).shape)  # type: ignore[arg-type]
 
     def region(self, start: int | None, stop: int | None) -> Buffer:

@@ -71,7 +71,7 @@ void Client::keep_until_end(Command& command, nb::object object) {
 }
 
 // Raises if this thread is capturing a graph that would miss the command.
-void Client::check_not_capturing(const Command& command) {
+void Client::check_not_capturing(const Command& command, Stream of_service) {
   if (command[0].allocates) return;  // No graph is expected to repeat that.
   bool writes = false;
   for (std::size_t i = 0; i < command.size() && !writes; ++i) {
@@ -80,9 +80,8 @@ void Client::check_not_capturing(const Command& command) {
   auto is_capturing = [this](Stream stream) { return engine->backend->is_capturing(stream); };
   Stream of_torch =
       writes ? torch_stream(*engine->backend, ordinal).value_or(kLegacyStream) : kLegacyStream;
-  const ServiceScope* scope = service_scope();
   if ((of_torch != kLegacyStream && is_capturing(of_torch)) ||
-      (scope && (writes || !command[0].uses.empty()) && is_capturing(scope->handle)) ||
+      (of_service && (writes || !command[0].uses.empty()) && is_capturing(of_service)) ||
       (command.extras && std::ranges::any_of(command.extras->foreign, is_capturing))) {
     call_python(context.attr("_refuse_capture"));
   }
@@ -161,16 +160,18 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
     auto needed = follow_libraries(command) ? SendOptions::kIssued : SendOptions::kDone;
     if (options.patient) options.until = std::max(options.until, needed);
   }
-  if (shares_streams) check_not_capturing(command);
-  if (engine->polls()) command.set(CallState::kOnGpu);
+  const ServiceScope* scope = service_scope();
+  if (scope) command.service_stream = scope->stream;
+  if (shares_streams) check_not_capturing(command, scope ? scope->handle : nullptr);
+  if (engine->polls()) command.set_while_unshared(CallState::kOnGpu);
   if (engine->tracing()) command.extended().sent_at = now();
-  if (const ServiceScope* scope = service_scope()) command.service_stream = scope->stream;
   PyObject* urgent;
   if (PyContextVar_Get(priority.ptr(), nullptr, &urgent) < 0) throw nb::python_error();
   command.urgent = nb::steal(urgent).ptr() == Py_True;
 
-  const bool on_own_runner = !device_lock && is_on_own_runner();
-  const bool is_inline = device_lock || on_own_runner || mailbox->is_runner();
+  const Mailbox* served = Mailbox::served();
+  const bool on_own_runner = served && !device_lock && is_on_own_runner();
+  const bool is_inline = device_lock || on_own_runner || served == mailbox.get();
   command.awaited =
       options.until != SendOptions::kAccepted ||
       (options.patient && is_inline && !command[0].is_fence() &&

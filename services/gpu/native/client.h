@@ -77,7 +77,7 @@ struct Client {
 
  private:
   bool follow_libraries(Command&);
-  void check_not_capturing(const Command&);
+  void check_not_capturing(const Command&, Stream of_service);
   bool may_pass_mailbox(const Command&) const;
   bool accept_under_locks(Command&);
 };
