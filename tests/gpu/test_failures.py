@@ -228,6 +228,17 @@ def test_an_ended_raw_launch_does_not_slow_later_frees(kind):
         assert gpu.handle.submit_blocking(churn) == [0] * 20
 
 
+def test_work_that_was_seen_to_end_is_no_longer_in_flight(host):
+    out = host.zeros(1, "int8")
+    for _ in range(500):
+        out.download().result()
+        assert host.stats().in_flight == 0
+        host.fence().result()
+        assert host.stats().in_flight == 0
+        host.handle.flush_queue(PATIENCE)
+        assert host.stats().in_flight == 0
+
+
 def test_memory_that_a_graph_keeps_makes_no_allocation_wait(host):
     large = host.empty(300 * MIB, "int8")
     graph = host.record(ga.ops.fill(large[:1], 0))

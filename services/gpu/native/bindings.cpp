@@ -283,7 +283,7 @@ void bind_client(nb::module_& m) {
       .def("counts",
            [](Client& self) {
              Engine& e = *self.engine;
-             return std::tuple(e.launches(), e.chained_launches(), e.completions().commands(),
+             return std::tuple(e.launches(), e.chained_launches(), e.completions().in_flight(),
                                e.heap->live_bytes());
            })
       .def("peak_bytes", [](Client& self) { return self.engine->heap->peak_bytes(); })

@@ -118,6 +118,14 @@ std::uint64_t CompletionTracker::probe_ahead(int stream) {
   return late.event && backend_.query(late.event) == kOk ? late.index : 0;
 }
 
+std::size_t CompletionTracker::in_flight() {
+  if (heap_->origin.inherited()) return 0;
+  std::lock_guard lock(mutex_);
+  std::size_t listed = fences_.size();
+  each_stream(busy_streams_.load(), [&](int s) { listed += streams_[s].commands.size(); });
+  return listed;
+}
+
 // Moves finished commands to `ended_`. Goes round until nothing more has finished, so that work
 // is never found finished before what it waited for on another stream.
 Status CompletionTracker::collect(std::vector<Position>& reached) {

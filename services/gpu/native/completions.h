@@ -77,7 +77,8 @@ class CompletionTracker {
   bool finished(const std::vector<Position>& all) const {
     return std::ranges::all_of(all, [this](Position p) { return finished(p); });
   }
-  std::size_t commands() const { return commands_.load(); }
+  // For statistics. A command leaves this count before it is settled, and `idle`'s only after.
+  std::size_t in_flight();
   bool idle() const { return commands_.load() == 0 && markers_.load() == 0; }
 
   void trace(std::size_t limit);
