@@ -43,6 +43,9 @@ def train(gpu: ga.Gpu, rate: float) -> float:
         loss.backward()
         optimizer.step()
     if dist.is_initialized():
+        # The wrapper goes first. If it outlived the group, PyTorch would join the group's threads
+        # with the GIL held, and hang whenever one of them still needs it.
+        del trained
         dist.destroy_process_group()
     return mse_loss(model(x), y).item()
 
