@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import signal
 import threading
 
 import pytest
@@ -12,6 +13,12 @@ from support import KINDS, PATIENCE, gpu_count, until
 # `make coverage` measures pytest's workers, and not the many processes that their tests start.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.pop("COVERAGE_PROCESS_START", None)
+
+# nohup and a shell's `&` leave these ignored, and the processes that tests signal would inherit
+# that. A handler is not inherited, so one that does nothing keeps the effect to this process.
+for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
