@@ -66,7 +66,8 @@ def test_cpu_tensors_keep_what_they_are():
     same_strides = [
         *(base, base[1], base.permute(2, 0, 3, 1), base[:1].expand(5, -1, -1, -1), base[:0]),
         *(base.to(memory_format=torch.channels_last), torch.tensor(3), base[0, 0, 0] > 3),
-        *(base.to(dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.complex64)),
+        *(base.to(torch.bfloat16), base.to(torch.complex64)),
+        (base % 449).to(torch.float8_e4m3fn),  # Past 448, some versions of PyTorch give NaN.
         *(base.to(torch.complex64).conj(), base.clone().requires_grad_()),
         *(torch.nn.Parameter(base), tagged),
     ]
