@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -116,3 +117,20 @@ def dask_cluster(workers, **options):
         distributed.Client(local, set_as_default=False) as client,
     ):
         yield client
+
+
+def assert_page_runs(code, folder):
+    """Run the code of a manual's page on a host device, under pytest if it defines tests."""
+    script = folder / "page.py"
+    script.write_text(code)
+    has_tests = re.search("^def test_", code, re.M)
+    pytest_options = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if has_tests else []
+    done = subprocess.run(
+        [sys.executable, *pytest_options, script],
+        cwd=folder,
+        env={**os.environ, "GPUACTORS_DEVICE": "host:0"},
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

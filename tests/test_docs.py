@@ -1,14 +1,11 @@
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 import gpuactors as ga
 from gpuactors import metrics, ops, testing
 from gpuactors.services.gpu._context._refusals import ErrorCode
-from support import PATIENCE, ROOT
+from support import ROOT, assert_page_runs
 
 PAGES = [ROOT / name for name in ("README.md", "ARCHITECTURE.md", "CONTRIBUTING.md")]
 PAGES += sorted((ROOT / "docs").glob("*.md"))
@@ -20,19 +17,7 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text(code_of(page))
-    has_tests = re.search("^def test_", code_of(page), re.M)
-    pytest_options = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if has_tests else []
-    done = subprocess.run(
-        [sys.executable, *pytest_options, script],
-        cwd=tmp_path,
-        env={**os.environ, "GPUACTORS_DEVICE": "host:0"},
-        capture_output=True,
-        text=True,
-        timeout=2 * PATIENCE,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_page_runs(code_of(page), tmp_path)
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

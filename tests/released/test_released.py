@@ -4,34 +4,20 @@ programs/ holds the code of that release's manual, a file for each page, and val
 make_values.py wrote under it. Neither is ever edited to suit a later release.
 """
 
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import gpuactors as ga
-from support import PATIENCE
+from support import assert_page_runs
 
 HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize("program", sorted(HERE.glob("programs/*.txt")), ids=lambda p: p.stem)
 def test_a_documented_program_still_runs(program, tmp_path):
-    script, code = tmp_path / "page.py", program.read_text()
-    script.write_text(code)
-    runner = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if "\ndef test_" in code else []
-    done = subprocess.run(
-        [sys.executable, *runner, script],
-        cwd=tmp_path,
-        env={**os.environ, "GPUACTORS_DEVICE": "host:0"},
-        capture_output=True,
-        text=True,
-        timeout=2 * PATIENCE,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_page_runs(program.read_text(), tmp_path)
 
 
 @pytest.fixture(params=["loaded", "saved again"])
