@@ -212,11 +212,13 @@ class TemplateChild:
         self.pid, self._tag, self._channel = pid, tag, channel
         self.status: int | None = None
         self._ended = self._stopped = False
+        self._needs_sweep = True
 
     def wait(self, timeout: float | None) -> bool:
         """Say whether it has ended."""
         if not self._ended and _is_readable(self._channel.socket, timeout):
-            self.status, self._ended = _receive(self._channel.socket), True
+            self.status, self._needs_sweep = _receive(self._channel.socket) or (None, True)
+            self._ended = True
         return self._ended
 
     def has_ended(self) -> bool:
@@ -252,7 +254,8 @@ class TemplateChild:
         self.wait(None)
         self._stopped = True
         with contextlib.suppress(OSError, MemoryError):  # Unless told, the template sweeps too.
-            _guard.kill_all(self.pid, self._tag)
+            if self._needs_sweep:
+                _guard.kill_all(self.pid, self._tag)
             self._channel.socket.send(_template_server.SWEPT, socket.MSG_NOSIGNAL)
         _hang_up(self._channel.socket)
         return self.describe_end()

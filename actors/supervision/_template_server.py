@@ -1,8 +1,8 @@
 """The template: a process that starts children for its parent, and kills them if that dies.
 
 It has one thread and never starts CUDA, so it is safe to fork. Each request brings a socket of its
-own. On that the template sends the new process's id or an error, and later its exit status. The
-parent answers with `SWEPT` once it has killed whatever that process left behind.
+own. On that the template sends the new process's id or an error. Later it sends the exit status,
+and whether the process may have left others behind. The parent answers `SWEPT` once none is left.
 
 A queue of commands should not wait for the library to be imported a second time. So the template
 loads this folder under another name, and this file may import only modules that need nothing but
@@ -31,7 +31,6 @@ SWEPT = b"swept"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MOST_DESCRIPTORS = 8
 _CAUGHT = (*LEFT_TO_PARENT, signal.SIGCHLD, _guard.PARENT_DIED)
-# An answer is a pickle of a process id, an exit status, or the bytes of an error.
 ANSWER_BYTES = 64 << 10
 _LIBRARY = "gpuactors.actors.supervision"
 
@@ -79,12 +78,13 @@ class TemplateServer:
         self._poller.register(self._requests, select.POLLIN)
         self._poller.register(self._signals[0], select.POLLIN)
         self._prctl = ctypes.CDLL(None).prctl
+        self._adopts_orphans = False
 
     def serve(self, preload: list[str]) -> tuple[bool, list[int]]:
         """Returns only in a fork, with whether that is a job's, and its descriptors."""
         self._catch_signals(self._leave_if_orphaned)
         self._prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(_guard.PARENT_DIED))
-        self._prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+        self._adopts_orphans = self._prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._leave_if_orphaned()
         try:
@@ -138,7 +138,19 @@ class TemplateServer:
                     status = os.waitstatus_to_exitcode(ended[1])
                     if child.popen is not None:
                         child.popen.returncode = status  # So that it never waits for that id.
-                    _tell(child.channel, status)
+                    _tell(child.channel, (status, self._may_have_orphans()))
+
+    def _may_have_orphans(self) -> bool:
+        """Whatever outlives a child becomes this process's child, or descends from one that does.
+
+        With none of those there is no need to sweep, which looks at every process on the machine.
+        """
+        try:
+            with open("/proc/thread-self/children", "rb") as file:
+                children = map(int, file.read().split())
+        except OSError:  # Some kernels are built without that file.
+            return True
+        return not (self._adopts_orphans and all(pid in self._running for pid in children))
 
     def _forget(self, fd: int) -> None:
         child, last_word = self._by_channel.pop(fd), b""
@@ -278,7 +290,7 @@ def _dump(error: BaseException) -> bytes:
     return data
 
 
-def _tell(channel: socket.socket, answer: int | bytes) -> None:
+def _tell(channel: socket.socket, answer: int | bytes | tuple[int, bool]) -> None:
     with contextlib.suppress(OSError):  # The parent has lost interest, which `_forget` acts on.
         channel.send(pickle.dumps(answer), socket.MSG_NOSIGNAL)
 

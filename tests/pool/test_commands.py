@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import gpuactors as ga
+from gpuactors.actors.supervision import _guard
 from gpuactors.services.pool._control import JobControl
 from gpuactors.services.pool._fresh import _run
 from support import PATIENCE, python_command, until
@@ -89,6 +90,33 @@ def test_a_job_has_retries_of_its_own(pool, tmp_path):
 def test_nothing_that_a_command_started_outlives_it(pool, tmp_path):
     pool.command(sh("env -i setsid sleep 600 & echo $!"), log=tmp_path / "pid").result()
     assert is_gone(pid_in(tmp_path / "pid"))
+
+
+def test_only_a_job_that_leaves_processes_costs_a_look_at_the_whole_machine(
+    pool, tmp_path, monkeypatch
+):
+    swept, kill_all = [], _guard.kill_all
+    monkeypatch.setattr(
+        _guard, "kill_all", lambda pid, tag: (swept.append(pid), kill_all(pid, tag))
+    )
+    neighbour = pool.command(sh("echo $$; exec sleep 600"), log=tmp_path / "neighbour")
+    pid_in(tmp_path / "neighbour")
+    pool.command(sh("true & true | true; wait")).result()
+    pool.spawn(lambda _: subprocess.call(["true"])).result()
+    assert swept == []
+
+    def leave_a_grandchild(_):
+        argv = sh("setsid sleep 600 & echo $!; wait")
+        shell = subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True)
+        shell.returncode = 0  # Or dropping it would warn.
+        with shell.stdout:
+            return os.getpid(), int(shell.stdout.readline())
+
+    job, grandchild = pool.spawn(leave_a_grandchild).result()
+    assert (swept, is_gone(grandchild)) == ([job], True)
+    assert not is_gone(pid_in(tmp_path / "neighbour"))
+    neighbour.cancel()
+    assert type(neighbour.exception()) is ga.CancelledError
 
 
 def test_a_cancelled_program_may_save_after_its_shell_has_died(pool, tmp_path, monkeypatch):
