@@ -100,6 +100,18 @@ def short_commands(bench):
         else:
             bench.note("GNU parallel is not installed.")
         bench.compare(table.SHORT_COMMANDS, contenders, "s", rounds=3)
+        with idle_processes(bench.scaled(2000)):
+            bench.compare(table.CROWDED_COMMANDS, contenders, "s", rounds=3)
+
+
+@contextlib.contextmanager
+def idle_processes(count):
+    """As many as a large server has. They end with their input, so they never outlive this."""
+    script = 'exec 3<&0; for _ in $(seq "$0"); do cat <&3 & done; echo started; wait'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script, str(count)], **pipes) as shell:
+        expect(shell.stdout.readline(), b"started\n", "the idle processes' report")
+        yield
 
 
 def many_commands(bench):

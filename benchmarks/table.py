@@ -50,6 +50,7 @@ HEAT_THREADS = "Heat step in four parts, four threads"
 FRESH_JOB = "A PyTorch job in a new process"
 RESTART = "PyTorch's first answer after a crash"
 SHORT_COMMANDS = "200 short commands on 8 devices"
+CROWDED_COMMANDS = "The same, beside 2,000 other processes"
 COMMAND_TIME = "Time per command, of 10,000"
 COMMAND_MEMORY = "Memory per command, of 10,000"
 INTERPRETER, PARALLEL, THOUSAND = "new interpreter", "GNU parallel", "of 1,000"
@@ -163,6 +164,7 @@ TARGETS = [
     Target(FRESH_JOB, (INTERPRETER,), ">=", 5),
     Target(RESTART, (INTERPRETER,), ">=", 5),
     Target(SHORT_COMMANDS, (PARALLEL,), ">=", 1),
+    Target(CROWDED_COMMANDS, (PARALLEL,), ">=", 1),
     Target(COMMAND_TIME, (THOUSAND,), "<=", 1.2),
     Target(COMMAND_MEMORY, (THOUSAND,), "<=", 1.2),
     Target(HAND_OVER, (), "<", 10, "ms"),
