@@ -24,7 +24,7 @@ from .._core._task import Task
 from .._runtime._entry import ServiceEntry
 from .._runtime._generators import ServiceGenerator
 from .._runtime._runner import CLOSING
-from ._codec import Codec
+from ._codec import Codec, is_constant
 from ._remote import pack_error, unsendable
 from ._status import RUNNING, StatusTable
 from ._wire import EMPTY, Op, Packet, Payload
@@ -228,10 +228,16 @@ class Answer(Call[Any]):
     def _follow(self, leader: CallBase, /) -> None:
         self._note_run()
         super()._follow(leader)
-        self._notify(lambda: self.give(self._value, self._verdict()))
         if self.is_direct:
             self.responder.turns.put(None)
+        if is_constant(self._value):
+            self._notify(lambda: self.give(self._value, self._verdict()))
         else:
+            # The device may still be writing the result, and the next call may change it.
+            leader._wait(None)
+            self._wait(None)
+            self.give(self._value, self._verdict())
+        if not self.is_direct:
             self.responder.await_urgent()
 
     def give(self, value: object, error: BaseException | None) -> None:

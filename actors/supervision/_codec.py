@@ -24,6 +24,7 @@ from ._wire import INLINE_BYTES, LatePayload, Packet, Payload
 
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
 _ATOMS = frozenset([type(None), bool, int, float])
+_CONSTANTS = _ATOMS | {str, bytes}
 # Copying this much takes about a millisecond, which is more than an event loop should be held for.
 _LATE_BYTES = 1 << 20
 
@@ -175,6 +176,12 @@ class Codec:
 
 def pickle_if_plain(value: object) -> bytes | None:
     return pickle.dumps(value, 5) if type(value) in _ATOMS or _is_plain(value) else None
+
+
+def is_constant(value: Any) -> bool:
+    """True only if nothing can change it."""
+    items = value if type(value) is tuple else (value,)
+    return all(type(item) in _CONSTANTS for item in items)
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:

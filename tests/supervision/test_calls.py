@@ -6,6 +6,7 @@ import os
 import threading
 import time
 
+import numpy as np
 import pytest
 import trio
 from supervision.specimens import Closer, Diary
@@ -279,3 +280,32 @@ def test_close_raises_what_the_services_close_did(tmp_path):
 def test_bad_options_are_refused(options, error):
     with pytest.raises(error):
         ga.supervise(**{"service": Diary, "device": "host:0", **options})
+
+
+class Reuser(ga.GpuService):
+    def __init__(self, device_id):
+        self.numbers, self.array = [], np.zeros(4, "int32")
+
+    @ga.batched(max_size=4, max_wait=0)
+    def rows(self, items):
+        self.array[: len(items)] = items
+        return self.array[: len(items), None]
+
+    def late(self, number):
+        x = self.gpu.zeros(4, "int32")
+        x.fill(number)
+        x.download(self.array)
+        return self.array
+
+    def growing(self):
+        for number in range(100):
+            self.numbers.append(number)
+            yield self.numbers
+
+
+def test_a_result_is_copied_after_its_device_work_and_before_the_next_call(supervised, device):
+    model, numbers = supervised(Reuser, device), list(range(200))
+    for method in Reuser.rows, Reuser.late:
+        calls = [model.spawn(method, number) for number in numbers]
+        assert [call.result()[0] for call in calls] == numbers
+    assert [len(item) for item in model.iterate(Reuser.growing)] == list(range(1, 101))
