@@ -15,17 +15,49 @@ from ._waits import ThreadState, blockers, check_timeout, deadline_after, time_l
 
 T = TypeVar("T")
 
+# A callback cannot be taken back. So a call gets one, however often it is polled, for all of these.
+_watchers: dict[Call[Any], dict[_Arrivals, None]] = {}
+
+
+def _tell_watchers(call: Call[Any]) -> None:
+    for arrivals in _watchers.pop(call, {}).copy():
+        arrivals.arrive(call)
+
 
 class _Arrivals(Notifier):
     """Owns one `place` for each call. The nth call to end becomes the value of the nth place."""
 
-    def __init__(self, calls: dict[Call[Any], None]) -> None:
-        self.pending = calls
-        self.places: collections.deque[Call[Any]] = collections.deque(Call(self) for _ in calls)
+    def __init__(self, calls: Iterable[Call[Any]]) -> None:
+        self.pending = dict.fromkeys(calls, True)
+        self.places: collections.deque[Call[Any]] = collections.deque(
+            Call(self) for _ in self.pending
+        )
+
+    def watch(self) -> None:
+        self.collect()
+        for call in self.pending.copy():
+            if call not in _watchers:
+                call.add_done_callback(_tell_watchers)
+            _watchers.setdefault(call, {})[self] = None
+            if call.done():  # Read after the write, since the callback may have run already.
+                _tell_watchers(call)
+                self.arrive(call)
+
+    def unwatch(self) -> None:
+        for call in self.pending.copy():
+            _watchers.get(call, {}).pop(self, None)
+        for place in self.places.copy():
+            place._owner = None
+
+    def collect(self) -> None:
+        """Take the calls that have ended, without waiting for the notifier to tell of them."""
+        for call in self.pending.copy():
+            if call.done():
+                self.arrive(call)
 
     def arrive(self, call: Call[Any]) -> None:
-        del self.pending[call]
-        self.places.popleft()._resolve(call)
+        if self.pending.pop(call, False):
+            self.places.popleft()._resolve(call)
 
     def blockers(self, call: CallBase) -> Iterable[ThreadState | None]:
         # Any one of the calls will do, so only a thread that they all need must move.
@@ -40,14 +72,15 @@ class _Arrivals(Notifier):
 class Completions(Generic[T]):
     """What `as_completed` returns. Each call goes to one of its readers."""
 
-    def __init__(self, calls: dict[Call[T], None], timeout: float | None) -> None:
+    def __init__(self, calls: Iterable[Call[T]], timeout: float | None) -> None:
         self._timeout, self._deadline = timeout, deadline_after(timeout)
-        self._count = len(calls)
-        arrivals = _Arrivals(calls.copy())
-        self._places = dict(enumerate(arrivals.places))
-        self._next = 0
-        for call in sorted(calls, key=lambda call: not call.done()):
-            call.add_done_callback(arrivals.arrive)
+        self._arrivals = _Arrivals(calls)
+        self._places = dict(enumerate(self._arrivals.places))
+        self._count, self._next = len(self._places), 0
+        self._arrivals.watch()
+
+    def __del__(self) -> None:
+        self._arrivals.unwatch()
 
     def __iter__(self) -> Self:
         return self
@@ -56,7 +89,7 @@ class Completions(Generic[T]):
         while (index := self._first_unread()) is not None:
             if (place := self._places.get(index)) is not None:
                 if not place._done() and not wait(place, time_left(self._deadline)):
-                    raise self._timed_out()
+                    self._check_at_deadline(place)
                 if self._places.pop(index, None) is not None:
                     call: Call[T] = place._value
                     return call
@@ -69,7 +102,7 @@ class Completions(Generic[T]):
         while (index := self._first_unread()) is not None:
             if (place := self._places.get(index)) is not None:
                 if not await _loops.wait(place, time_left(self._deadline)):
-                    raise self._timed_out()
+                    self._check_at_deadline(place)
                 if self._places.pop(index, None) is not None:
                     call: Call[T] = place._value
                     return call
@@ -84,11 +117,13 @@ class Completions(Generic[T]):
                 return index
         return None
 
-    def _timed_out(self) -> TimeoutError:
-        return TimeoutError(
-            f"{len(self._places)} of {self._count} calls did not end within {self._timeout:g} s; "
-            "they go on"
-        )
+    def _check_at_deadline(self, place: Call[Any]) -> None:
+        self._arrivals.collect()
+        if not place._done():
+            raise TimeoutError(
+                f"{len(self._places)} of {self._count} calls did not end within "
+                f"{self._timeout:g} s; they go on"
+            )
 
 
 def as_completed(calls: Iterable[Call[T]], timeout: float | None = None) -> Completions[T]:
@@ -103,4 +138,4 @@ def as_completed(calls: Iterable[Call[T]], timeout: float | None = None) -> Comp
             raise TypeError(
                 f"as_completed takes Calls, not {call!r}. Start an operation with spawn()."
             )
-    return Completions(dict.fromkeys(given), timeout)
+    return Completions(given, timeout)

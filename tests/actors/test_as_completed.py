@@ -100,3 +100,30 @@ def test_bad_input_is_refused(channel):
         ga.as_completed([1])
     with held(channel), pytest.raises(ValueError, match="timeout"):
         ga.as_completed([channel.spawn(str)], timeout=-1)
+
+
+def test_polling_keeps_nothing_of_earlier_polls(gated):
+    _, calls = gated
+
+    def poll(times):
+        for _ in range(times):
+            with pytest.raises(TimeoutError):
+                next(ga.as_completed(calls, timeout=0))
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = poll(10)
+    assert poll(1000) - before < 100
+
+
+def test_calls_that_have_ended_do_not_time_out_behind_a_slow_callback(gated):
+    (gates, calls), leave = gated, threading.Event()
+    calls[0].add_done_callback(lambda _: leave.wait(PATIENCE))
+    completions = ga.as_completed(calls, timeout=0)
+    for gate, call in zip(gates, calls, strict=True):
+        gate.set()
+        call.result()
+    try:
+        assert list(completions) == calls
+    finally:
+        leave.set()
