@@ -46,6 +46,7 @@ from ._core._join import chain as chain
 from ._core._join import derive as derive
 from ._core._loops import stop_if_cancelled as stop_if_cancelled
 from ._core._loops import wait as wait_async
+from ._core._torch_modes import TorchModes as TorchModes
 from ._core._waits import ThreadState as ThreadState
 from ._core._waits import blockers as blockers
 from ._core._waits import check_timeout as check_timeout

@@ -15,10 +15,10 @@ import attrs
 
 from gpuactors._native import CallBase
 
-from .._errors import CancelledError, DeadlockError
+from .._errors import CancelledError, ClosedError, DeadlockError
 from . import _loops, _notifier
 from ._call import Call, forked
-from ._inspection import is_instance
+from ._inspection import is_instance, text_of
 from ._waits import ThreadState, wait
 
 T_co = TypeVar("T_co", covariant=True)
@@ -60,7 +60,7 @@ class Iteration(Generic[T_co]):
     """The items of a generator that runs on its service or in its pool. Use `for` or `async for`.
 
     Closing, cancelling or dropping it runs the generator's `finally` there. Like a generator, it
-    serves one consumer at a time. After a TimeoutError it can be read on.
+    serves one consumer at a time. After its handle's time-out it can be read on.
     """
 
     def __init__(self, source: Source, timeout: float | None) -> None:
@@ -70,6 +70,7 @@ class Iteration(Generic[T_co]):
         self._reading = threading.Lock()
         self._origin = CallBase()  # Tells whether this process is a fork of the one it was made in.
         self._closed = self._cancelled = False
+        self._fatal_timeout: str | None = None  # The text of a TimeoutError that ended it.
         source.begin(self._steps)
 
     def __iter__(self) -> Self:
@@ -104,6 +105,8 @@ class Iteration(Generic[T_co]):
             if step is not None:
                 self._check_ended(step, ended)
             item: T_co | End = self._consume(step)
+        except StopAsyncIteration as error:  # It would pass for the end.
+            raise RuntimeError(f"{self._source} raised StopAsyncIteration") from error
         finally:
             self._reading.release()
         if type(item) is End:
@@ -183,10 +186,14 @@ class Iteration(Generic[T_co]):
         if step is None or self._closed:
             if self._cancelled:
                 raise CancelledError(f"the iteration of {self._source} was cancelled")
+            if self._fatal_timeout is not None:  # Its reader took that for the handle's time-out.
+                raise ClosedError(f"{self._source} has failed: {self._fatal_timeout}")
             return End()
         try:
             item = step.result()
-        except BaseException:
+        except BaseException as error:
+            if is_instance(error, TimeoutError):
+                self._fatal_timeout = text_of(error)
             self._stop(False)
             raise
         finally:

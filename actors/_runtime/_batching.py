@@ -7,6 +7,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Set
+from types import FunctionType
 from typing import Any, TypeVar
 
 import attrs
@@ -14,6 +15,7 @@ import attrs
 from gpuactors._native import Mailbox
 from gpuactors._native import batching_of as batching_of
 
+from .._core import _notifier
 from .._core._checks import LONGEST_SECONDS, whole_number
 from .._core._functions import check_function
 from .._core._inspection import is_instance
@@ -87,6 +89,20 @@ def batched(
     return decorate
 
 
+def warn_of_hidden_batches(service_type: type) -> None:
+    """A decorator above `batched` must run for each call, so no batch is ever gathered."""
+    members = {
+        name: one for cls in reversed(service_type.__mro__) for name, one in vars(cls).items()
+    }
+    for name, member in members.items():
+        if type(member) is FunctionType and "_batching" in vars(member) and not batching_of(member):
+            _notifier.log.warning(
+                "%s.%s will run one item at a time. Put @ga.batched above its other decorators.",
+                service_type.__name__,
+                name,
+            )
+
+
 class _Batch:
     """The items that wait for one method of one service. Once full, it is due."""
 
@@ -129,7 +145,7 @@ class Batches:
     def run_due(self, me: ThreadState, least_priority: float = -math.inf) -> None:
         now = time.monotonic_ns()
         for key, batch in self._by_priority():
-            if batch.due <= now and batch.priority >= least_priority:
+            if batch.due <= now and batch.priority >= least_priority and not self._yields(batch):
                 self._run(key, me)
 
     def run_all(self, me: ThreadState) -> None:
@@ -149,9 +165,13 @@ class Batches:
         # A more urgent one has had its items, since the mailbox gives those out first.
         for key, batch in self._by_priority():
             if batch is not its_batch and batch.priority >= task.priority:
-                is_urgent = batch.priority > task.priority
-                if batch.due <= (time.monotonic_ns() if is_urgent else task.sent_at):
+                due_by = time.monotonic_ns() if batch.priority > task.priority else task.sent_at
+                if batch.due <= due_by and not self._yields(batch):
                     self._run(key, me)
+
+    def _yields(self, batch: _Batch) -> bool:
+        """Whether a more urgent call is waiting in the mailbox."""
+        return (queued := self._mailbox.next_priority()) is not None and queued > batch.priority
 
     def _run_if_full(self, key: object, batch: _Batch, me: ThreadState) -> None:
         tasks = batch.tasks = [task for task in batch.tasks if not task.call._done()]

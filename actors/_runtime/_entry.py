@@ -26,6 +26,7 @@ from .._errors import ClosedError, DeadlockError, DeviceFaultError
 from .._ids import ServiceId
 from .._service import DeviceService, Stage
 from .._target import HandleStats, Target, describe_work
+from ._batching import warn_of_hidden_batches
 from ._device import Device
 from ._generators import ServiceGenerator
 from ._runner import ACCEPTED, CLOSED, CLOSING, DRAINING, OPEN, Runner
@@ -125,21 +126,26 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         bounded: bool = True,
     ) -> CallBase | None:
         """Queue a message. If the mailbox is full, returns a call that ends once it is in."""
-        runner = me.runner
-        privileged = (
-            runner.device is self.device if isinstance(runner, Runner) else me.is_library_thread
-        )
+        runner, to = me.runner, to or self.runner
+        if not isinstance(runner, Runner):
+            privileged = me.is_library_thread
+        else:
+            privileged = runner.device is self.device and not self._is_apart(runner, to, task)
         if privileged and runner is None and _notifier.is_current():
-            (to or self.runner).throttle()
+            to.throttle()
         bounded = bounded and not privileged and (task is None or task.role is not INTERNAL)
-        verdict = (to or self.runner).post(
-            call, task, self.state, self.last_admitted_phase(me), bounded
-        )
+        verdict = to.post(call, task, self.state, self.last_admitted_phase(me), bounded)
         if verdict == ACCEPTED:
             return None
         if isinstance(verdict, int):
             raise self.refusal()
         return verdict
+
+    def _is_apart(self, sender: Runner, to: Runner, task: Task | None) -> bool:
+        """Calls to or from an own runner wait for room, as they do between devices."""
+        is_call = task is not None and task.role is CALL
+        is_held_off = self.device.exclusion.running is not None
+        return is_call and sender is not to and (sender.is_own or to.is_own) and not is_held_off
 
     def post_essential(self, task: ClosingTask) -> bool:
         """Queue a close, even after a fault. False if the runner has ended."""
@@ -255,6 +261,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
             self._wraps = self._overrides("around_call")
             self._plain = not (self._wraps or self._overrides("_invoke"))
             self._wraps |= "around_call" in getattr(self.instance, "__dict__", ())
+            warn_of_hidden_batches(type(self.instance))
             self.args = args
             self._build_number = next(_build_order)
             self.built = True

@@ -15,6 +15,7 @@ from .._core._functions import check_result
 from .._core._inspection import is_instance, type_name
 from .._core._iteration import AHEAD, End, ended_call
 from .._core._task import ClosingTask, Task, TaskPlace
+from .._core._torch_modes import TorchModes
 from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, ClosedError, Error
 from .._target import Kind
@@ -59,6 +60,7 @@ class ServiceGenerator:
         self._context: contextvars.Context = task.context.copy()
         self._recipe = None if made else (task.fn, task.cast, task.args, task.kwargs)
         self._generator = made
+        self._modes = TorchModes()
         self._borrowed = made is not None  # The service may have kept it too.
         self._sent: collections.deque[CallBase] = collections.deque(maxlen=AHEAD)
         self._admission: CallBase | None = None
@@ -68,6 +70,7 @@ class ServiceGenerator:
         self._begun = made is not None
         self._stopping = self._finished = self._cut_short = False
         self._last_thread: ThreadState | None = None
+        self._last_failure: BaseException | None = None
         if made is not None:
             entry.generators[self] = None
 
@@ -146,6 +149,7 @@ class ServiceGenerator:
         if not first and not here:
             return self.stopped
         task = ClosingTask(self.finish, entry)
+        task.priority, task.is_ranked = self._priority, True
         if here and self._may_finish_here(task):
             with contextlib.suppress(Error, TimeoutError):
                 entry.send(task, timeout)
@@ -175,6 +179,8 @@ class ServiceGenerator:
     def _post(self, task: Task) -> Call[Any]:
         # Only the first step takes its turn for room: an overload refuses new work, not half of it.
         is_first = not (self._accepted or self._begun)
+        # Nor may the rest keep out a sender that waits: they come for as long as it is read.
+        task.takes_room = is_first or self._entry.runner.on_full == "raise"
         self._admission = self._entry.post(task.call, task, task.sender, bounded=is_first)
         self._accepted = True
         self._sent.append(task.call)
@@ -193,11 +199,17 @@ class ServiceGenerator:
             if self._generator is None:
                 self._generator = self._make(service)
             try:
-                return next(self._generator)
+                return self._modes.run(self._generator.__next__)
             except StopIteration as end:
                 self._forget()
                 return End(end.value)
-        except BaseException:
+        except BaseException as error:
+            step = self._last_thread.task
+            is_stopped = step is not None and step.call._cancel_requested
+            if is_stopped and is_instance(error, Exception) and self._generator is not None:
+                # `check_cancelled` may have sent it into its `finally`. That failure is the stop's.
+                self._last_failure = None if is_instance(error, CancelledError) else error
+                raise CancelledError(f"{self} was stopped") from None
             self._forget()
             raise
 
@@ -222,7 +234,7 @@ class ServiceGenerator:
 
     def finish(self) -> None:
         """Run the generator's `finally`, as a call would run. Repeating it is harmless."""
-        failure, device_work = None, None
+        failure, device_work, self._last_failure = self._last_failure, None, None
         if not self._finished:
             self._cut_short = True
         try:
@@ -239,6 +251,9 @@ class ServiceGenerator:
             self.stopped._resolve(None)
 
     def _close(self, service: object) -> None:
+        self._modes.run(self._let_go)
+
+    def _let_go(self) -> None:
         generator, self._generator = self._generator, None
         # Dropping an iterator only gives up one reference to a generator that was returned.
         if not (self._borrowed and self._stopping) and hasattr(generator, "close"):

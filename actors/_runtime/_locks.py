@@ -45,7 +45,7 @@ class LockEntry(ServiceEntry):
             if task.role is EXCLUSIVE:
                 self.flush(timeout)
             work = functools.partial(self._if_alive, task.run, me)
-            priority = task.priority if task.role is CALL else None
+            priority = task.priority if task.is_ranked else None
             self.hold(work, deadline, task.role is EXCLUSIVE, False, priority)
         except TimeoutError:
             if timeout is None:
@@ -133,7 +133,7 @@ def _run_on_helper(task: Task, me: ThreadState) -> None:
     entry = task.entry
     assert isinstance(entry, LockEntry)
     try:
-        priority = task.priority if task.role is CALL else None
+        priority = task.priority if task.is_ranked else None
         entry.hold(functools.partial(task.run, me), None, False, task.is_closing, priority)
     except Error as error:
         task.forget()

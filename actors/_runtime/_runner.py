@@ -17,7 +17,7 @@ from .._core._call import Call
 from .._core._failures import error_of
 from .._core._functions import nothing
 from .._core._inspection import detach, text_of, type_name
-from .._core._task import CALL, EXCLUSIVE, INTERNAL, Task
+from .._core._task import EXCLUSIVE, INTERNAL, Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import DeadlockError, OverloadedError
 from .._ids import DeviceId
@@ -211,7 +211,7 @@ class Runner:
             del task
 
     def _run_batches_before(self, task: Task | None, me: ThreadState) -> None:
-        if self.device.draining or (task is not None and task.role is not CALL):
+        if self.device.draining or (task is not None and not task.is_ranked):
             self._batches.run_all(me)
         else:
             self._batches.run_due(me, -math.inf if task is None else task.priority)

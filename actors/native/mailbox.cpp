@@ -23,7 +23,7 @@ std::shared_ptr<Mailbox> Mailbox::create(std::size_t limit, Ref<CallState> fault
 
 // A backlog in the sink counts only against its own sender, so it leaves room for the others.
 bool Mailbox::is_full_for(const Message& message) {
-  if (queue_.size() + (sink_ && message.native ? sink_->backlog_of(message) : 0) >= limit_)
+  if (room_taken() + (sink_ && message.native ? sink_->backlog_of(message) : 0) >= limit_)
     return true;
   return !waiting_.empty() && (!queue_.empty() || waiting_from_.contains(message.sender));
 }
@@ -38,6 +38,7 @@ bool Mailbox::enqueue(Ref<Message> message) {
   if (message->native && sink_ && queue_.empty() && !in_python_)
     return sink_->accept(std::move(message)), true;
   message->note_queued(true);
+  roomless_ += !message->takes_room;
   ranked_ = message->priority ? std::min(ranked_, queue_.size()) + 1 : 0;
   if (queue_.empty() || !passes(*message, *queue_.back())) {
     queue_.push_back(std::move(message));
@@ -106,6 +107,7 @@ void Mailbox::remove(const Message& message) {
                             [&](const Ref<Message>& queued) { return queued.get() == &message; });
   if (found == queue_.rend()) return;
   taken = std::move(*found);
+  roomless_ -= !taken->takes_room;
   if (std::size_t(found - queue_.rbegin()) < ranked_) --ranked_;
   queue_.erase(std::next(found).base());
   admit(lock);
@@ -129,7 +131,7 @@ void Mailbox::fail_pending(const ErrorPtr& failure) {
       }
     }
     size_.store(queue_.size());
-    ranked_ = 0;
+    ranked_ = roomless_ = 0;
     waiting.swap(waiting_);
     waiting_from_.clear();
   }
@@ -189,11 +191,11 @@ void Mailbox::admit_waiting() {
 void Mailbox::admit(std::unique_lock<Mutex>& lock, bool announces) {
   std::vector<Ref<CallState>> admitted;
   std::vector<std::uint64_t> held_back;
-  for (auto next = waiting_.begin(); next != waiting_.end() && queue_.size() < limit_;) {
+  for (auto next = waiting_.begin(); next != waiting_.end() && room_taken() < limit_;) {
     // Waking a sender costs as much as many commands, so wait until it has room for many.
     std::size_t backlog = sink_ ? sink_->backlog_of(*next->message) : 0;
     bool is_held = std::ranges::count(held_back, next->message->sender);
-    if (is_held || backlog > limit_ / 2 || backlog + queue_.size() >= limit_) {
+    if (is_held || backlog > limit_ / 2 || backlog + room_taken() >= limit_) {
       if (!is_held) held_back.push_back(next->message->sender);
       // One event loop may have any number waiting.
       if (held_back.size() == waiting_from_.size()) break;
@@ -228,6 +230,7 @@ PyObject* Mailbox::take_task(bool leaving, std::shared_ptr<CommandSink>* behind)
     if ((busy_ = !queue_.empty())) {
       message = std::move(queue_.front());
       queue_.pop_front();
+      roomless_ -= !message->takes_room;
     }
     in_python_ = busy_ || leaving;
     *behind = in_python_ && sink_ && sink_->has_unissued() ? sink_ : nullptr;

@@ -39,6 +39,7 @@ struct Message : CallState {
   // A user's call has one, and may pass or be passed by its like. Nothing passes other messages.
   std::optional<double> priority;
   bool essential = false;  // Survives a fault and a missed deadline: a service's close.
+  bool takes_room = true;  // Whether it counts towards the mailbox's limit.
   const ServiceState* state = nullptr;  // Null until it is queued. Only compared.
 };
 
@@ -123,6 +124,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   };
 
   PyObject* take_task(bool leaving, std::shared_ptr<CommandSink>* behind);
+  std::size_t room_taken() const { return queue_.size() - roomless_; }
   bool is_full_for(const Message&);
   bool enqueue(Ref<Message>);
   void end_wait_of(std::uint64_t sender);
@@ -136,7 +138,8 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   alignas(kCacheLine) Mutex mutex_;
   std::deque<Ref<Message>> queue_;
-  std::size_t ranked_ = 0;  // The queue ends with this many calls, or has fewer, by priority.
+  std::size_t ranked_ = 0;    // The queue ends with this many calls, or has fewer, by priority.
+  std::size_t roomless_ = 0;  // How many in the queue take no room.
   std::deque<Waiting> waiting_;
   std::unordered_map<std::uint64_t, std::size_t> waiting_from_;  // Counts by sender, above 0.
   std::shared_ptr<CommandSink> sink_;

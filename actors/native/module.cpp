@@ -39,7 +39,7 @@ void bind_mailbox(nb::module_& m) {
             Message& message = state_of(call);
             CallState* waiting = admission.is_none() ? nullptr : &state_of(admission);
             if (!message.native) {
-              message.priority = priority_of(task);
+              prepare_message(task, message);
               message.essential = last_admitted_phase == ServiceState::kClosed;
               // A second try after kFull finds the task already kept.
               Py_XDECREF(message.take_kept());

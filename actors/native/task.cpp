@@ -93,7 +93,8 @@ int initialise(PyObject* self, PyObject* given, PyObject* keywords) {
   t.batching = batching_of(fn);
   t.is_plain = t.batching != Py_None || is_plain_function(fn);
   if (role != python_layer.call_role) Py_SETREF(t.batching, Py_NewRef(Py_None));
-  t.requests = role == python_layer.call_role;
+  t.requests = t.is_ranked = role == python_layer.call_role;
+  t.takes_room = true;
   if (priority && (t.priority = PyFloat_AsDouble(priority)) == -1 && PyErr_Occurred()) return -1;
   if (!(t.args = args ? Py_NewRef(args) : PyTuple_New(0))) return -1;
   if (!(t.kwargs = kwargs == Py_None ? PyDict_New() : Py_NewRef(kwargs))) return -1;
@@ -328,7 +329,8 @@ PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),     GA_FIELD(args, T_OBJECT_
                          GA_FIELD(sent_at, T_LONGLONG), GA_FIELD(started_at, T_LONGLONG),
                          GA_FIELD(priority, T_DOUBLE),  GA_FIELD(requests, T_LONGLONG),
                          GA_FIELD(blocking, T_BOOL),    GA_FIELD(waits_in_send, T_BOOL),
-                         GA_FIELD(is_plain, T_BOOL),    {}};
+                         GA_FIELD(is_plain, T_BOOL),    GA_FIELD(is_ranked, T_BOOL),
+                         GA_FIELD(takes_room, T_BOOL),  {}};
 #undef GA_FIELD
 
 PyType_Slot slots[] = {{Py_tp_init, reinterpret_cast<void*>(initialise)},
@@ -344,10 +346,11 @@ PyType_Spec spec = {"gpuactors._native.TaskBase", sizeof(TaskBase), 0,
 
 }  // namespace task
 
-std::optional<double> priority_of(nb::handle given) {
+void prepare_message(nb::handle given, Message& message) {
   if (!PyObject_TypeCheck(given.ptr(), task::type)) throw nb::type_error("not a Task");
   TaskBase& t = task::of(given.ptr());
-  return t.role == python_layer.call_role ? std::optional(t.priority) : std::nullopt;
+  message.priority = t.is_ranked ? std::optional(t.priority) : std::nullopt;
+  message.takes_room = t.takes_room;
 }
 
 void bind_task(nb::module_& m) {

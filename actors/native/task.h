@@ -14,11 +14,11 @@ struct TaskBase {
   PyObject *call, *name, *context, *sender, *entry, *outer;
   long long sent_at, started_at, requests;
   double priority;
-  char blocking, waits_in_send, is_plain;
+  char blocking, waits_in_send, is_plain, is_ranked, takes_room;
 };
 
-// What orders its message in a mailbox. Throws TypeError for anything but a TaskBase.
-std::optional<double> priority_of(nb::handle task);
+// Sets how the task's message waits in a mailbox. Throws TypeError for anything but a TaskBase.
+void prepare_message(nb::handle task, Message&);
 
 void bind_task(nb::module_&);
 

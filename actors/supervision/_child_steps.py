@@ -90,7 +90,7 @@ class Stop(Task):
 
     def __init__(self, generator: ServiceGenerator, dropped: bool) -> None:
         super().__init__(generator.finish, role=INTERNAL, blocking=False)
-        self._generator = generator
+        self._generator, self.is_ranked = generator, True
         generator._stopping = True
         generator._borrowed &= dropped
 

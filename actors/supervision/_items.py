@@ -201,11 +201,12 @@ class RemoteGenerator:
         self._is_stopped = True
         if (awaited := self._awaited) is not None:
             awaited._cancel()
-        self._awaited, has_ended = None, False
+        # One that has run went with the lost child, and the next may take long to start.
+        self._awaited, has_ended = None, self._items_read > 0 and self._state.cause is not None
         for index, request in enumerate(self._requests.copy()):
             request.cancel()
             last = request.last
-            has_ended |= last._done() and type(last._value) is End
+            has_ended |= request.lost or last._value is Gone or type(last._value) is End
             if index and request._done() and last._done() and not last._never_started():
                 last.exception()  # One loss fails them all, and the first tells of it.
         if has_ended:

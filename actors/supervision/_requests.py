@@ -42,7 +42,9 @@ class PendingRequests:
         check_now: Whether a request has been entered that can pass its limit sooner.
     """
 
-    def __init__(self, service_id: ServiceId, max_pending: int, threads: int) -> None:
+    def __init__(
+        self, service_id: ServiceId, max_pending: int, threads: int, senders_wait: bool
+    ) -> None:
         self.cancelled: collections.deque[Request] = collections.deque()
         self.open: dict[int, Request] = {}
         self.queue: dict[int, Request] = {}
@@ -55,6 +57,9 @@ class PendingRequests:
         self._service_id = service_id
         self._max_pending = max_pending
         self._threads = threads
+        self._senders_wait = senders_wait
+        # Generators' later steps, which come for as long as they are read. By serial.
+        self._roomless: set[int] = set()
         self._stall: tuple[object, float] = None, 0.0  # What is due to start, and since when.
         self._serials = itertools.count(1)
         self._lowest_priority, self._highest_priority = math.inf, -math.inf  # Of any call so far.
@@ -65,6 +70,8 @@ class PendingRequests:
         # In this order, so that the serials on any one row only grow.
         request.row = status_table.new_row()
         request.serial = next(self._serials)
+        if request.op == Op.STEPS and self._senders_wait and not request.is_callers:
+            self._roomless.add(request.serial)
         self.open[request.serial] = request
         if request.op in USERS_OPS:
             if request.priority < self._lowest_priority:
@@ -98,11 +105,14 @@ class PendingRequests:
 
     def is_full(self, status_table: StatusTable) -> bool:
         return bool(self.queue) or (
-            len(self.open) >= self._max_pending and self.pending(status_table) >= self._max_pending
+            len(self.open) >= self._max_pending and self._room(status_table) <= 0
         )
 
+    def _room(self, status_table: StatusTable) -> int:
+        return self._max_pending - max(self.pending(status_table) - len(self._roomless), 0)
+
     def admit(self, connection: Connection) -> None:
-        if (room := self._max_pending - self.pending(connection.status_table)) > 0:
+        if (room := self._room(connection.status_table)) > 0:
             waiting: Iterable[Request] = self.queue.copy().values()
             if self._lowest_priority < self._highest_priority:
                 waiting = by_priority(waiting)
@@ -230,6 +240,7 @@ class PendingRequests:
 
     def retire(self, request: Request) -> None:
         self.open.pop(request.serial, None)
+        self._roomless.discard(request.serial)
         request.release()
         self._release_sender(request)
 

@@ -70,7 +70,9 @@ class SupervisedState:
         self.closed: Call[None] = Call()
         self.ready._start()
         self.closed._start()
-        self.requests = PendingRequests(service_id, settings.max_pending, settings.threads)
+        self.requests = PendingRequests(
+            service_id, settings.max_pending, settings.threads, settings.on_full == "wait"
+        )
         self.connection: Connection | None = None
         self.close_request: Request | None = None
         self.closing = self.killed = self.exiting = False

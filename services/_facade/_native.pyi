@@ -83,6 +83,8 @@ class TaskBase:
     cast: Callable[[Any], Any] | None
     timeout: float | None  # Its handle's time-out, for a generator's steps.
     priority: float
+    is_ranked: bool  # Whether `priority` applies. Nothing passes a task that is not.
+    takes_room: bool  # Whether it counts towards its mailbox's limit.
     requests: int  # How many of its service's requests it stands for.
     is_plain: bool  # True only if `fn` is a function that is not async and makes no generator.
     batching: Batching | None  # If it is an item for a batch.

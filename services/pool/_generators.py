@@ -16,9 +16,9 @@ from typing import Any
 import attrs
 
 from ...actors import Call, WorkerLostError
-from ...actors.lowlevel import Feed, type_name
+from ...actors.lowlevel import Feed, TorchModes, type_name
 
-_kept: dict[int, tuple[Generator[Any, None, Any], contextvars.Context]] = {}
+_kept: dict[int, tuple[Generator[Any, None, Any], contextvars.Context, TorchModes]] = {}
 
 
 @attrs.frozen
@@ -48,7 +48,7 @@ class ItemQueue:
 
 def keep(generator: Generator[Any, None, Any]) -> Kept:
     key = uuid.uuid4().int
-    _kept[key] = generator, contextvars.copy_context()
+    _kept[key] = generator, contextvars.copy_context(), TorchModes()
     return Kept(key)
 
 
@@ -56,9 +56,9 @@ def advance(held: object, key: int) -> tuple[bool, Any]:
     """False and the next item, or True and what it returned."""
     if key not in _kept:
         raise WorkerLostError("the worker process was lost between two items, with the generator")
-    generator, context = _kept[key]
+    generator, context, modes = _kept[key]
     try:
-        return False, context.run(next, generator)
+        return False, context.run(modes.run, generator.__next__)
     except StopIteration as stop:
         del _kept[key]
         return True, stop.value
@@ -67,8 +67,8 @@ def advance(held: object, key: int) -> tuple[bool, Any]:
 def close(held: object, key: int) -> None:
     """Run its `finally`. Repeating it is harmless."""
     if (found := _kept.pop(key, None)) is not None:
-        generator, context = found
-        context.run(generator.close)
+        generator, context, modes = found
+        context.run(modes.run, generator.close)
 
 
 def items_of(

@@ -1,4 +1,5 @@
 import decimal
+import functools
 
 import pytest
 
@@ -151,3 +152,17 @@ def test_any_finite_wait_leaves_the_runner_serving(model, max_wait):
 def test_a_result_that_is_not_rows_in_order_is_refused(model, rows):
     with pytest.raises(TypeError, match="a list with a row for each item"):
         model.submit_blocking(ga.batched(1, 0)(lambda _, items: rows), 0)
+
+
+def test_a_decorator_above_batched_draws_a_warning(caplog):
+    def logged(method):
+        return functools.wraps(method)(lambda *args: method(*args))
+
+    class Decorated(Model):
+        above = logged(ga.batched(2, 0)(Model.rows))
+        below = ga.batched(2, 0)(logged(Model.rows))
+
+    assert ga.DeviceHandle(Decorated, "test:0").submit_blocking(Decorated.above, 1) == 2
+    assert until(lambda: caplog.messages) == [
+        "Decorated.above will run one item at a time. Put @ga.batched above its other decorators."
+    ]

@@ -176,3 +176,19 @@ def test_an_iteration_that_waits_for_room_keeps_its_order(ledger):
 def test_an_iteration_cannot_be_pickled(handle):
     with handle.iterate(counting) as items, pytest.raises(TypeError, match="its items"):
         pickle.dumps(items)
+
+
+@pytest.mark.parametrize("on_full", ["wait", "raise"])
+def test_steps_that_run_ahead_shed_load_but_keep_out_no_sender_that_waits(ledger, on_full):
+    handle = ga.DeviceHandle(ledger, "test:0", max_pending=2, on_full=on_full)
+    next(items := handle.iterate(counting))
+    handle.flush_queue()
+    with items, held(handle):
+        for _ in range(AHEAD):
+            next(items)
+        assert handle.stats().pending == AHEAD
+        if on_full == "wait":
+            for _ in range(2):
+                handle.options(timeout=0).submit(id)
+        with pytest.raises(TimeoutError if on_full == "wait" else ga.OverloadedError):
+            handle.options(timeout=0).submit(id)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import gpuactors as ga
-from support import PATIENCE, held, until
+from support import PATIENCE, held, in_threads, until
 
 
 class Model(ga.DeviceService):
@@ -170,3 +170,36 @@ def test_options_chain_and_keep_what_they_do_not_name(model):
 def test_a_priority_is_a_finite_number(model, priority, error):
     with pytest.raises(error, match="priority is a finite number"):
         model.options(priority=priority)
+
+
+def test_stopping_a_generator_holds_back_no_urgent_call_and_sends_no_batch(model):
+    def endless(_):
+        while True:
+            yield
+
+    next(items := model.iterate(endless))
+    gathering = model.spawn(Model.bulk, "item")
+    with held(model):
+        model.submit(Model.note, "bulk")
+        items.cancel()
+        model.options(priority=1).submit(Model.note, "urgent")
+    items.close()
+    assert (model.utilities, gathering.done()) == (["urgent", "bulk"], False)
+
+
+def test_an_urgent_call_waits_for_one_of_several_due_batches():
+    log, urgent = [], ga.DeviceHandle(Model, "test:0").options(priority=1)
+
+    class Member(ga.DeviceService):
+        @ga.batched(max_size=3, max_wait=0)
+        def rows(self, items):
+            log.append("batch")
+            if len(log) == 1:
+                in_threads(1, lambda _: urgent.submit(lambda _: log.append("urgent")))
+            return items
+
+    members = [ga.DeviceHandle(Member, "test:0", name=name) for name in "abc"]
+    with held(urgent):
+        calls = [member.spawn(Member.rows, 0) for member in members]
+    ga.join_all(calls).result()
+    assert log == ["batch", "urgent", "batch", "batch"]

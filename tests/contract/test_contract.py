@@ -262,6 +262,44 @@ def test_a_generator_stays_a_few_items_ahead_and_close_waits_for_its_finally(str
     assert len(list(tmp_path.glob("item *"))) <= 10 + MOST_AHEAD
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+def test_close_raises_what_the_finally_does_wherever_the_generator_is(
+    streaming, flavour, tmp_path, is_running
+):
+    def saving(service):
+        try:
+            yield from itertools.repeat(0, 1 if is_running else sys.maxsize)
+            (tmp_path / "reached").touch()
+            until(ga.check_cancelled)
+        finally:
+            diverge(service)
+
+    for _ in range(1 if is_running else 100):  # The stop races the steps that run ahead.
+        next(items := streaming.iterate(saving))
+        if is_running and flavour not in ("mutex", "reentrant"):
+            until((tmp_path / "reached").exists)
+        with pytest.raises(TwoArgumentError):
+            items.close()
+
+
+@pytest.mark.parametrize(
+    ("error", "seen"), [(TimeoutError, ga.ClosedError), (StopAsyncIteration, RuntimeError)]
+)
+async def test_no_failure_passes_for_a_generators_end(streaming, error, seen):
+    def failing(_):
+        yield
+        raise error
+
+    async def read_on(items):
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):  # As a reader does that sends keep-alives.
+                async for _ in items:
+                    pass
+
+    with pytest.raises(seen):
+        await read_on(streaming.iterate(failing))
+
+
 @pytest.mark.parametrize("how", ["drop", "cancel"])
 def test_an_abandoned_generator_runs_its_finally(streaming, tmp_path, how):
     items = streaming.iterate(counting, tmp_path)

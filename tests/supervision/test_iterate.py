@@ -220,3 +220,47 @@ def test_many_iterations_at_once_get_their_own_items(diary):
     assert list(rows) == [tuple(range(i, 40_000, 1000)) for i in range(100)]
     diary.flush_queue()
     assert len(diary._target._state.status_table()._free_areas) == 32
+
+
+def test_steps_that_run_ahead_keep_out_no_sender_that_waits(supervised, gate):
+    hold = gate.hold()
+
+    def held_up(service):
+        yield
+        yield hold(service)
+
+    handle = supervised(ga.DeviceService, max_pending=1)
+    with handle.iterate(held_up) as items:
+        next(items)
+        gate.wait()
+        call = handle.options(timeout=0).spawn(lambda _: 1)
+        gate.open()
+    assert call.result() == 1
+
+
+def test_stopping_one_holds_back_no_urgent_call(diary, endless, gate):
+    next(items := diary.iterate(endless))
+    diary.submit(gate.hold())
+    gate.wait()
+    diary.submit(Diary.write, "bulk")
+    items.cancel()
+    urgent = diary.options(priority=1).spawn(Diary.read)
+    gate.open()
+    assert "bulk" not in urgent.result()
+
+
+def test_closing_a_lost_one_does_not_wait_for_the_next_child(supervised, tmp_path):
+    class SlowToRestart(ga.DeviceService):
+        def __init__(self, device_id):
+            until(lambda: not (tmp_path / "crashed").exists())
+
+        def crash(self):
+            yield
+            (tmp_path / "crashed").touch()
+            os._exit(1)
+
+    handle = supervised(SlowToRestart)
+    with pytest.raises(ga.WorkerLostError), handle.iterate(SlowToRestart.crash) as items:
+        list(items)
+    until(lambda: handle.stats().health == "restarting")
+    assert handle.stats().restarts == 1

@@ -57,6 +57,8 @@ class GeneratorRun:
             step, error, result = self._advance()
             if error is not None:
                 if result is FINISHED and (also := self._close()[1]) is not None:
+                    if self._job.was_cancelled_by(error):
+                        return None, also, result
                     add_note(error, f"Closing it failed too: {type_name(also)}: {text_of(also)}")
                 return None, error, result
             if step[0]:
