@@ -66,6 +66,7 @@ class ChildLoop:
             sys.argv[:], files, threads, levels = unpack(setup)
             forward_logs(self._connection, levels)
             ParentsModules(files).install()
+            vars(sys.modules["__main__"])["__getattr__"] = _codec.class_from_main
             service, device, args, make = unpack(build)
             responder.codec.known = set(_take_arrived())
             self.handle: DeviceHandle[Any] = (

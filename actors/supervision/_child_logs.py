@@ -128,7 +128,8 @@ class LogRelay:
         fields, start, was_handled = self._waiting.popleft()
         try:
             logger = logging.getLogger(start)
-            if logger.hasHandlers() or not was_handled:
+            is_enabled = fields["levelno"] > logger.manager.disable
+            if is_enabled and (logger.hasHandlers() or not was_handled):
                 fields = {"device": self._device, **fields, "processName": self._device}
                 logger.handle(logging.makeLogRecord(fields))
         except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import io
 import os
@@ -12,12 +13,14 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import _child, _main_thread
 from ._child_signals import follow_parent
 
 _FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+_OMP_PAUSE_HARD = 2
+_templates_files: list[Any] = []
 
 
 def run_child(descriptors: Sequence[int], as_job: bool = False) -> None:
@@ -32,6 +35,19 @@ def run_child(descriptors: Sequence[int], as_job: bool = False) -> None:
     _main_thread.take_calls_during(lambda: _child.main(*descriptors))
 
 
+@functools.cache
+def prepare_to_fork() -> None:
+    """In the template, after its imports."""
+    _templates_files.extend(_open_files())
+    _flush(_templates_files)  # Or each fork would write that again.
+    # A fork would wait for ever for OpenMP's threads, which an import's tensor work has started.
+    with open("/proc/self/maps", "rb") as maps:
+        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if b"/libgomp" in line}
+    for path in paths:
+        with contextlib.suppress(OSError, AttributeError):  # GCC has it from version 9.
+            ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
 def exit_fork() -> NoReturn:
     """Exit as the interpreter does, but without tearing modules down.
 
@@ -40,10 +56,17 @@ def exit_fork() -> NoReturn:
     """
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # The template's objects are frozen, so this lists only those made since the fork.
-    files = [one for one in gc.get_objects() if issubclass(type(one), _FILES)]
-    for file in *reversed(files), sys.stdout, sys.stderr:
+    # The template's objects are frozen, so only those made since the fork are looked through.
+    _flush([*_open_files(), *_templates_files, sys.stdout, sys.stderr])
+    os._exit(0)
+
+
+def _open_files() -> list[Any]:
+    return [one for one in reversed(gc.get_objects()) if issubclass(type(one), _FILES)]
+
+
+def _flush(files: list[Any]) -> None:
+    for file in files:
         with contextlib.suppress(Exception):
             file.flush()
     ctypes.CDLL(None).fflush(None)
-    os._exit(0)

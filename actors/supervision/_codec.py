@@ -301,6 +301,14 @@ def _fill_once(
         arrived.append(cls)
 
 
+def class_from_main(name: str) -> type:
+    """A child's `__main__.__getattr__`, so that plain pickle finds the script's classes."""
+    for cls in reversed(parent_classes.copy().values()):
+        if (cls.__module__, cls.__qualname__) == ("__main__", name):
+            return cls
+    raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+
 def method(name: str) -> Any:
     return getattr(served[0].service_id.service_type, name)
 

@@ -38,8 +38,7 @@ def kill_all(session: int, tag: int) -> None:
     deadline = time.monotonic() + PATIENCE
     killed: set[int] = set()
     while True:
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        found = {pid for pid in pids if _kill_if_marked(pid, session, tag)}
+        found = {pid for pid in _all_pids() if _kill_if_marked(pid, session, tag)}
         # One that was new to this pass may have forked since the listing.
         if found <= killed and (time.monotonic() > deadline or not any(map(_is_alive, found))):
             return
@@ -47,13 +46,29 @@ def kill_all(session: int, tag: int) -> None:
         time.sleep(0.001)
 
 
-def _kill_if_marked(pid: int, session: int, tag: int) -> bool:
+def living(session: int, tag: int | None) -> list[int]:
+    """The processes of that session or with that tag. Raises if it cannot list them."""
+    return [pid for pid in _all_pids() if _is_marked(pid, session, tag) and _is_alive(pid)]
+
+
+def _all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _is_marked(pid: int, session: int, tag: int | None) -> bool:
     try:
-        if os.getsid(pid) != session and resource.prlimit(pid, _RLIMIT_LOCKS)[0] != tag:
-            return False
-        os.kill(pid, _SIGKILL)
+        return os.getsid(pid) == session or resource.prlimit(pid, _RLIMIT_LOCKS)[0] == tag
     except OSError:
         return False  # It has gone, or is another user's.
+
+
+def _kill_if_marked(pid: int, session: int, tag: int) -> bool:
+    if not _is_marked(pid, session, tag):
+        return False
+    try:
+        os.kill(pid, _SIGKILL)
+    except OSError:
+        return False
     return True
 
 

@@ -213,6 +213,7 @@ class TemplateChild:
         self.status: int | None = None
         self._ended = self._stopped = False
         self._needs_sweep = True
+        self._spared_until = 0.0
 
     def wait(self, timeout: float | None) -> bool:
         """Say whether it has ended."""
@@ -236,9 +237,39 @@ class TemplateChild:
             return self._ended
 
     def send_signal(self, number: int) -> bool:
-        """Signal its process group, and say whether anything was left in that."""
+        """Signal each process group of its session, and say whether anything was left in those.
+
+        Wrappers such as `timeout` make groups. One that makes sessions passes signals on itself.
+        """
         if self._stopped:
             return False  # The id may be another process's by now.
+        if (found := self._signal_own_group(number)) and not number:
+            return True
+        signalled = {self.pid}
+        for pid in self._living(None):
+            with contextlib.suppress(OSError):
+                if (group := os.getpgid(pid)) not in signalled:
+                    signalled.add(group)
+                    os.killpg(group, number)
+                    found = True
+        return found
+
+    def terminate(self, grace: float) -> None:
+        """SIGTERM. Even if that ends it at once, `stop` gives the rest of its session that long."""
+        self._spared_until = time.monotonic() + grace
+        self.send_signal(signal.SIGTERM)
+
+    def survivors(self) -> list[int]:
+        """Once it has ended, the processes that it has left running."""
+        return self._living(self._tag)
+
+    def _living(self, tag: int | None) -> list[int]:
+        try:
+            return _guard.living(self.pid, tag) if self._needs_sweep else []
+        except OSError:
+            return []
+
+    def _signal_own_group(self, number: int) -> bool:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
             return True
@@ -250,7 +281,9 @@ class TemplateChild:
 
     def stop(self) -> str:
         """Kill it and whatever it started, which may be holding the device. Says how it ended."""
-        self.send_signal(signal.SIGKILL)
+        while time.monotonic() < self._spared_until and self.send_signal(0):
+            time.sleep(_POLL_SECONDS / 5)
+        self._signal_own_group(signal.SIGKILL)
         self.wait(None)
         self._stopped = True
         with contextlib.suppress(OSError, MemoryError):  # Unless told, the template sweeps too.

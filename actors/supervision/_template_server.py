@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import gc
 import importlib
 import os
@@ -55,6 +56,24 @@ class StartRequest(NamedTuple):
 class _Child:
     def __init__(self, channel: socket.socket, pid: int, tag: int, popen: Any) -> None:
         self.channel, self.pid, self.tag, self.popen = channel, pid, tag, popen
+        self._kill_pipe: tuple[int, ...] = ()
+        with contextlib.suppress(OSError):
+            self._make_kill_pipe()
+
+    def _make_kill_pipe(self) -> None:
+        """Have the kernel kill its process group, even if this process is killed with the parent.
+
+        Closing either end of a pipe signals the owner of the other, and this process holds both.
+        """
+        self._kill_pipe = os.pipe()
+        for fd in self._kill_pipe:
+            fcntl.fcntl(fd, fcntl.F_SETOWN, -self.pid)
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        self.channel.close()
+        _close_all(list(self._kill_pipe))
 
 
 def main(parent: int, requests: int, preload: list[str]) -> None:
@@ -157,7 +176,7 @@ class TemplateServer:
         self._poller.unregister(fd)
         with contextlib.suppress(OSError):
             last_word = child.channel.recv(len(SWEPT))
-        child.channel.close()
+        child.close()
         if last_word != SWEPT:
             with contextlib.suppress(OSError):
                 os.kill(child.pid, signal.SIGKILL)  # A new fork may not have its marks yet.
@@ -216,8 +235,9 @@ class TemplateServer:
             _guard.set_tag(0, None)
 
     def _fork(self, request: StartRequest) -> int:
-        for name in (f"{_LIBRARY}._child_start", *request.imports):
+        for name in request.imports:
             importlib.import_module(name)
+        importlib.import_module(f"{_LIBRARY}._child_start").prepare_to_fork()
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()  # Or each fork would write it again.
@@ -250,7 +270,7 @@ class TemplateServer:
         _close_all(list(self._signals))
         self._requests.close()
         for child in self._by_channel.values():
-            child.channel.close()
+            child.close()
             if child.popen is not None:
                 child.popen.returncode = 0  # It is not this process's to wait for.
         for name, value in (request.variables or {}).items():

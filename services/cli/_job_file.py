@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
+from collections.abc import Iterator, Sequence
 
 import attrs
 import webencodings
@@ -14,6 +15,20 @@ _MOST_COMMANDS = 1_000_000
 _LONGEST_COMMAND = (128 << 10) - 1  # Linux's limit on one argument of a program, in bytes.
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
 _ENDS_IN_BACKGROUND = re.compile(r"""(?<![&\\])&(\s*#[^'"&]*)?$""")
+_WARNINGS = {
+    r"""\bCUDA_VISIBLE_DEVICES=["']?[0-9]""": (
+        "sets CUDA_VISIBLE_DEVICES, so it will not use the GPU that it is given, and may share one "
+        "with another job. Leave that out."
+    ),
+    r"^(?!.*pipefail).*(?<!\|)\|&?\s*tee\b": (
+        "pipes into tee, so it will count as succeeded even if its program fails. Leave that out, "
+        "since each job has a log, or begin the line with `set -o pipefail;`."
+    ),
+    r"^(cd|export|conda activate)\s[^;&|]*$": (
+        "changes only its own shell, and no other line's. Do that before the run, or join it to "
+        "each command with &&."
+    ),
+}
 
 
 class BadInput(Exception):
@@ -51,6 +66,14 @@ def read_commands(path: str) -> list[Command]:
     if not commands:
         raise BadInput(f"{name} has no commands. Write one shell command a line.")
     return commands
+
+
+def warnings_for(commands: Sequence[Command]) -> Iterator[str]:
+    """Of each kind of line that runs, but probably not as its author meant, the first."""
+    for pattern, words in _WARNINGS.items():
+        search = re.compile(pattern).search
+        if line := next((command.line for command in commands if search(command.text)), None):
+            yield f"line {line} {words}"
 
 
 def _read_text(path: str, name: str) -> str:

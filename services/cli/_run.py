@@ -7,11 +7,11 @@ before its device gets another. All else happens on the main thread, from a queu
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import logging
 import os
 import queue
-import re
 import shutil
 import signal
 import subprocess
@@ -28,20 +28,21 @@ from ...actors import Call, CancelledError, Error
 from ..gpu._devices import DeviceInfo, devices
 from ..pool import Pool
 from ..pool._control import JobControl
-from ._job_file import STANDARD_INPUT, BadInput, read_commands
+from ._job_file import STANDARD_INPUT, BadInput, read_commands, warnings_for
 from ._jobs import FAILURES, SUCCESSES, Job, Outcome, number_jobs
 from ._journal import Journal
 from ._progress import REFRESH, Progress
 from ._report import json_report, text_report
 from ._text import write
 
-# Jobs given to the pool for each that can run. The spare ones keep devices from waiting for the
-# main thread, and the bound keeps the pool's memory the same for a file of any length.
-_JOBS_PER_SLOT = 4
+# New jobs that wait in the pool for each that can run. They keep devices from waiting for the main
+# thread, and the bound keeps the pool's memory the same for a file of any length. Retries do not
+# count, since they may all be waiting for one device.
+_JOBS_PER_SLOT = 3
 # `timeout` and some launchers signal both a process and its group. Signals that come within this
 # many seconds of the first are that same request, and not a second one.
 _SAME_SIGNAL = 0.05
-_CHOOSES_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?[0-9]""")
+_READER_HAS_GONE = errno.EPIPE, errno.EIO  # From a pipe, or from a terminal.
 
 
 @attrs.frozen(kw_only=True)
@@ -71,8 +72,12 @@ def run(options: RunOptions) -> int:
         with queue_run.catching_signals():
             queue_run.run(warnings)
     report = json_report if options.json else text_report
-    write(sys.stdout, "".join(f"{line}\n" for line in report(queue_run.jobs, folder)))
-    return queue_run.conclude()
+    error = write(sys.stdout, "".join(f"{line}\n" for line in report(queue_run.jobs, folder)))
+    if error is None or error.errno in _READER_HAS_GONE:
+        return queue_run.conclude()
+    words = f"cannot write the report: {error.strerror}. {journal.path} has the outcomes."
+    write(sys.stderr, f"gpuactors: {words}\n")
+    return queue_run.conclude() or 1
 
 
 class QueueRun:
@@ -93,6 +98,7 @@ class QueueRun:
         self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._unsent = (index for index, job in enumerate(jobs) if job.outcome != "skipped")
         self._in_pool = 0
+        self._unstarted: set[int] = set()  # Of those in the pool, by index.
         self._started_at: dict[int, float] = {}  # Of the running jobs, by index.
         self._stopping = False
         self._signal: signal.Signals | None = None
@@ -153,11 +159,8 @@ class QueueRun:
         if self._options.resume:
             words += f" {skipped:,} succeeded in earlier runs there."
         self._progress.note(words)
-        if job := next((job for job in self.jobs if _CHOOSES_GPU.search(job.command.text)), None):
-            self._progress.note(
-                f"line {job.command.line} sets CUDA_VISIBLE_DEVICES, so it will not use the GPU "
-                "that it is given, and may share one with another job. Leave that out."
-            )
+        for warning in warnings_for([job.command for job in self.jobs]):
+            self._progress.note(warning)
 
     def _show(self, warnings: list[str]) -> None:
         while warnings:
@@ -165,10 +168,11 @@ class QueueRun:
 
     def _send_jobs(self, most: int) -> bool:
         """Top up the pool, and say whether it has any job."""
-        while self._in_pool < most and not self._stopping:
+        while len(self._unstarted) < most and not self._stopping:
             if (index := next(self._unsent, None)) is None:
                 break
             job = self.jobs[index]
+            self._unstarted.add(index)
             try:
                 call = self._control.command(
                     [self._shell, "-c", "--", os.fsdecode(job.command.as_bytes())],
@@ -178,6 +182,7 @@ class QueueRun:
                     on_end=functools.partial(self._on_end, index),
                 )
             except OSError as error:  # Its log cannot be a file.
+                self._unstarted.discard(index)
                 self.jobs[index] = attrs.evolve(job, outcome="failed", error=str(error))
                 self._progress.ended(self.jobs[index], is_last_attempt=True)
                 continue
@@ -238,6 +243,7 @@ class QueueRun:
     # On the pool's workers.
 
     def _on_start(self, index: int, devices: tuple[str, ...], attempt: int) -> None:
+        self._unstarted.discard(index)
         old = self.jobs[index]
         job = Job(old.command, old.number, old.attempts + 1, "interrupted", devices)
         self._record("start", job, log=job.log_name)

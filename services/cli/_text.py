@@ -21,14 +21,16 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def write(stream: TextIO | None, text: str) -> None:
-    """Write at once. A closed pipe, a lost terminal or a full disk must not end the jobs."""
+def write(stream: TextIO | None, text: str) -> OSError | None:
+    """Write at once, or say why not. A closed pipe or a full disk must not end the jobs."""
     if stream is None:
-        return
+        return None
     try:
         stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
         stream.flush()
-    except OSError:
+    except OSError as error:
         # Python would flush the rest at exit, fail again, and change the exit status.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None

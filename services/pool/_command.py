@@ -11,6 +11,7 @@ import attrs
 
 PathName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _LONGEST_NAME = 80
+_SET_BY_POOL = "CUDA_VISIBLE_DEVICES", "GPUACTORS_DEVICE"
 
 
 @attrs.frozen(kw_only=True)
@@ -46,6 +47,9 @@ def checked_command(argv: Any, log: Any, env: Any, cwd: Any) -> Command:
         if not (name := _text("a name in env", key)) or "=" in name:
             raise ValueError(f"env has {key!r}, which cannot be the name of a variable")
         variables[name] = None if value is None else _text(f"env[{name!r}]", value)
+    for name in _SET_BY_POOL:  # A copy of this process's environment may have them.
+        if variables.get(name) not in (None, os.environ.get(name)):
+            raise ValueError(f"env has {name}, which the pool sets. Use options(device=...).")
     if cwd is not None and not os.path.isdir(cwd := _absolute("cwd", cwd)):
         raise NotADirectoryError(f"cwd is {cwd}, which is not a folder")
     if log is not None:

@@ -78,7 +78,7 @@ class JobControl:
         self._dispatcher.post(self._dispatcher.stop_intake)
 
     def send_signal(self, number: int) -> None:
-        """Signal each running job's process group. Such a job ends when all of that group has."""
+        """Signal each running job's session. Such a job ends when all of that session has."""
         for executor in self._dispatcher.job_executors.values():
             executor.send_signal(number)
 

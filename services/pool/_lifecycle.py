@@ -232,6 +232,8 @@ class Dispatcher(abc.ABC):
         self.wake()
 
     def cancel(self, job: Job) -> None:
+        if (room := self.room) and room.on_full == "raise" and job.call._never_started():
+            room.withdraw(job)  # Its sender may send another on the next line.
         self.post(self._withdraw, job)
 
     def cancel_all(self) -> None:

@@ -27,6 +27,7 @@ class DeviceCapacity:
         self.free_slots = slots
         self.free_memory = memory
         self.others_memory = 0  # What other programs hold, where that is known.
+        self.is_taken = False  # Whether jobs must wait for another program to leave it.
         self.ready = True  # False while its worker restarts.
         self.rests_until = 0.0  # Until then it takes only jobs that ask for it.
         self.last_start = -1
@@ -95,8 +96,13 @@ class Schedule(Generic[J]):
             return devices if len(devices) >= job.count else ()
         if job.tried and len(devices) > 1:
             others = [device for device in devices if device is not job.tried[-1]]
-            fewest = min(map(job.tried.count, others))
-            devices = tuple(device for device in others if job.tried.count(device) == fewest)
+            # Another program may hold a device for days.
+            others = [
+                d for d in others if not d.is_taken and d.memory - d.others_memory >= job.memory
+            ]
+            if others:
+                fewest = min(map(job.tried.count, others))
+                devices = tuple(device for device in others if job.tried.count(device) == fewest)
         return devices
 
     def add(self, job: J) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import pytest
 
@@ -191,7 +192,7 @@ def test_an_urgent_call_waits_for_one_of_several_due_batches():
     log, urgent = [], ga.DeviceHandle(Model, "test:0").options(priority=1)
 
     class Member(ga.DeviceService):
-        @ga.batched(max_size=3, max_wait=0)
+        @ga.batched(max_size=3, max_wait=0.1)
         def rows(self, items):
             log.append("batch")
             if len(log) == 1:
@@ -201,5 +202,6 @@ def test_an_urgent_call_waits_for_one_of_several_due_batches():
     members = [ga.DeviceHandle(Member, "test:0", name=name) for name in "abc"]
     with held(urgent):
         calls = [member.spawn(Member.rows, 0) for member in members]
+        time.sleep(0.1)  # So that all are due.
     ga.join_all(calls).result()
     assert log == ["batch", "urgent", "batch", "batch"]

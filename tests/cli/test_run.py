@@ -303,9 +303,34 @@ def test_a_run_does_not_spend_its_start_on_importing_numpy():
     run_python(code)
 
 
-def test_a_line_that_chooses_its_own_gpu_gets_a_warning(run):
-    run(["CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES true", "CUDA_VISIBLE_DEVICES=0 true"])
-    assert "line 2 sets CUDA_VISIBLE_DEVICES" in run.stderr
+@pytest.mark.parametrize(
+    ("sound", "doubtful", "words"),
+    [
+        (
+            "CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES true",
+            "CUDA_VISIBLE_DEVICES=0 true",
+            "line 2 sets",
+        ),
+        ("set -o pipefail; true | tee a", "false 2>&1 | tee b", "line 2 pipes into tee"),
+        ("export A=1 && true", "export A=1", "line 2 changes only its own shell"),
+        ("true & wait", "sleep 600 & disown", "while sleep still ran"),
+    ],
+)
+def test_a_line_that_will_not_do_as_meant_gets_a_warning(run, sound, doubtful, words):
+    run([sound, doubtful])
+    assert words in run.stderr
+
+
+def test_retries_that_wait_for_a_busy_device_leave_no_other_idle(run):
+    lines = ["until [ -e go ]; do sleep 0.01; done", *["false"] * 12, "touch go"]
+    jobs = run(lines, *TWO, "--retries", "1", "--run-limit", str(PATIENCE), status=1)
+    assert [job["attempts"] for job in jobs] == [1, *[2] * 12, 1]
+
+
+def test_a_report_that_cannot_be_written_is_a_failure(start):
+    process = start(["true"], *TWO, before=["sh", "-c", 'exec "$@" > /dev/full', "sh"])
+    assert "cannot write the report" in process.communicate()[1]
+    assert process.returncode == 1
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 import gpuactors as ga
 from gpuactors.actors.supervision import _guard
 from gpuactors.services.pool._control import JobControl
-from gpuactors.services.pool._fresh import _run
+from gpuactors.services.pool._fresh import _ranks, _run
 from support import PATIENCE, python_command, until
 
 
@@ -31,7 +31,7 @@ def is_gone(pid):
         return True
 
 
-def saves_on(name, folder):
+def saves_on(name, folder, wrapper=""):
     """A program under a shell. At the signal, it saves once the file `go` exists."""
     code = f"""
         import os, pathlib, signal, sys, time
@@ -43,7 +43,7 @@ def saves_on(name, folder):
             time.sleep(0.001)
         (folder / "saved").touch()
     """
-    return sh('echo $$ > "$4/shell"; "$@"; true', *python_command(code, folder))
+    return sh(f'echo $$ > "$4/shell"; {wrapper} "$@"; true', *python_command(code, folder))
 
 
 @pytest.fixture
@@ -58,6 +58,7 @@ def test_a_command_gets_its_device_environment_and_folder(make, tmp_path, monkey
     log.write_text("earlier\n")
     text = 'echo "$GPUACTORS_DEVICE [$CUDA_VISIBLE_DEVICES] $KEPT [$DROPPED] $A $1"; pwd >&2; cat'
     env = {"A": "é", "DROPPED": None, "CUDA_VISIBLE_DEVICES": "0,1"}
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")  # As if `env` began as a copy.
     done = pool.command(sh(text, "$A *"), log=log, env=env, cwd=tmp_path).result()
     assert (done.args, done.returncode) == (sh(text, "$A *"), 0)
     assert log.read_text() == f"earlier\nhost:3 [] kept [] é $A *\n{tmp_path}\n"
@@ -87,9 +88,17 @@ def test_a_job_has_retries_of_its_own(pool, tmp_path):
     assert log.read_text().split() == ["host:0", "host:1", "host:0"]
 
 
-def test_nothing_that_a_command_started_outlives_it(pool, tmp_path):
+def test_nothing_that_a_command_started_outlives_it(pool, tmp_path, caplog):
     pool.command(sh("env -i setsid sleep 600 & echo $!"), log=tmp_path / "pid").result()
     assert is_gone(pid_in(tmp_path / "pid"))
+    until(lambda: "still ran, and that was killed" in caplog.text)
+
+
+def test_a_helper_that_ends_just_after_its_command_is_not_killed(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(_run, "_SURVIVORS_GRACE", PATIENCE)
+    text = "(while kill -0 $$ 2> /dev/null; do sleep 0.01; done; sleep 0.05; echo flushed) &"
+    pool.command(sh(text), log=tmp_path / "log").result()
+    assert (tmp_path / "log").read_text() == "flushed\n"
 
 
 def test_only_a_job_that_leaves_processes_costs_a_look_at_the_whole_machine(
@@ -119,9 +128,12 @@ def test_only_a_job_that_leaves_processes_costs_a_look_at_the_whole_machine(
     assert type(neighbour.exception()) is ga.CancelledError
 
 
-def test_a_cancelled_program_may_save_after_its_shell_has_died(pool, tmp_path, monkeypatch):
-    monkeypatch.setattr(_run, "STOP_GRACE", PATIENCE)
-    call = pool.command(saves_on("SIGTERM", tmp_path))
+@pytest.mark.parametrize("how", ["command", "under timeout", "function"])
+def test_a_cancelled_program_may_save_after_its_shell_has_died(pool, tmp_path, monkeypatch, how):
+    for module in _run, _ranks:
+        monkeypatch.setattr(module, "STOP_GRACE", PATIENCE)
+    argv = saves_on("SIGTERM", tmp_path, "timeout 600" if how == "under timeout" else "")
+    call = pool.spawn(lambda _: subprocess.call(argv)) if how == "function" else pool.command(argv)
     pid_in(tmp_path / "pid")
     assert not call.cancel()
     until(lambda: is_gone(pid_in(tmp_path / "shell")))
@@ -159,6 +171,28 @@ def test_no_job_is_left_after_its_parent_is_killed(tmp_path):
     until(lambda: all(map(is_gone, family)))
 
 
+def test_no_job_is_left_after_its_parent_and_the_template_are_killed_together(tmp_path):
+    code = """
+        import sys, gpuactors as ga
+        pool = ga.Pool(["host:0", "host:1"], isolation="job")
+        call = pool.command(["sh", "-c", "sleep 600 & echo $! > $0; wait", sys.argv[1]])
+        while pool.command(["test", "-s", sys.argv[1]]).exception():
+            pass
+        print(flush=True)
+        call.result()
+    """
+    with subprocess.Popen(python_command(code, tmp_path / "pid"), stdout=subprocess.PIPE) as parent:
+        try:
+            parent.stdout.readline()
+            template, *jobs = psutil.Process(parent.pid).children(recursive=True)
+            parent.send_signal(signal.SIGSTOP)
+            template.kill()
+        finally:
+            parent.kill()
+    assert len(jobs) == 2
+    until(lambda: all(is_gone(job.pid) for job in jobs))
+
+
 def test_a_template_that_dies_takes_its_jobs_and_is_replaced(pool, tmp_path):
     call = pool.command(sh("echo $$; exec sleep 600"), log=tmp_path / "pid")
     pid = pid_in(tmp_path / "pid")
@@ -176,6 +210,7 @@ def test_a_template_that_dies_takes_its_jobs_and_is_replaced(pool, tmp_path):
     ("argv", "options", "kind", "words"),
     [
         ("python train.py", {}, TypeError, "shlex.split"),
+        (["true"], {"env": {"CUDA_VISIBLE_DEVICES": "99"}}, ValueError, "the pool sets"),
         ([], {}, ValueError, "program"),
         (["echo", 0.1], {}, TypeError, "0.1"),
         (["echo", "a\0"], {}, ValueError, "NUL"),

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -14,7 +15,7 @@ import pytest
 import gpuactors as ga
 from gpuactors.services.pool._fresh import _ranks
 from gpuactors.services.pool._fresh._placement import Placement
-from support import PATIENCE, until
+from support import PATIENCE, run_python, until
 
 
 @pytest.fixture(scope="module")
@@ -198,3 +199,25 @@ def test_a_job_sees_only_its_gpu(make, tmp_path):
     assert pool.spawn(look).result() == (last.uuid, [last.uuid])
     pool.command(["printenv", "CUDA_VISIBLE_DEVICES"], log=tmp_path / "log").result()
     assert (tmp_path / "log").read_text().strip() == last.uuid
+
+
+def test_a_thread_that_is_cut_off_at_the_exit_is_reported(pool, monkeypatch, caplog):
+    monkeypatch.setattr(_ranks, "_EXIT_PATIENCE", 0.05)
+    pool.spawn(lambda _: threading.Thread(target=time.sleep, args=(600,)).start()).result()
+    until(lambda: "0.05 s after its function ended" in caplog.text)
+
+
+def test_a_job_can_pickle_its_scripts_classes():
+    program = """
+        import dataclasses, pickle, gpuactors as ga
+
+        @dataclasses.dataclass
+        class Config:
+            rate: float
+
+        for isolation in "job", "process":
+            with ga.Pool("host:0", isolation=isolation) as pool:
+                saved = pool.spawn(lambda _: pickle.dumps(Config(0.5))).result()
+            print(pickle.loads(saved))
+    """
+    assert run_python(program).stdout.split() == ["Config(rate=0.5)"] * 2

@@ -18,7 +18,6 @@ def test_a_full_pool_refuses_until_a_job_has_ended(make, gate):
             send(print)
     assert pool.stats().pending == 1
     calls[2].cancel()
-    until(lambda: not pool.stats().pending)
     last = pool.spawn(gate, "last")
     gate.open()
     assert last.result() == "last"

@@ -9,7 +9,7 @@ import gpuactors as ga
 from gpuactors.services.cuda import _usage
 from gpuactors.services.pool._control import JobControl
 from gpuactors.services.pool._fresh import _dispatcher, _others
-from support import until
+from support import PATIENCE, until
 
 GIB = 1 << 30
 
@@ -98,3 +98,14 @@ def test_nvml_sees_a_workers_memory():
         usage = _usage.gpu_usage(info.uuid, info.name)
     assert usage.free <= info.memory - GIB, (usage, info)
     assert abs(usage.total - info.memory) < 2 * GIB, (usage, info)
+
+
+@pytest.mark.parametrize("memory", [0, 40 * GIB])
+def test_a_retry_does_not_wait_for_a_gpu_that_another_program_holds(used, make, tmp_path, memory):
+    used["GPU-1"] = 60 * GIB
+    pool = make(["cuda:0", "cuda:1"], isolation="job", retries=1).options(memory=memory)
+    if not memory:
+        JobControl(pool).wait_for_idle_gpus()
+    call = pool.command(["sh", "-c", "echo $CUDA_VISIBLE_DEVICES; false"], log=tmp_path / "log")
+    assert call.exception(PATIENCE).returncode == 1
+    assert (tmp_path / "log").read_text().split() == ["GPU-0", "GPU-0"]

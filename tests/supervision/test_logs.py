@@ -79,3 +79,13 @@ def test_a_stuck_handler_holds_up_no_call_and_costs_bounded_memory(caplog, monke
             release.set()
     until(lambda: "were dropped" in caplog.text)
     assert messages(caplog).count("x") in (5, 6)
+
+
+def test_the_parents_logging_disable_covers_a_childs_records(caplog):
+    with ga.supervise(ga.DeviceService, "host:0") as handle:
+        logging.disable(logging.WARNING)
+        try:
+            handle.submit_blocking(lambda _: (logging.warning("hidden"), logging.error("shown")))
+            assert until(lambda: messages(caplog)) == ["shown"]
+        finally:
+            logging.disable(logging.NOTSET)

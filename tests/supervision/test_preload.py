@@ -132,3 +132,19 @@ def test_preload_takes_a_list_of_full_names(preload, kind):
         supervised(preload=preload)
     with pytest.raises(kind, match="preload"):
         ga.Pool("host:0", isolation="job", preload=preload)
+
+
+def test_a_file_that_an_import_opened_gets_every_write_once(module, tmp_path):
+    name = module(f"file = open({str(tmp_path / 'out')!r}, 'a'); file.write('import ')")
+    with ga.Pool("host:0", isolation="job", preload=[name]) as pool:
+        list(pool.map(lambda _, n: sys.modules["preloaded"].file.write(f"job{n} "), range(2)))
+    assert (tmp_path / "out").read_text() == "import job0 job1 "
+
+
+@pytest.mark.frameworks
+def test_a_job_can_use_openmp_after_an_import_has(module):
+    pytest.importorskip("torch")
+    name = module("import torch; torch.set_num_threads(2); x = torch.ones(1 << 20) * 2")
+    with ga.Pool("host:0", isolation="job", preload=[name]) as pool:
+        job = pool.options(run_limit=PATIENCE).spawn(lambda _: int(sys.modules[name].x.sum()))
+        assert job.result() == 2 << 20

@@ -142,22 +142,29 @@ class FunctionRun(JobRun):
             elif not call._done():
                 if call is not rank.ready:
                     call.cancel()  # For `check_cancelled`, in a job that handles the signal.
-                starter.child.send_signal(signal.SIGTERM)
+                starter.child.terminate(grace)
         self._close_within(grace)
 
-    def _close_within(self, seconds: float) -> None:
+    def _close_within(self, seconds: float) -> bool:
+        """Say whether every rank ended by itself."""
         self._is_over = True
         closing = [rank.begin_close() for rank in self._ranks]
         deadline = time.monotonic() + seconds
         for closed in closing:
             has_closed = functools.partial(closed._wait, POLL_SECONDS)
             self._wait_at_most(deadline - time.monotonic(), has_closed)
+        in_time = all(closed._done() for closed in closing)
         for closed in [rank.kill() for rank in self._ranks]:
             closed._wait(None)
         for call in *closing, *self._calls:
             call.exception()  # Only the job's own failure is news.
+        return in_time
 
     def finish(self) -> None:
-        self._close_within(_EXIT_PATIENCE)
+        if not self._close_within(_EXIT_PATIENCE) and self.signal is None:
+            self._warn(
+                f"was killed {_EXIT_PATIENCE:g} s after its function ended, with a thread or an "
+                "atexit handler still at work. Wait for that inside the function."
+            )
         if self._port is not None:
             release_port(self._port)

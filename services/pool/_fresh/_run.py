@@ -7,16 +7,18 @@ waits. Other threads only send signals.
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
 import os
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....actors import CancelledError, WorkerLostError
-from ....actors.lowlevel import FIRST_START_PATIENCE, PickleMemo, outlast, tasks
+from ....actors.lowlevel import FIRST_START_PATIENCE, PickleMemo, notifier, outlast, tasks
 from .._executors import FINISHED, Attempt
 from .._job import Job
 from ._placement import Placement
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 STOP_GRACE = 3.0
 """Seconds from SIGTERM to SIGKILL, for a job that is cancelled or passes its run limit."""
 POLL_SECONDS = 0.05
+# Helpers such as multiprocessing's resource tracker end by themselves, just after their program.
+_SURVIVORS_GRACE = 0.5
 _LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
 
 
@@ -73,6 +77,10 @@ class JobRun(abc.ABC):
     def _reason_not_to_start(self, task: tasks.Task) -> BaseException | None:
         return self._reason_to_stop(task) if self.signal is None else self._cancelled()
 
+    def _warn(self, what: str) -> None:
+        text = f"{self.job.name} on {self.placement} {what}"
+        notifier.defer(lambda: notifier.log.warning("%s", text))
+
     def _cancelled(self) -> CancelledError:
         self.job.call._cancel()  # So that it counts as asked for, and is not retried.
         return CancelledError(f"{self.job} was cancelled: it was asked to stop")
@@ -103,7 +111,7 @@ class CommandRun(JobRun):
         while not self._has_ended(child):
             if (reason := self._reason_to_stop(task)) is not None:
                 child.send_signal(signal.SIGTERM)
-                self._wait_at_most(STOP_GRACE, lambda: self._has_ended(child, whole_group=True))
+                self._wait_at_most(STOP_GRACE, lambda: self._has_ended(child, whole_session=True))
                 raise reason
         if self.signal == signal.SIGKILL and child.status:
             raise self._cancelled()
@@ -111,7 +119,23 @@ class CommandRun(JobRun):
             raise WorkerLostError(f"{self.job.name} on {self.placement} {child.describe_end()}")
         if child.status:
             raise subprocess.CalledProcessError(child.status, command.argv)
+        self._warn_of_survivors(child)
         return subprocess.CompletedProcess(command.argv, 0)
+
+    def _warn_of_survivors(self, child: TemplateChild) -> None:
+        """It may have succeeded only because it did not wait for its real work."""
+        deadline = time.monotonic() + _SURVIVORS_GRACE
+        while (survivors := child.survivors()) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS / 2)
+        names = set()
+        for pid in survivors:
+            with contextlib.suppress(OSError):
+                names.add(Path(f"/proc/{pid}/comm").read_text(errors="replace").strip())
+        if names:
+            self._warn(
+                f"ended with status 0 while {', '.join(sorted(names))} still ran, and that was "
+                "killed. If it was the job's work, do not start it in the background."
+            )
 
     def _start(self, task: tasks.Task) -> TemplateChild:
         command = self.job.command
@@ -135,12 +159,12 @@ class CommandRun(JobRun):
             raise self._reason_not_to_start(task) or self._cancelled()
         return child
 
-    def _has_ended(self, child: TemplateChild, whole_group: bool = False) -> bool:
+    def _has_ended(self, child: TemplateChild, whole_session: bool = False) -> bool:
         if not child.wait(POLL_SECONDS):
             return False
         # A signal ends a shell at once, while the program that it started is still saving.
-        if (whole_group or self.signal is not None) and child.send_signal(0):
-            time.sleep(POLL_SECONDS / 10)
+        if (whole_session or self.signal is not None) and child.send_signal(0):
+            time.sleep(POLL_SECONDS / 2)
             return False
         return True
 

@@ -36,7 +36,6 @@ class LocalDevice(DeviceCapacity):
         self.recovering = 0  # Workers that wait for its next process.
         self.last_error: BaseException | None = None
         self.awaits_batch = False
-        self.is_taken = False  # Whether jobs must wait for another program to leave it.
 
     def update_readiness(self) -> None:
         self.ready = not (self.recovering or self.awaits_batch or self.is_taken)
