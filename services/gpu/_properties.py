@@ -50,6 +50,6 @@ class KernelAttributes:
     max_threads: int
     _occupancy: Callable[[Shape, int], float] = attrs.field(repr=False, eq=False)
 
-    def occupancy(self, block: Shape, *, shared_bytes: int = 0) -> float:
+    def occupancy(self, block: Shape, shared_bytes: int = 0) -> float:
         """The share, up to 1, of the device's warps that such blocks can keep resident."""
         return self._occupancy(block, shared_bytes)

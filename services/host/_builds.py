@@ -40,7 +40,7 @@ _FIRST = (
     "-DGA_FIRST_BUILD",
     f"-DGA_MARK={MARK}",
 )
-_FIRST_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec")
+_FIRST_LINK = ("-shared", "-nostdlib", "-Wl,--noinhibit-exec,--defsym=__dso_handle=0")
 _FINAL = ("-c", "-w", "-O2", "-fvisibility=hidden", *_stack.REPORT_FLAGS)
 _FINAL_LINK = ("-shared", "-s", "-Wl,-z,defs,-Bsymbolic,--as-needed", *_stack.LINK_FLAGS)
 _GCC = ("-fmax-errors=20", "-fno-extern-tls-init", "-fno-gnu-unique")

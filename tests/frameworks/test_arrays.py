@@ -113,6 +113,38 @@ def test_jaxs_queued_reads_of_a_lent_buffer_are_waited_for(device, fate):
     run_python(program, device, fate, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
 
 
+def test_a_lazy_write_reads_a_tensor_after_the_steps_before_it(gpu, kernels, torch, place):
+    tensor, y = torch.zeros(2, dtype=torch.int32, device=place), gpu.zeros(2, "int32")
+    add = kernels.add.builder().push_args(2, 1, tensor).finalize(ga.LaunchConfig(**ONE))
+    chain = add.then(ga.ops.write(y, tensor)).then(ga.ops.download(y))
+    assert [chain.sync().tolist() for _ in range(2)] == [[1, 1], [2, 2]]
+
+
+def test_a_tensor_that_has_left_its_memory_is_refused(gpu, kernels, torch, place):
+    tensor = torch.zeros(2, dtype=torch.int32, device=place)
+    put = kernels.put.builder().push_args(2, 1, tensor).finalize(ga.LaunchConfig(**ONE))
+    operations = put, put.then(put), gpu.record(put)
+    tensor.resize_(1 << 20)
+    for operation in operations:
+        with refused("E1008", "Build the operation again"):
+            operation.sync()
+    tensor.untyped_storage().resize_(0)
+    with refused("E1005"):
+        kernels.put.launch(2, 1, tensor, **ONE)
+
+
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_tensor_keeps_its_dtype_by_every_route(gpu, torch, place, name):
+    weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]).to(getattr(torch, name)))
+    buffer, target = gpu.upload(weight), torch.empty_like(weight, device=place)
+    assert (buffer.dtype.name, buffer.download().result().tolist()) == (name, [1, -2])
+    buffer.copy_to(target).result()
+    assert target.float().tolist() == torch.from_dlpack(buffer).float().tolist() == [1, -2]
+    assert gpu.upload(target).dtype.name == name
+    with refused("E1004"):
+        gpu.zeros(2, "float8_e4m3fnuz").copy_to(target)
+
+
 @pytest.mark.gpu
 def test_a_pinned_tensor_is_host_memory(torch):
     pinned = torch.zeros(1, dtype=torch.int32).pin_memory()

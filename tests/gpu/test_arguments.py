@@ -316,3 +316,18 @@ def test_a_variable_is_neither_freed_nor_lent_and_has_its_own_poison(gpu):
         first.download().result()
     first.fill(3)
     assert first.download().result() == 3
+
+
+def test_members_in_another_order_are_refused_at_any_depth(gpu):
+    source = "struct P { float x, y; }; struct S { P p[2]; }; __global__ void k(S s) {}"
+    kernel = gpu.compile(source).kernel("k")
+
+    class Swapped(ctypes.Structure):
+        _fields_ = (("y", ctypes.c_float), ("x", ctypes.c_float))
+
+    class Outer(ctypes.Structure):
+        _fields_ = (("p", Swapped * 2),)
+
+    for value in Outer(), np.zeros((), [("p", [("y", "f4"), ("x", "f4")], 2)]):
+        with refused("E1004"):
+            kernel.launch(value, **ONE)

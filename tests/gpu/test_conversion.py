@@ -1,6 +1,7 @@
 """Every route for numbers into a dtype converts them or refuses."""
 
 import ctypes
+import decimal
 import fractions
 
 import ml_dtypes
@@ -123,3 +124,37 @@ def test_times_are_filled_only_with_whole_numbers_that_fit(host):
             times.fill(value)
     times.fill(7)
     assert times.download().result() == np.timedelta64(7, "s")
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([2**60 + 1, 1.0], "int64"),
+        (range(2**63 - 1, 2**63 + 2), "uint64"),
+        ([fractions.Fraction(2**60 + 1), decimal.Decimal(-(2**60) - 1)], "int64"),
+        ([np.uint64(2**60 + 1), np.True_, -1], "int64"),
+    ],
+)
+def test_an_integer_keeps_every_digit_whatever_is_beside_it(host, values, dtype):
+    assert host.upload(values, dtype).download().result().tolist() == list(map(int, values))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "code"),
+    [
+        (np.array(["2020-01-01"], "M8[ns]"), "int32", "E1002"),
+        (["1e50"], "float32", "E1002"),
+        ([b"hello"], "S3", "E1002"),
+        ([(1, 2), 3], [("x", "f4"), ("y", "i4")], "E1004"),
+    ],
+)
+def test_times_text_and_later_records_are_checked_too(host, values, dtype, code):
+    with refused(code):
+        host.upload(values, dtype)
+
+
+def test_the_first_releases_bfloat16_records_go_both_ways(host):
+    old = np.dtype([("bfloat16", "u2")])
+    buffer, out = host.upload([(0x3F80,)], old), np.zeros(1, old)
+    assert buffer.download(out).result() is out
+    assert (buffer.item(), out.tolist()) == (1, [(0x3F80,)])

@@ -164,3 +164,11 @@ def test_item_gives_the_only_element_as_a_python_value(gpu):
     assert (x[0, 1].item(), type(x[0, :1].item())) == (2.5, float)
     with pytest.raises(ValueError, match="has 2"):
         x.item()
+
+
+@pytest.mark.parametrize("at", [-1, 100])
+def test_copying_one_element_too_many_is_seen(debugged, at):
+    source = "__global__ void copy(long at, const int* x, int* y) { y[at] = x[at]; }"
+    x, y = debugged.zeros(100, "int32"), debugged.zeros(100, "int32")
+    with refused("E1026", "argument 3, y,"):
+        debugged.compile(source).kernel("copy").launch(at, x, y, grid=1, block=1).result(PATIENCE)

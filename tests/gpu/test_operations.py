@@ -282,3 +282,9 @@ def test_a_time_out_names_the_command(host):
         for name, call in sent.items():
             with pytest.raises(TimeoutError, match=f"{name}.* on host:0"):
                 call.result(0)
+
+
+def test_a_write_sees_an_earlier_download_into_any_view_of_its_memory(gpu):
+    x, y, out = gpu.upload([1, 2], "int32"), gpu.zeros(2, "int32"), np.zeros(2, "int32")
+    chain = ga.ops.download(x, out).then(ga.ops.write(y, memoryview(out)))
+    assert chain.then(ga.ops.download(y)).sync().tolist() == [1, 2]

@@ -142,6 +142,18 @@ def test_a_failure_in_a_region_concerns_only_that_region(host):
     assert buffer.download().result().tolist() == [2] * 4 + [0] * 4
 
 
+def test_failures_in_two_regions_spare_what_is_between_and_clear_one_by_one(host):
+    buffer, put = host.zeros(6, "int32"), Kernels(host).put
+    first, between, last = (buffer.region(start, start + 2) for start in (0, 2, 4))
+    for region in first, last:
+        fail_next_launch(host)
+        assert put.launch(2, 1, region, **ONE).exception() is not None
+    first.fill(2)
+    assert [r.download().exception() is None for r in (first, between, last)] == [True, True, False]
+    last.fill(3)
+    assert buffer.download().result().tolist() == [2, 2, 0, 0, 3, 3]
+
+
 def test_a_fence_ends_after_the_refused_commands_before_it(host):
     put, out = Kernels(host).put, host.zeros(1, "int32")
     fail_next_launch(host)

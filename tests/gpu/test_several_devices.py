@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import trio
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, Kernels
@@ -177,3 +178,17 @@ def test_using_only_the_second_gpu_leaves_no_context_on_the_first():
         assert handle.submit_blocking(lambda _: torch.ones(1, device="cuda").device.index) == 1
         assert not driver.cuDevicePrimaryCtxGetState(0)[2]
     """)
+
+
+async def test_a_copy_behind_a_download_to_an_array_holds_no_loop_and_no_time_out():
+    here, out = ga.open("host:0"), np.zeros(2, "int32")
+    source, target = here.upload([1, 2], "int32"), ga.open("host:1").zeros(2, "int32")
+    chain = ga.ops.download(source, out).then(ga.ops.copy(source, target))
+    with paused(here):
+        with pytest.raises(TimeoutError):
+            chain.sync(0)
+        with trio.move_on_after(0.01) as scope:
+            await chain
+    assert scope.cancelled_caught
+    until(lambda: target.download().result().tolist() == [1, 2])
+    assert (await chain, out.tolist()) == (None, [1, 2])

@@ -133,3 +133,9 @@ def test_only_writable_globals_make_launches_take_turns(outside, inside, variabl
     text = f"{outside} __global__ void k(int* out) {{ {inside} *out = v; }}"
     image = compile_source(Source.of(text))
     assert ([v.name for v in image.variables], image.writes_globals) == (variables, writes)
+
+
+def test_a_program_may_keep_its_iostream_and_its_global_objects(host):
+    module = host.compile(f'#include <iostream>\nstd::string name = "program";\n{STORE}')
+    module.kernel("k").launch(out := host.zeros(1, "int32"), grid=1, block=1)
+    assert out.item() == 1

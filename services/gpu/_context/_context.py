@@ -229,6 +229,12 @@ class DeviceContext:
             "before or after the capture, or make a graph of your own with gpu.record."
         )
 
+    def _refuse_moved(self) -> NoReturn:
+        raise ErrorCode.FREED(
+            "a tensor that this uses has left its memory, as it does in resize_ and share_memory_. "
+            "Build the operation again."
+        )
+
     def _refuse_size(self, shape: tuple[int, ...], itemsize: int) -> NoReturn:
         raise OutOfMemoryError(
             f"{self.device_id} has no room for {math.prod(shape) * itemsize} bytes"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ....actors import LaunchError
 from .._context._refusals import ErrorCode, releasing, shown
 from .._context._work import Work
-from .._memory import _copies
+from .._memory import _copies, _foreign
 from .._memory._buffer import Buffer
+from .._memory._conversion import as_readable
 from ._operation import Operation, copy_across, device_operation, fixed_operation
 
 
@@ -40,13 +43,34 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
     """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
     _check("write", buffer)
     buffer._check_target("write")
-    _copies.source_for(buffer, array)
+    _source_for(buffer, array)
 
     def part(work: Work, values: list[Any]) -> None:
-        _copies.add_upload(work, buffer, _copies.source_for(buffer, array))
+        if isinstance(source := _source_for(buffer, array), Buffer):
+            _copies.add_copy(work, source, buffer)
+        else:
+            _copies.add_upload(work, buffer, source)
         values.append(None)
 
-    return device_operation(buffer._context, part, "write", reads=array)
+    is_copied = isinstance(array, list | tuple) or _foreign.is_on_a_device(array)
+    reads = None if is_copied else np.asarray(as_readable(array))
+    return device_operation(buffer._context, part, "write", reads=reads)
+
+
+def _source_for(buffer: Buffer, array: ArrayLike) -> Buffer | NDArray[Any]:
+    """Another library's array is copied on the device, since an earlier step may write it there."""
+    is_on_host = not _foreign.is_on_a_device(array)
+    is_foreign = _foreign.is_shareable(array) and not isinstance(array, Buffer)
+    if is_on_host and not (is_foreign and buffer._context.is_host):
+        return _copies.source_for(buffer, array)
+    try:
+        source = buffer._borrowed("write: the array", array)
+    except LaunchError:
+        if not is_on_host:
+            raise
+        return _copies.source_for(buffer, array)  # It is strided, for one.
+    _copies.check_match("write", "the array", source._dtype, source._shape, buffer)
+    return source
 
 
 @releasing

@@ -49,12 +49,16 @@ class Run(notifier.Notifier):
         self._awaited: dict[Call[Any], None] = {}
         self._call: Call[Any] = Call(self)
         self._call._start()
-        self._in_order = self._waits = self._waits_past_python = False
+        self._in_order = self._is_awaited = self._waits = self._waits_past_python = False
         self._deadline: float | None = None
 
-    def spawn(self, patient: bool, in_order: bool = False) -> Call[Any]:
-        """With `in_order`, send every stage before the first Python step at once."""
-        call, self._in_order = self._call, in_order
+    def spawn(self, patient: bool, in_order: bool = False, is_awaited: bool = False) -> Call[Any]:
+        """With `in_order`, send every stage before the first Python step at once.
+
+        That waits for a stage that cannot be followed, unless the caller is about to wait itself,
+        with a time-out or on an event loop, and so can send nothing that would overtake the rest.
+        """
+        call, self._in_order, self._is_awaited = self._call, in_order, is_awaited
         self._waits |= in_order
         self._advance(_Branch(self._stages, None), patient or in_order, starting=True)
         return call
@@ -102,7 +106,7 @@ class Run(notifier.Notifier):
                     continue
                 branch.after = []
                 is_needed = waits and (self._waits_past_python or branch.sends_next())
-                if is_needed and not wait(sent, time_left(self._deadline)):
+                if is_needed and not self._is_awaited and not wait(sent, time_left(self._deadline)):
                     raise TimeoutError(f"{WHAT} did not end in time; its later steps will not run")
                 if not sent.done():
                     self._awaited[sent] = None
@@ -150,7 +154,10 @@ class Run(notifier.Notifier):
                 call._fail(branch.error, WHAT)
         elif parent.unfinished.pop() == 0:
             left, right = parent.children
-            parent.children, parent.after = (), left.after + right.after
+            fewer, more = sorted((left.after, right.after), key=len)
+            # A branch that has sent nothing still shares its parent's list.
+            parent.children, parent.after = (), more.copy() if more is parent.after else more
+            parent.after += fewer
             parent.error = right.error if left.error is None else left.error
             if parent.error is None:
                 parent.values.append((left.values[-1], right.values[-1]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ....actors import LaunchError
 from .._context._refusals import ErrorCode
-from ._dtypes import OLD_BFLOAT16, DType, as_dtype, kind_of, name_of
+from ._dtypes import DLPACK_KINDS, OLD_BFLOAT16, DType, as_dtype, kind_of, name_of
 
 _NUMBER_KINDS = "biufc"  # Each holds those before it, less range and precision.
+_EXACT_IN_A_FLOAT = 2**53
 
 
 class _RangeError(LaunchError, OverflowError, ValueError):
@@ -25,12 +27,38 @@ def host_array(
     array: ArrayLike, dtype: DTypeLike | None = None, subject: str = "upload: a value"
 ) -> NDArray[Any]:
     """The data as the device needs it: contiguous, and in this machine's byte order."""
-    if isinstance(array, bytes | bytearray):
-        array = np.frombuffer(array, np.uint8)
-    if isinstance(array, np.ndarray) and array.dtype == OLD_BFLOAT16:
-        array = array.view(as_dtype(array.dtype))
+    if isinstance(array, list) and _are_old_bfloat16_records(array, dtype):
+        array = np.array(array, OLD_BFLOAT16)
+    array = as_readable(array)
     found = np.asarray(array) if dtype is None else convert(array, as_dtype(dtype), subject)
     return np.asarray(found, as_dtype(found.dtype), order="C")
+
+
+def as_readable(array: Any) -> Any:
+    """The same memory, in a form that NumPy reads rightly."""
+    if isinstance(array, np.ndarray):
+        return array.view(as_dtype(array.dtype)) if array.dtype == OLD_BFLOAT16 else array
+    if isinstance(array, bytes | bytearray):
+        return np.frombuffer(array, np.uint8)
+    is_tensor = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return _array_of_tensor(array) if is_tensor else array
+
+
+def _are_old_bfloat16_records(values: Any, dtype: DTypeLike | None) -> bool:
+    if not (isinstance(dtype, np.dtype | list) and np.dtype(dtype) == OLD_BFLOAT16):
+        return False
+    while isinstance(values, list) and values:
+        values = values[0]
+    return isinstance(values, tuple) and len(values) == 1
+
+
+def _array_of_tensor(tensor: Any) -> NDArray[Any]:
+    """PyTorch gives NumPy none that requires a gradient, and none of ml_dtypes' types."""
+    tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
+    if name not in DLPACK_KINDS:
+        return np.asarray(tensor)
+    bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+    return np.asarray(tensor.view(bits)).view(as_dtype(name))
 
 
 def from_list(values: Sequence[Any], dtype: DType, subject: str) -> NDArray[Any]:
@@ -43,7 +71,7 @@ def from_list(values: Sequence[Any], dtype: DType, subject: str) -> NDArray[Any]
         fits = _NUMBER_KINDS.index(have.replace("u", "i")) <= _NUMBER_KINDS.index(want)
     else:
         fits = np.can_cast(source.dtype, dtype, "same_kind")
-    return host_array(source, dtype if fits or not source.size else None, subject)
+    return host_array(source, dtype, subject) if fits or not source.size else host_array(values)
 
 
 def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> NDArray[Any]:
@@ -61,6 +89,13 @@ def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> 
         )
     if have in _NUMBER_KINDS and want in "mM" and not truncates:
         return convert(source, np.dtype(np.int64), subject, truncates).astype(dtype)
+    if have in "mM" and want in "iufc":
+        source, have = source.astype(np.int64), "i"
+    elif have in "SU" and want in "fc":
+        source, have = source.astype(complex if want == "c" else float), want
+    elif have in "SU" and want in "SU":
+        length = dtype.itemsize // np.dtype(f"{want}1").itemsize
+        _refuse_any(np.char.str_len(source) > length, source, dtype, subject, "is too short")
     if have not in _NUMBER_KINDS or want not in "iufc":
         return np.asarray(source, dtype)
     if have == "c" and want != "c":
@@ -72,10 +107,12 @@ def convert(values: Any, dtype: DType, subject: str, truncates: bool = True) -> 
     if want in "fc":
         return _reals(source, dtype, subject)
     if have == "f":
-        source = source if source.dtype.kind == "f" else source.astype(float)
-        _refuse_any(~np.isfinite(source), source, dtype, subject, "holds only whole numbers")
+        floats = source if source.dtype.kind == "f" else source.astype(float)
+        _refuse_any(~np.isfinite(floats), floats, dtype, subject, "holds only whole numbers")
         if not truncates:
-            _refuse_any(source % 1 != 0, source, dtype, subject, "holds only whole numbers")
+            _refuse_any(floats % 1 != 0, floats, dtype, subject, "holds only whole numbers")
+        if source.dtype.kind == "O":  # A float may not hold all their digits.
+            source = np.array([*map(int, source.flat)], object).reshape(source.shape)
     limits = _library_of(dtype).iinfo(dtype)
     for extreme in (source.min(), source.max()) if source.size else ():
         if not limits.min <= int(extreme) <= limits.max:
@@ -88,11 +125,11 @@ def _library_of(dtype: DType) -> Any:
 
 
 def _exact(values: Any, dtype: DType) -> NDArray[Any]:
-    """The values as they are. NumPy would make floats of a list with integers from 2**63 up."""
+    """The values as they are. NumPy makes floats of integers beside a float, or from 2**63 up."""
     source: NDArray[Any] = np.asarray(values)
-    if source.dtype.kind == "f" and dtype.kind in "iu" and isinstance(values, list | tuple):
-        exact = np.asarray(values, object)
-        if source.size and _kind(exact) == "i":
+    if source.dtype.kind == "f" and dtype.kind in "iu" and isinstance(values, Sequence):
+        exact = np.asarray(values, object) if source.size else source
+        if _kind(exact) == "i" or np.any(np.abs(source, dtype=np.longdouble) >= _EXACT_IN_A_FLOAT):
             return exact
     return source
 
@@ -131,11 +168,7 @@ def _records(values: Any, dtype: DType, subject: str, truncates: bool) -> NDArra
     """Member by member, from tuples or other records."""
     names = dtype.names or ()
     if not (isinstance(values, np.ndarray | np.void) and values.dtype.names):
-        first = values
-        while isinstance(first, list) and first:
-            first = first[0]
-        is_record = isinstance(first, tuple) or getattr(getattr(first, "dtype", 0), "names", None)
-        if not is_record and np.size(first) and (len(names) > 1 or dtype[0].shape):
+        if (len(names) > 1 or dtype[0].shape) and not _are_records(values):
             # NumPy would put each number in every member of a record of its own.
             raise ErrorCode.DTYPE(
                 f"{subject} is not a tuple, and each {name_of(dtype)} needs one of its "
@@ -156,6 +189,19 @@ def _records(values: Any, dtype: DType, subject: str, truncates: bool) -> NDArra
         member = f"{subject}, in member {name},"
         result[name] = convert(values[theirs], dtype[name].base, member, truncates)
     return result
+
+
+def _are_records(values: Any) -> bool:
+    todo, seen = [values], set()
+    while todo:
+        if isinstance(one := todo.pop(), list):
+            todo += () if id(one) in seen else one
+            seen.add(id(one))
+        elif not isinstance(one, tuple):
+            is_record = getattr(getattr(one, "dtype", None), "names", None)
+            if not is_record and np.size(one):
+                return False
+    return True
 
 
 def of_objects(dtype: DType) -> DType:

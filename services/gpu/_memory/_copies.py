@@ -14,7 +14,7 @@ from gpuactors._native import View, pack_number, views_alias
 from ....actors import LaunchError
 from .._context._refusals import ErrorCode, about, shown
 from .._context._work import ALLOCATE, COPY, DOWNLOAD, FILL, OVERWRITE, READ, UPLOAD, Work
-from ._conversion import convert, from_list, host_array, of_objects
+from ._conversion import as_readable, convert, from_list, host_array, of_objects
 from ._dtypes import CATEGORIES, DType, kind_of, name_of, number_type
 from ._scalars import refuse_number
 
@@ -53,7 +53,7 @@ def check_writable(verb: str, buffer: View) -> None:
 def check_out(buffer: View, out: NDArray[Any]) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"download: out is {shown(out)}. Pass a NumPy array, or leave it out.")
-    check_match("download", "out", out.dtype, out.shape, buffer)
+    check_match("download", "out", as_readable(out).dtype, out.shape, buffer)
     if not out.flags.c_contiguous:
         raise ErrorCode.STRIDED("download: out is strided. Pass a C-contiguous array.")
     if not out.flags.writeable:

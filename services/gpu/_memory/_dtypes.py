@@ -36,7 +36,12 @@ _C_NAMES = {
 _MAX_MEMBERS = 65_536
 CATEGORIES = (*typing.get_args(Category), "undeclared")
 """In the order of native/numbers.h."""
-DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6}
+_FLOAT8 = "e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"
+DLPACK_KINDS = {
+    **{"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6},
+    **{f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)},
+}
+"""DLPack's codes, by NumPy's kind or by ml_dtypes' name."""
 _data_types: dict[object, DataType] = {}
 _numbers: dict[DType, int] = {}
 _next_number = itertools.count()
@@ -93,8 +98,8 @@ def data_type(dtype_like: DTypeLike) -> DataType:
 
 def dlpack_dtype(code: int, bits: int) -> DType:
     kind = next((kind for kind, known in DLPACK_KINDS.items() if known == code), "V")
-    if kind == "bfloat16":
-        return as_dtype("bfloat16")
+    if len(kind) > 1:
+        return as_dtype(kind)
     try:
         return np.dtype(f"{kind}{max(bits // 8, 1)}")
     except TypeError:  # Such as a 32-bit complex. Only its size can be checked.
@@ -194,13 +199,10 @@ def same_layout(ctype: CType, layout: DType | type) -> bool:
         ):
             return True  # Without listing the elements of its arrays.
         given = set(_dtype_leaves(layout, 0))
-        offsets = {name: field[1] for name, field in (layout.fields or {}).items()}
     else:
         given = set(_ctypes_leaves(layout, 0, set()))
-        offsets = {f[0]: getattr(layout, f[0]).offset for f in getattr(layout, "_fields_", ())}
-    own = {field.name: field.offset for field in ctype.fields}
-    if own.keys() == offsets.keys() and own != offsets:
-        return False  # The same members in another order.
+    if _is_reordered(ctype, layout, set()):
+        return False
     leaves = set(_c_leaves(ctype, 0, set()))
     if any(category == "opaque" for _, category, _ in leaves):
         return True
@@ -209,6 +211,27 @@ def same_layout(ctype: CType, layout: DType | type) -> bool:
     given = {(o, "bits" if (o, w) in loose and c in ("int", "uint") else c, w) for o, c, w in given}
     is_union = len({offset for offset, _, _ in leaves}) < len(leaves)
     return given == leaves or (is_union and given <= leaves)
+
+
+def _is_reordered(ctype: CType, layout: Any, seen: set[tuple[CType, int]]) -> bool:
+    """Whether it has, at any depth, the same members in another order."""
+    while ctype.category == "array" and ctype.element is not None:
+        ctype = ctype.element
+    if isinstance(layout, np.dtype):
+        members = {name: field[:2] for name, field in (layout.base.fields or {}).items()}
+    else:
+        while issubclass(layout, ctypes.Array):
+            layout = layout._type_
+        fields = getattr(layout, "_fields_", ())
+        members = {name: (kind, getattr(layout, name).offset) for name, kind, *_ in fields}
+    if (ctype, id(layout)) in seen or {field.name for field in ctype.fields} != members.keys():
+        return False
+    seen.add((ctype, id(layout)))
+    return any(
+        field.offset != members[field.name][1]
+        or _is_reordered(field.type, members[field.name][0], seen)
+        for field in ctype.fields
+    )
 
 
 def _c_leaves(ctype: CType, start: int, seen: set[tuple[CType, int]]) -> Iterator[Leaf]:

@@ -110,6 +110,10 @@ def _by_dlpack(context: DeviceContext, array: Any, library: str) -> Any:
             f"is a {library} array that cannot be shared: {error}. Pass a plain, dense one."
         ) from error
     _check_contiguous(contiguous, library)
+    if not address and 0 not in shape:
+        raise ErrorCode.NOT_A_BUFFER(
+            f"is a {library} array whose storage has been freed. Pass one that has memory."
+        )
     buffer = context.wrap(tuple(shape), dlpack_dtype(code, bits), address, (owner, array))
     return _owned_by(library, buffer, LEGACY_STREAM, read_only or library == "jax")
 

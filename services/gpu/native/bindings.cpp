@@ -46,11 +46,22 @@ PyTypeObject* type_or_null(nb::handle type) {
   return type.is_none() ? nullptr : reinterpret_cast<PyTypeObject*>(type.ptr());
 }
 
-Ref<Command> command_from(nb::handle steps) {
+// Keeping a tensor keeps its storage, but that can be given other memory after a step was made.
+bool has_moved(const Use& use) {
+  if (!use.array || use.block->source.library != ForeignSource::kTorch) return false;
+  return nb::cast<Address>(checked(PyObject_CallMethodNoArgs(use.array, GA_NAME("data_ptr")))) !=
+         use.offset;
+}
+
+Ref<Command> command_from(Client& client, nb::handle steps) {
   auto command = Ref<Command>::adopt(new Command);
   auto& own = command->extended().steps;
   own.reserve(nb::len(steps));
-  for (nb::handle step : steps) own.push_back(nb::cast<StepHandle&>(step).step);
+  for (nb::handle step : steps) {
+    own.push_back(nb::cast<StepHandle&>(step).step);
+    if (std::ranges::any_of(own.back()->uses, has_moved))
+      call_python(client.context.attr("_refuse_moved"));
+  }
   if (own.empty()) throw nb::value_error("a command needs a step");
   return command;
 }
@@ -58,7 +69,7 @@ Ref<Command> command_from(nb::handle steps) {
 nb::object send(Client& self, nb::handle steps, nb::object keep, nb::handle non_blocking_type,
                 bool replayed, bool timed, int until, std::vector<std::uintptr_t> streams,
                 Client::Sent after, bool for_peer, bool on_service_stream) {
-  auto command = command_from(steps);
+  auto command = command_from(self, steps);
   for (Stream stream : streams_of(streams)) command->extras->foreign.emplace_back(stream);
   command->extras->replayed = replayed;
   command->extras->timed = timed;
@@ -74,7 +85,7 @@ nb::object send_fixed(Client& self, nb::tuple steps) {
   for (nb::handle step : steps) {
     if (nb::cast<StepHandle&>(step).uses_freed()) return nb::none();
   }
-  return self.send(command_from(steps));
+  return self.send(command_from(self, steps));
 }
 
 Ref<Command> command_of_kind(int kind) {

@@ -1,6 +1,18 @@
 #include "failures.h"
 
 namespace ga {
+namespace {
+
+constexpr std::size_t kMostPoisonedRanges = 256;
+
+// Past the bound, the last range grows to cover the new one, and so what lies between them.
+void add_range(std::vector<Range>& ranges, Range range) {
+  if (std::ranges::any_of(ranges, [&](Range known) { return known.covers(range); })) return;
+  if (ranges.size() < kMostPoisonedRanges) return ranges.push_back(range);
+  ranges.back() = ranges.back().joined(range);
+}
+
+}  // namespace
 
 bool is_clean(const Command& command, const Step& step) {
   if (command.outcome || step.failure || (step.kernel && step.kernel->module->poison.error)) {
@@ -17,7 +29,8 @@ void check_poison(Command& command, const Step& step) {
     // Work on another part of the block may be issued out of turn, and fail first.
     if (!poison.error || command.outcome || poison.since > command.planned_at) return;
     bool missing = block.kind == Block::kOwned && !block.address.load(std::memory_order_relaxed);
-    if (!missing && !(reads && (range == Range{} || range.overlaps(poison.range)))) return;
+    auto overlaps = [&](Range poisoned) { return range == Range{} || range.overlaps(poisoned); };
+    if (!missing && !(reads && std::ranges::any_of(poison.ranges, overlaps))) return;
     // One cause is reported to one thread once. Anyone else, or anyone later, gets it afresh.
     if (poison.reported_to != command.sender || poison.error->observed.load()) {
       poison.error = make_error(poison.error->type, poison.error->arguments);
@@ -42,7 +55,7 @@ void add_poison(const Command& command, const Step& step) {
     // Writing one variable must be able to clear a module's poison.
     bool of_variable = use.block->kind == Block::kModule && step.kernel;
     Range range = of_variable ? Range{use.offset, use.offset} : use.range;
-    poison.range = poison.error ? poison.range.joined(range) : range;
+    add_range(poison.ranges, range);
     poison.since = poison.error ? std::min(poison.since, command.planned_at) : command.planned_at;
     poison.error = command.outcome;
     poison.reported_to = command.sender;
@@ -54,9 +67,11 @@ void clear_poison(const Step& step) {
     Block& block = *use.block;
     if (use.access != Use::kOverwrite || !block.poison.error || step.kind == Step::kAllocate)
       continue;
-    bool clears = block.kind == Block::kModule || use.in_region
-                      ? Range{use.offset, use.offset + step.count}.covers(block.poison.range)
-                      : false;
+    if (block.kind == Block::kModule || use.in_region) {
+      Range written{use.offset, use.offset + step.count};
+      std::erase_if(block.poison.ranges, [&](Range range) { return written.covers(range); });
+    }
+    bool clears = block.poison.ranges.empty();
     if (block.kind != Block::kModule)
       clears |= step.kind == Step::kLoop || step.count == block.bytes;
     if (clears) block.poison = {};

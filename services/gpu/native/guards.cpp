@@ -5,8 +5,20 @@
 namespace ga {
 namespace guards {
 
-// Far from zero as an integer and so near it as a float that adding almost anything changes it.
-constexpr std::byte kPattern{0xA5};
+// Far from zero as integers and so near it as floats that adding almost anything changes them.
+constexpr auto kPatterns = [] {
+  std::array<std::byte, 32> all;
+  for (std::size_t i = 0; i < all.size(); ++i) all[i] = std::byte(0xA5 - i);
+  return all;
+}();
+
+// Those of a block's two guards. They differ from the launch's others, or a kernel that copied one
+// element too many would leave no trace.
+const std::byte* patterns_of(const Step& step, const Use& use) {
+  auto is_same = [&](const Use& other) { return other.block.get() == use.block.get(); };
+  return &kPatterns[2 * (std::ranges::find_if(step.uses, is_same) - step.uses.begin()) %
+                    kPatterns.size()];
+}
 
 bool is_guarded(const Use& use) { return use.parameter >= 0 && use.block->kind == Block::kOwned; }
 
@@ -39,8 +51,10 @@ Status GuardChecker::fill(const Step& step, Stream stream) {
   Status status = pinned_ ? kOk : backend.allocate_pinned(2 * Heap::kGuardBytes, &pinned_);
   for (const Use& use : step.uses) {
     if (!guards::is_guarded(use)) continue;
+    const std::byte* pattern = guards::patterns_of(step, use);
     for (auto [start, bytes] : guards::around(*use.block)) {
-      if (status == kOk && bytes) status = backend.fill(stream, start, &guards::kPattern, 1, bytes);
+      if (status == kOk && bytes) status = backend.fill(stream, start, pattern, 1, bytes);
+      ++pattern;
     }
   }
   return status;
@@ -63,11 +77,12 @@ Status GuardChecker::check(const Step& step, Stream stream, const std::function<
       }
       if (status == kOk) status = await(stream, gives_up);
       if (status != kOk) break;
-      auto is_changed = [](std::byte b) { return b != guards::kPattern; };
-      if (auto at = std::ranges::find_if(after, is_changed); at != after.end()) {
+      auto is_not = [](std::byte pattern) { return [=](std::byte b) { return b != pattern; }; };
+      const std::byte* patterns = guards::patterns_of(step, use);
+      if (auto at = std::ranges::find_if(after, is_not(patterns[1])); at != after.end()) {
         std::string offset = std::to_string(use.block->bytes + (at - after.begin()));
         *damage = guards::describe(step, use, "at byte " + offset + ", past the end of");
-      } else if (at = std::ranges::find_if(before, is_changed); at != before.end()) {
+      } else if (at = std::ranges::find_if(before, is_not(patterns[0])); at != before.end()) {
         std::string offset = std::to_string(at - before.end());
         *damage = guards::describe(step, use, "at byte " + offset + ", before the start of");
       }

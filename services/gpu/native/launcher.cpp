@@ -110,12 +110,8 @@ PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyOb
   auto command = Ref<Command>::adopt(new Command);
   self.prepare(object, command->only, {args, std::size_t(count)}, geometry);
   return self.client->send(std::move(command)).release().ptr();
-} catch (nb::python_error& error) {
-  return error.restore(), nullptr;
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
-} catch (const std::exception& error) {
-  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+} catch (const std::exception&) {
+  return raise_in_python();
 }
 
 PyMethodDef launch_method = {
@@ -174,6 +170,14 @@ std::uint64_t check_some(nb::pointer_and_handle<Launcher> self, nb::dict args,
 }
 
 }  // namespace launcher
+
+PyObject* raise_in_python() try { throw; } catch (nb::python_error& error) {
+  return error.restore(), nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
 
 void Launcher::prepare(nb::handle self, Step& step, std::span<PyObject* const> args,
                        const GeometryArguments& given, bool checked, nb::list* buffers,

@@ -32,6 +32,9 @@ struct Launcher {
   std::uint32_t max_threads, max_shared_bytes, max_cluster;
 };
 
+// For a method that nanobind does not wrap: sets the exception being handled, and returns null.
+PyObject* raise_in_python();
+
 void bind_launcher(nb::module_&);
 void bind_triton(nb::module_&);
 

@@ -33,7 +33,7 @@ struct Poison {
   ErrorPtr error;
   std::uint64_t reported_to = 0;  // A thread.
   Nanos since = 0;                // When the first such command was planned.
-  Range range;
+  std::vector<Range> ranges;
 };
 
 // What is known of another library's array.

@@ -241,12 +241,8 @@ class Dispatch {
 PyObject* launch(PyObject* object, PyObject* const* args, Py_ssize_t count, PyObject* names) try {
   if (!nb::inst_ready(object)) return PyErr_Format(PyExc_TypeError, "this kernel was never made");
   return Dispatch(object).run({args, std::size_t(count)}, names).release().ptr();
-} catch (nb::python_error& error) {
-  return error.restore(), nullptr;
-} catch (const std::bad_alloc&) {
-  return PyErr_NoMemory();
-} catch (const std::exception& error) {
-  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+} catch (const std::exception&) {
+  return raise_in_python();
 }
 
 PyMethodDef launch_method = {
