@@ -126,6 +126,11 @@ def detach(error: BaseException, done: Iterable[BaseException] = ()) -> BaseExce
     return error
 
 
+def came_during(error: BaseException, kind: type[BaseException]) -> bool:
+    """Whether it is of that kind, or was raised while one was being handled."""
+    return any(is_instance(member, kind) for member in _family(error, ()))
+
+
 def _family(error: BaseException, done: Iterable[BaseException]) -> Iterator[BaseException]:
     seen = set(map(id, done))
     pending: list[Any] = [error]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -23,16 +24,21 @@ class _Modes(NamedTuple):
 
 
 class TorchModes:
-    """One generator's. It does nothing unless PyTorch had been imported when this was made."""
+    """One generator's, which begin as the thread's at its first step.
+
+    It does nothing unless PyTorch has been imported and the generator has not begun. One that has
+    may have entered a mode already, and must be able to leave it.
+    """
 
     __slots__ = ("_own", "_torch")
 
-    def __init__(self) -> None:
+    def __init__(self, generator: object) -> None:
         torch = sys.modules.get("torch")
         # Another thread may be importing it, and before version 2.4 it lacks the second.
         is_usable = hasattr(torch, "inference_mode") and hasattr(torch, "get_autocast_dtype")
-        self._torch: Any = torch if is_usable else None
-        self._own: _Modes | None = None  # What it left at its last yield, if it had changed any.
+        has_begun = type(generator) is GeneratorType and generator.gi_suspended
+        self._torch: Any = torch if is_usable and not has_begun else None
+        self._own: _Modes | None = None  # What it left at its last yield.
 
     def run(self, step: Callable[[], T]) -> T:
         if (torch := self._torch) is None:
@@ -42,15 +48,14 @@ class TorchModes:
         # Inference mode has no setter. Leaving this guard undoes any that the step has left open.
         with torch.inference_mode(inner.inference):
             torch.set_grad_enabled(inner.grad)
-            if inner is not outer:
+            if inner != outer:
                 _set_autocast(torch, outer, inner)
             try:
                 return step()
             finally:
-                left = _read(torch)
-                self._own = None if left == outer else left
-                if self._own is not None:
+                if (left := _read(torch)) != outer:
                     _set_autocast(torch, left, outer)
+                self._own = left
 
 
 def _read(torch: Any) -> _Modes:

@@ -130,7 +130,7 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         if not isinstance(runner, Runner):
             privileged = me.is_library_thread
         else:
-            privileged = runner.device is self.device and not self._is_apart(runner, to, task)
+            privileged = runner.device is self.device and not _sheds(to, runner, task)
         if privileged and runner is None and _notifier.is_current():
             to.throttle()
         bounded = bounded and not privileged and (task is None or task.role is not INTERNAL)
@@ -140,12 +140,6 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
         if isinstance(verdict, int):
             raise self.refusal()
         return verdict
-
-    def _is_apart(self, sender: Runner, to: Runner, task: Task | None) -> bool:
-        """Calls to or from an own runner wait for room, as they do between devices."""
-        is_call = task is not None and task.role is CALL
-        is_held_off = self.device.exclusion.running is not None
-        return is_call and sender is not to and (sender.is_own or to.is_own) and not is_held_off
 
     def post_essential(self, task: ClosingTask) -> bool:
         """Queue a close, even after a fault. False if the runner has ended."""
@@ -404,3 +398,9 @@ class ServiceEntry(TaskPlace, Target, abc.ABC):
             peak_bytes=self.device.peak_bytes(),
             pid=os.getpid(),
         )
+
+
+def _sheds(to: Runner, sender: Runner, task: Task | None) -> bool:
+    """Waiting for room could deadlock a device's runners. A refusal cannot."""
+    is_call = task is not None and task.role is CALL
+    return is_call and to.is_own and to.on_full == "raise" and sender is not to

@@ -12,7 +12,7 @@ from gpuactors._native import CallBase
 
 from .._core._call import Call
 from .._core._functions import check_result
-from .._core._inspection import is_instance, type_name
+from .._core._inspection import came_during, is_instance, type_name
 from .._core._iteration import AHEAD, End, ended_call
 from .._core._task import ClosingTask, Task, TaskPlace
 from .._core._torch_modes import TorchModes
@@ -60,7 +60,7 @@ class ServiceGenerator:
         self._context: contextvars.Context = task.context.copy()
         self._recipe = None if made else (task.fn, task.cast, task.args, task.kwargs)
         self._generator = made
-        self._modes = TorchModes()
+        self._modes = TorchModes(made)
         self._borrowed = made is not None  # The service may have kept it too.
         self._sent: collections.deque[CallBase] = collections.deque(maxlen=AHEAD)
         self._admission: CallBase | None = None
@@ -198,6 +198,7 @@ class ServiceGenerator:
         try:
             if self._generator is None:
                 self._generator = self._make(service)
+                self._modes = TorchModes(self._generator)
             try:
                 return self._modes.run(self._generator.__next__)
             except StopIteration as end:
@@ -206,8 +207,8 @@ class ServiceGenerator:
         except BaseException as error:
             step = self._last_thread.task
             is_stopped = step is not None and step.call._cancel_requested
-            if is_stopped and is_instance(error, Exception) and self._generator is not None:
-                # `check_cancelled` may have sent it into its `finally`. That failure is the stop's.
+            if is_stopped and came_during(error, CancelledError) and self._generator is not None:
+                # `check_cancelled` sent it into its `finally`, whose failure is the stop's.
                 self._last_failure = None if is_instance(error, CancelledError) else error
                 raise CancelledError(f"{self} was stopped") from None
             self._forget()

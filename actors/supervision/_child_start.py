@@ -20,7 +20,6 @@ from ._child_signals import follow_parent
 
 _FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
 _OMP_PAUSE_HARD = 2
-_templates_files: list[Any] = []
 
 
 def run_child(descriptors: Sequence[int], as_job: bool = False) -> None:
@@ -35,11 +34,19 @@ def run_child(descriptors: Sequence[int], as_job: bool = False) -> None:
     _main_thread.take_calls_during(lambda: _child.main(*descriptors))
 
 
-@functools.cache
 def prepare_to_fork() -> None:
-    """In the template, after its imports."""
-    _templates_files.extend(_open_files())
-    _flush(_templates_files)  # Or each fork would write that again.
+    """In the template."""
+    _stop_openmp()
+    _flush([*_templates_files(), sys.stdout, sys.stderr])  # Or each fork would write that again.
+
+
+@functools.cache
+def _templates_files() -> list[Any]:
+    return _open_files()
+
+
+@functools.cache
+def _stop_openmp() -> None:
     # A fork would wait for ever for OpenMP's threads, which an import's tensor work has started.
     with open("/proc/self/maps", "rb") as maps:
         paths = {line.split(maxsplit=5)[-1].strip() for line in maps if b"/libgomp" in line}
@@ -57,7 +64,7 @@ def exit_fork() -> NoReturn:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # The template's objects are frozen, so only those made since the fork are looked through.
-    _flush([*_open_files(), *_templates_files, sys.stdout, sys.stderr])
+    _flush([*_open_files(), *_templates_files(), sys.stdout, sys.stderr])
     os._exit(0)
 
 

@@ -31,6 +31,7 @@ from ._child_signals import LEFT_TO_PARENT
 SWEPT = b"swept"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MOST_DESCRIPTORS = 8
+_DESCRIPTORS_PER_KILL_PIPE = 16  # Of the limit, so that the pipes take an eighth of it at most.
 _CAUGHT = (*LEFT_TO_PARENT, signal.SIGCHLD, _guard.PARENT_DIED)
 ANSWER_BYTES = 64 << 10
 _LIBRARY = "gpuactors.actors.supervision"
@@ -57,10 +58,8 @@ class _Child:
     def __init__(self, channel: socket.socket, pid: int, tag: int, popen: Any) -> None:
         self.channel, self.pid, self.tag, self.popen = channel, pid, tag, popen
         self._kill_pipe: tuple[int, ...] = ()
-        with contextlib.suppress(OSError):
-            self._make_kill_pipe()
 
-    def _make_kill_pipe(self) -> None:
+    def make_kill_pipe(self) -> None:
         """Have the kernel kill its process group, even if this process is killed with the parent.
 
         Closing either end of a pipe signals the owner of the other, and this process holds both.
@@ -211,6 +210,9 @@ class TemplateServer:
                 channel.close()
                 return request.as_job, descriptors
             child = _Child(channel, pid, request.tag, popen)
+            if len(self._by_channel) < os.sysconf("SC_OPEN_MAX") // _DESCRIPTORS_PER_KILL_PIPE:
+                with contextlib.suppress(OSError):
+                    child.make_kill_pipe()
             self._by_channel[channel.fileno()] = self._running[pid] = child
             self._poller.register(channel, select.POLLIN)
             _tell(channel, pid)
@@ -238,9 +240,6 @@ class TemplateServer:
         for name in request.imports:
             importlib.import_module(name)
         importlib.import_module(f"{_LIBRARY}._child_start").prepare_to_fork()
-        for stream in sys.stdout, sys.stderr:
-            with contextlib.suppress(Exception):
-                stream.flush()  # Or each fork would write it again.
         gc.freeze()  # A fork's collections would otherwise copy every page that holds an object.
         template, pid = os.getpid(), -1
         signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)

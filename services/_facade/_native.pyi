@@ -383,6 +383,9 @@ class Step:
     def staged(self) -> bool:
         """Whether an upload's source has already been copied."""
     @property
+    def is_shared(self) -> bool:
+        """Whether it uses memory that another library has."""
+    @property
     def freed(self) -> bool: ...
 
 class Hazards:

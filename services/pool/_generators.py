@@ -48,7 +48,7 @@ class ItemQueue:
 
 def keep(generator: Generator[Any, None, Any]) -> Kept:
     key = uuid.uuid4().int
-    _kept[key] = generator, contextvars.copy_context(), TorchModes()
+    _kept[key] = generator, contextvars.copy_context(), TorchModes(generator)
     return Kept(key)
 
 

@@ -192,3 +192,21 @@ def test_steps_that_run_ahead_shed_load_but_keep_out_no_sender_that_waits(ledger
                 handle.options(timeout=0).submit(id)
         with pytest.raises(TimeoutError if on_full == "wait" else ga.OverloadedError):
             handle.options(timeout=0).submit(id)
+
+
+def test_close_does_not_raise_the_failure_of_an_item_that_nobody_asked_for(channel, caplog):
+    running, leave = threading.Event(), threading.Event()
+
+    def failing(_):
+        yield
+        running.set()
+        leave.wait(PATIENCE)
+        raise KeyError("unasked")
+
+    with channel.iterate(failing) as items:
+        next(items)
+        running.wait(PATIENCE)
+        items.cancel()
+        leave.set()
+    del items
+    until(lambda: "unasked" in caplog.text)

@@ -308,41 +308,15 @@ def test_its_commands_go_on_while_the_shared_runner_is_busy_or_in_exclusive(gpu)
     assert own.stats().peak_bytes >= 4 << 10
 
 
-@PAIRS
-def test_max_pending_holds_between_the_runners_of_a_device(ledger, first, second):
-    limits = {"max_pending": 2, "on_full": "raise"}
-    sender, receiver = (
-        ga.DeviceHandle(
-            ledger, "test:0", name=name, runner="shared" if name == "shared" else "own", **limits
-        )
-        for name in (first, second)
-    )
+@pytest.mark.parametrize("sender", ["shared", "other"])
+@pytest.mark.parametrize(("on_full", "accepted"), [("raise", 2), ("wait", 10)])
+def test_its_devices_services_are_refused_when_it_is_full_but_never_wait(
+    handles, ledger, sender, on_full, accepted
+):
+    limits = {"max_pending": 2, "on_full": on_full}
+    receiver = ga.DeviceHandle(ledger, "test:0", name="small", runner="own", **limits)
     with held(receiver):
-        flood = sender.spawn(lambda _: [receiver.submit(add, n) for n in range(10)])
-        assert type(flood.exception()) is ga.OverloadedError
+        flood = handles[sender].spawn(lambda _: [receiver.submit(add, n) for n in range(10)])
+        assert isinstance(flood.exception(), ga.OverloadedError) == (on_full == "raise")
     receiver.flush_queue()
-    assert receiver.utilities.entries == [0, 1]
-
-
-@PAIRS
-def test_an_exclusive_waits_for_a_call_that_needs_room_on_a_stopped_runner(ledger, first, second):
-    sender, receiver = (
-        ga.DeviceHandle(
-            ledger,
-            "test:0",
-            name=name,
-            runner="shared" if name == "shared" else "own",
-            max_pending=2,
-        )
-        for name in (first, second)
-    )
-
-    def flood(_):
-        until(lambda: first == "shared" or receiver._target.device.exclusion._asked)
-        for n in range(20):
-            receiver.submit(add, n)
-
-    sender.submit(flood)
-    assert sender.exclusive(lambda: "ran") == "ran"
-    receiver.flush_queue()
-    assert receiver.utilities.entries == list(range(20))
+    assert receiver.utilities.entries == list(range(accepted))

@@ -8,6 +8,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import MILLISECOND, ONE, SOURCE, Kernels
+from gpuactors.testing import paused
 from support import gpu_count, refused, run_python, until
 
 pytestmark = pytest.mark.frameworks
@@ -120,10 +121,21 @@ def test_a_lazy_write_reads_a_tensor_after_the_steps_before_it(gpu, kernels, tor
     assert [chain.sync().tolist() for _ in range(2)] == [[1, 1], [2, 2]]
 
 
+def test_a_lazy_write_of_a_tensor_does_not_wait_for_the_device(host, torch):
+    y = host.zeros(2, "float32")
+    with paused(host):
+        call = ga.ops.fill(y, 2).then(ga.ops.write(y, torch.ones(2))).spawn()
+    assert (call.result(), y.download().result().tolist()) == (None, [1, 1])
+
+
 def test_a_tensor_that_has_left_its_memory_is_refused(gpu, kernels, torch, place):
     tensor = torch.zeros(2, dtype=torch.int32, device=place)
     put = kernels.put.builder().push_args(2, 1, tensor).finalize(ga.LaunchConfig(**ONE))
-    operations = put, put.then(put), gpu.record(put)
+    subclass = tensor.as_subclass(type("Subclass", (torch.Tensor,), {}))
+    operations = (
+        *(put, put.then(put), gpu.record(put), ga.ops.copy(gpu.zeros(2, "int32"), tensor)),
+        kernels.put.builder().push_args(2, 1, subclass).finalize(ga.LaunchConfig(**ONE)),
+    )
     tensor.resize_(1 << 20)
     for operation in operations:
         with refused("E1008", "Build the operation again"):

@@ -59,6 +59,24 @@ def test_its_modes_last_for_its_own_steps_alone(model, mode, outer, monkeypatch)
     assert model.spawn(Model.observe).result() == usual
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_generator_that_a_call_has_begun_leaves_its_mode_as_it_ends(model, mode):
+    def primed(service):
+        next(stream := service.stream(mode))
+        return stream
+
+    assert len(list(model.spawn(primed).result())) == 20
+    assert model.spawn(Model.observe).result() == Model.observe(None)
+
+
+def test_its_mode_lasts_though_its_reader_was_in_that_mode_at_first(model):
+    stream = model.iterate(Model.stream, "no_grad")
+    with torch.no_grad():
+        first = next(stream)
+    with stream:
+        assert next(stream) == first
+
+
 def test_autocast_keeps_no_stale_weights_beside_a_suspended_generator(model):
     weight = torch.ones(1, 1, requires_grad=True)
 

@@ -192,3 +192,13 @@ async def test_a_copy_behind_a_download_to_an_array_holds_no_loop_and_no_time_ou
     assert scope.cancelled_caught
     until(lambda: target.download().result().tolist() == [1, 2])
     assert (await chain, out.tolist()) == (None, [1, 2])
+
+
+def test_a_step_on_another_device_reads_an_array_after_the_download_into_it(pair):
+    here, there = pair
+    source, ones, out = here.zeros(8, "float32"), here.upload(np.ones(8, "f4")), np.zeros(8, "f4")
+    copied, written = there.zeros(8, "float32"), there.zeros(4, "float32")
+    Kernels(here).slow_copy.launch(20 * MILLISECOND, 8, ones, source, **ONE)
+    both = ga.ops.copy(source, copied).zip(ga.ops.write(written, out[4:]))
+    ga.ops.download(source, out).then(both).sync()
+    assert written.download().result().tolist() == [1] * 4

@@ -34,7 +34,7 @@ def freed() -> Exception:
 class Work:
     """Steps for one device, to be sent as one command."""
 
-    __slots__ = ("borrows", "client", "keep", "replayed", "steps", "timed")
+    __slots__ = ("_unshared", "borrows", "client", "keep", "replayed", "steps", "timed")
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -42,6 +42,13 @@ class Work:
         self.keep: list[object] = []  # Alive until the device is done.
         self.borrows = False  # Whether it will read an array of the caller's.
         self.replayed = self.timed = False
+        self._unshared = 0  # This many of the first steps are known not to be shared.
+
+    def is_shared(self) -> bool:
+        """Whether a step so far uses memory that another library has."""
+        while self._unshared < len(self.steps) and not self.steps[self._unshared].is_shared:
+            self._unshared += 1
+        return self._unshared < len(self.steps)
 
     def add(self, kind: int, *uses: tuple[View, int], **details: Any) -> Step:
         self.steps.append(step := make_step(self.client, kind, uses, **details))

@@ -45,7 +45,7 @@ class Operation(Generic[T_co]):
 
     def spawn(self) -> Call[T_co]:
         """Send it, and return its Call."""
-        return self._start(True, is_awaited=False)
+        return self._start(True)
 
     def sync(self, timeout: float | None = None) -> T_co:
         """Send it, and wait for its result."""
@@ -108,7 +108,7 @@ class Operation(Generic[T_co]):
         return f"<Operation {self._name}>"
 
     @releasing
-    def _start(self, patient: bool, is_awaited: bool = True) -> Call[T_co]:
+    def _start(self, patient: bool) -> Call[T_co]:
         if patient and self._steps and self._context:
             call: Call[T_co] | None = self._context.client.send_fixed(self._steps)
             if call is None:
@@ -116,7 +116,7 @@ class Operation(Generic[T_co]):
             return call
         if (command := self._command()) is not None:
             return command.send([], patient)
-        return Run(self._stages(), _stages_of).spawn(patient, self._copies_across, is_awaited)
+        return Run(self._stages(), _stages_of).spawn(patient, self._copies_across)
 
     def _joined(
         self, items: Sequence[Stage | Operation[Any]], name: str, other: Any = None

@@ -43,10 +43,10 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
     """Copy an array in, as it is each time this is sent. Leave it alone until that ends."""
     _check("write", buffer)
     buffer._check_target("write")
-    _source_for(buffer, array)
+    _source_for(buffer, array, Work(buffer._client))
 
     def part(work: Work, values: list[Any]) -> None:
-        if isinstance(source := _source_for(buffer, array), Buffer):
+        if isinstance(source := _source_for(buffer, array, work), Buffer):
             _copies.add_copy(work, source, buffer)
         else:
             _copies.add_upload(work, buffer, source)
@@ -57,11 +57,11 @@ def write(buffer: Buffer, array: ArrayLike) -> Operation[None]:
     return device_operation(buffer._context, part, "write", reads=reads)
 
 
-def _source_for(buffer: Buffer, array: ArrayLike) -> Buffer | NDArray[Any]:
-    """Another library's array is copied on the device, since an earlier step may write it there."""
+def _source_for(buffer: Buffer, array: ArrayLike, work: Work) -> Buffer | NDArray[Any]:
+    """An array that an earlier step of the work may write is copied on the device, in its turn."""
     is_on_host = not _foreign.is_on_a_device(array)
     is_foreign = _foreign.is_shareable(array) and not isinstance(array, Buffer)
-    if is_on_host and not (is_foreign and buffer._context.is_host):
+    if is_on_host and not (is_foreign and buffer._context.is_host and work.is_shared()):
         return _copies.source_for(buffer, array)
     try:
         source = buffer._borrowed("write: the array", array)

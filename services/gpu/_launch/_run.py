@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ....actors import Call
 from ....actors.lowlevel import CallBase, as_call_failure, notifier, this_thread, time_left, wait
 from .._context._context import DeviceContext, Sent
 from .._context._work import Work
 from .._memory._peers import copy_between
-from ._stages import WHAT, Both, Command, CopyAcross, Map, Proceed, Stage, Values
+from ._stages import WHAT, Both, Command, CopyAcross, Map, Proceed, Stage, Values, any_reused
 
 
 class _Branch:
@@ -49,16 +51,12 @@ class Run(notifier.Notifier):
         self._awaited: dict[Call[Any], None] = {}
         self._call: Call[Any] = Call(self)
         self._call._start()
-        self._in_order = self._is_awaited = self._waits = self._waits_past_python = False
+        self._in_order = self._waits = self._waits_past_python = False
         self._deadline: float | None = None
 
-    def spawn(self, patient: bool, in_order: bool = False, is_awaited: bool = False) -> Call[Any]:
-        """With `in_order`, send every stage before the first Python step at once.
-
-        That waits for a stage that cannot be followed, unless the caller is about to wait itself,
-        with a time-out or on an event loop, and so can send nothing that would overtake the rest.
-        """
-        call, self._in_order, self._is_awaited = self._call, in_order, is_awaited
+    def spawn(self, patient: bool, in_order: bool = False) -> Call[Any]:
+        """With `in_order`, send every stage before the first Python step at once."""
+        call, self._in_order = self._call, in_order
         self._waits |= in_order
         self._advance(_Branch(self._stages, None), patient or in_order, starting=True)
         return call
@@ -100,13 +98,13 @@ class Run(notifier.Notifier):
                     waits
                     and self._in_order
                     and branch.sends_next()
-                    and (context := _can_be_followed(stage))
+                    and (context := self._can_be_followed(stage))
                 ):
                     branch.after = [(context.client, sent)]
                     continue
                 branch.after = []
                 is_needed = waits and (self._waits_past_python or branch.sends_next())
-                if is_needed and not self._is_awaited and not wait(sent, time_left(self._deadline)):
+                if is_needed and not wait(sent, time_left(self._deadline)):
                     raise TimeoutError(f"{WHAT} did not end in time; its later steps will not run")
                 if not sent.done():
                     self._awaited[sent] = None
@@ -163,10 +161,24 @@ class Run(notifier.Notifier):
                 parent.values.append((left.values[-1], right.values[-1]))
             ready.append(parent)
 
+    def _can_be_followed(self, stage: Stage) -> DeviceContext | None:
+        """The device of a stage that the next may be sent behind, before it has ended."""
+        if isinstance(stage, CopyAcross):
+            return stage.target._context
+        if not isinstance(stage, Command) or stage.timed or (stage.written and self._reuses_arrays):
+            return None
+        return stage.context
 
-def _can_be_followed(stage: Stage) -> DeviceContext | None:
-    """The device of a stage that the next may be sent behind, before it has ended."""
-    if isinstance(stage, CopyAcross):
-        return stage.target._context
-    is_plain = isinstance(stage, Command) and not (stage.timed or stage.written)
-    return stage.context if isinstance(stage, Command) and is_plain else None
+    @functools.cached_property
+    def _reuses_arrays(self) -> bool:
+        """Whether a download goes to memory of the caller's that another step uses."""
+        used: list[NDArray[Any]] = []
+        written: list[NDArray[Any]] = []
+        todo = list(self._stages)
+        while todo:
+            if isinstance(stage := todo.pop(), Both):
+                todo += *self._stages_of(stage.left), *self._stages_of(stage.right)
+            elif isinstance(stage, Command):
+                used += stage.used
+                written += stage.written
+        return any_reused(used, written)

@@ -177,6 +177,16 @@ class _Row:
         )
 
 
+def any_reused(used: Sequence[NDArray[Any]], written: Sequence[NDArray[Any]]) -> bool:
+    """Whether one of the written arrays, which are among the used ones, overlaps another."""
+    ids, read_until, written_until = set(map(id, written)), 0, 0
+    for (start, end), writes in sorted((byte_bounds(array), id(array) in ids) for array in used):
+        if start < written_until or (writes and start < read_until):
+            return True
+        read_until, written_until = max(read_until, end), end if writes else written_until
+    return False
+
+
 def recorded(command: Command) -> Command:
     """The same with rows of fixed parts merged, so that a replay costs little Python."""
     parts: list[Part] = []

@@ -48,9 +48,11 @@ PyTypeObject* type_or_null(nb::handle type) {
 
 // Keeping a tensor keeps its storage, but that can be given other memory after a step was made.
 bool has_moved(const Use& use) {
-  if (!use.array || use.block->source.library != ForeignSource::kTorch) return false;
-  return nb::cast<Address>(checked(PyObject_CallMethodNoArgs(use.array, GA_NAME("data_ptr")))) !=
-         use.offset;
+  if (use.block->source.library != ForeignSource::kTorch || !use.range.size()) return false;
+  // A block that was borrowed by DLPack keeps a pair: that hold on the tensor, and the tensor.
+  if (!use.array && !PyTuple_CheckExact(use.block->kept())) return false;
+  nb::object tensor = use.array ? nb::borrow(use.array) : nb::handle(use.block->kept())[1];
+  return nb::cast<Address>(call_python(attribute(tensor.ptr(), GA_NAME("data_ptr")))) != use.offset;
 }
 
 Ref<Command> command_from(Client& client, nb::handle steps) {

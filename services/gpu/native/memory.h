@@ -63,6 +63,7 @@ class Block : public Recycled<Block> {
   Ref<Block> end_ownership();
   // By the owner, when it no longer looks at the block.
   void forget();
+  PyObject* kept() const { return keep_; }
 
   const std::shared_ptr<Heap> heap;
   const Kind kind;

@@ -219,6 +219,13 @@ void bind_transfers(nb::module_& m, nb::class_<Client>& client) {
              add_uses(self, {{flag, Use::kOverwrite}, {report, Use::kOverwrite}}, false);
            })
       .def_prop_ro("staged", [](StepHandle& self) { return bool(self.step->staged); })
+      .def_prop_ro("is_shared",
+                   [](StepHandle& self) {
+                     return std::ranges::any_of(self.step->uses, [](const Use& use) {
+                       return use.block->source.library != ForeignSource::kNone ||
+                              use.block->exports.load();
+                     });
+                   })
       .def_prop_ro("freed", [](StepHandle& self) { return self.uses_freed(); });
 }
 
