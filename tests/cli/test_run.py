@@ -309,7 +309,7 @@ def test_a_run_does_not_spend_its_start_on_importing_numpy():
         (
             "CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES true",
             "CUDA_VISIBLE_DEVICES=0 true",
-            "line 2 sets",
+            "line 2 sets CUDA_VISIBLE_DEVICES",
         ),
         ("set -o pipefail; true | tee a", "false 2>&1 | tee b", "line 2 pipes into tee"),
         ("export A=1 && true", "export A=1", "line 2 changes only its own shell"),

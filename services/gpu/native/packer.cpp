@@ -103,29 +103,21 @@ void Packer::pack_pointer(Layout& layout, PyObject* value, std::size_t at) {
   }
   if (auto array =
           read_already ? *read_already : read_array(value, client_.device_kind, client_.ordinal)) {
-    return pack_array(layout, value, *array, at);
+    Range bytes{array->address, array->address + array->bytes};
+    Use& use = step_.uses.emplace_back(client_.library_block(array->library), array->address, bytes,
+                                       layout.is_const ? Use::kRead : Use::kUpdate);
+    // Before a lazy launch is sent, a tensor may be given other memory, as `module.to` does.
+    bool may_move = buffers && array->library == ForeignSource::kTorch;
+    use.array = may_move ? call_python(attribute(value, GA_NAME("detach"))).release().ptr()
+                         : Py_NewRef(value);
+    return note_pointer(layout, value, *nb::inst_ptr<DataType>(array->type), use, array->bytes, at);
   }
   if (nb::object address = checked_ ? nb::object() : integer_of(value)) {
     return pack_pointer(layout, call_python(known.raw_pointer, address).ptr(), at);
   }
   nb::object borrowed =
       call_python(kernel_.attr("_borrow"), index_, path(), layout.ctype, nb::handle(value));
-  // A library's first array has only now made its class known.
-  if (auto array = buffers ? read_array(value, client_.device_kind, client_.ordinal) : std::nullopt)
-    return pack_array(layout, value, *array, at);
   pack_view(layout, borrowed.ptr(), view_of(borrowed), at);
-}
-
-void Packer::pack_array(Layout& layout, PyObject* value, const ForeignArray& array,
-                        std::size_t at) {
-  Range bytes{array.address, array.address + array.bytes};
-  Use& use = step_.uses.emplace_back(client_.library_block(array.library), array.address, bytes,
-                                     layout.is_const ? Use::kRead : Use::kUpdate);
-  // Before a lazy launch is sent, a tensor may be given other storage, as `module.to` does.
-  bool may_move = buffers && array.library == ForeignSource::kTorch;
-  use.array = may_move ? call_python(attribute(value, GA_NAME("detach"))).release().ptr()
-                       : Py_NewRef(value);
-  note_pointer(layout, value, *nb::inst_ptr<DataType>(array.type), use, array.bytes, at);
 }
 
 void Packer::pack_view(Layout& layout, PyObject* value, const View& view, std::size_t at) {

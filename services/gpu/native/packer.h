@@ -64,7 +64,6 @@ class Packer {
 
   void pack_value(Layout&, PyObject*, std::size_t at);
   void pack_pointer(Layout&, PyObject*, std::size_t at);
-  void pack_array(Layout&, PyObject* value, const ForeignArray&, std::size_t at);
   void pack_view(Layout&, PyObject*, const View&, std::size_t at);
   void pack_tile(Layout&, PyObject*, std::size_t at);
   bool pack_members(Layout&, PyObject*, std::size_t at);

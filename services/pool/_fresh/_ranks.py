@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ....actors import Call, WorkerLostError
@@ -159,6 +159,12 @@ class FunctionRun(JobRun):
         for call in *closing, *self._calls:
             call.exception()  # Only the job's own failure is news.
         return in_time
+
+    def _wait_at_most(self, seconds: float, has_ended: Callable[[], bool]) -> None:
+        """`has_ended` waits a moment itself. SIGKILL cuts the time short."""
+        deadline = time.monotonic() + seconds
+        while self.signal != signal.SIGKILL and time.monotonic() < deadline and not has_ended():
+            pass
 
     def finish(self) -> None:
         if not self._close_within(_EXIT_PATIENCE) and self.signal is None:

@@ -13,7 +13,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,12 +85,6 @@ class JobRun(abc.ABC):
         self.job.call._cancel()  # So that it counts as asked for, and is not retried.
         return CancelledError(f"{self.job} was cancelled: it was asked to stop")
 
-    def _wait_at_most(self, seconds: float, has_ended: Callable[[], bool]) -> None:
-        """`has_ended` waits a moment itself. SIGKILL cuts the time short."""
-        deadline = time.monotonic() + seconds
-        while self.signal != signal.SIGKILL and time.monotonic() < deadline and not has_ended():
-            pass
-
 
 class CommandRun(JobRun):
     _child: TemplateChild | None = None
@@ -110,8 +104,7 @@ class CommandRun(JobRun):
             child.send_signal(self.signal)
         while not self._has_ended(child):
             if (reason := self._reason_to_stop(task)) is not None:
-                child.send_signal(signal.SIGTERM)
-                self._wait_at_most(STOP_GRACE, lambda: self._has_ended(child, whole_session=True))
+                child.terminate(STOP_GRACE)  # `finish` waits that out.
                 raise reason
         if self.signal == signal.SIGKILL and child.status:
             raise self._cancelled()
@@ -159,11 +152,11 @@ class CommandRun(JobRun):
             raise self._reason_not_to_start(task) or self._cancelled()
         return child
 
-    def _has_ended(self, child: TemplateChild, whole_session: bool = False) -> bool:
+    def _has_ended(self, child: TemplateChild) -> bool:
         if not child.wait(POLL_SECONDS):
             return False
         # A signal ends a shell at once, while the program that it started is still saving.
-        if (whole_session or self.signal is not None) and child.send_signal(0):
+        if self.signal is not None and child.send_signal(0):
             time.sleep(POLL_SECONDS / 2)
             return False
         return True
