@@ -33,6 +33,15 @@ inline void relax() {
 #endif
 }
 
+// On x86 the builtin asks only to read, so a line from another core would have to cross twice.
+inline void prefetch_to_write(const char* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 inline void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t seen, Nanos longest) {
   timespec span{longest / kSecond, longest % kSecond};
   syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, seen, longest > 3600 * kSecond ? nullptr : &span);

@@ -19,7 +19,7 @@ class Recycled {
     if (bundle.count == 0) return from_system();
     void* spare = bundle.spares[--bundle.count];
     for (std::size_t line = 0; bundle.count && line < sizeof(T); line += kCacheLine) {
-      __builtin_prefetch(static_cast<char*>(bundle.spares[bundle.count - 1]) + line, 1);
+      prefetch_to_write(static_cast<char*>(bundle.spares[bundle.count - 1]) + line);
     }
     return spare;
   }
