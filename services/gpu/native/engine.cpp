@@ -256,8 +256,8 @@ void Engine::serve() {
   std::uint64_t seen = 0, streak = 0;
   Nanos last_round = 0;
   for (Nanos last = now(); !stopping_.load();) {
-    bool called = is_called();
-    if (signals.news.load()) signals.news.store(false);
+    // Only news that has been seen is cleared: it may be all that says a command can now go out.
+    bool called = (signals.news.load() && signals.news.exchange(false)) || is_called();
     bool issued = false;
     if ((called || progressed) && backlog()) {
       streak = progressed && newest_accepted_.load() ? streak + 1 : 0;
