@@ -20,9 +20,10 @@ BACKLOG, BLOCK_NANOS = 3000, 100_000
 WIDE_LAUNCHES, WIDE_GRID = 32, 32_768  # About thirty times the blocks that a large card holds.
 BULK_CALLS, URGENT_CALLS = 2000, 20
 HEAD_START, PAUSE = 0.005, 0.001
+LONG_PAUSE = 0.01  # Long enough for an own runner to sleep.
 
 
-def probe_until_done(long_work, probe):
+def probe_until_done(long_work, probe, pause=PAUSE):
     """The microseconds that each `probe(n)` takes while the long work lasts, for n = 1, 2, ..."""
     found = []
     time.sleep(HEAD_START)
@@ -30,7 +31,7 @@ def probe_until_done(long_work, probe):
         start = time.perf_counter()
         probe(len(found) + 1)
         found.append((time.perf_counter() - start) * 1e6)
-        time.sleep(PAUSE)
+        time.sleep(pause)
     long_work.result()
     return found
 
@@ -81,17 +82,19 @@ def small_beside_slow(bench):
         slow_model = slow_thread.submit(build, width).result()
         small_model = small_thread.submit(build, 64).result()
 
-        def by_us():
+        def by_us(pause):
             call = slow.spawn(Slow.work_for, seconds)
-            found = probe_until_done(call, lambda n: small.submit_blocking(Small.score, n))
+            found = probe_until_done(call, lambda n: small.submit_blocking(Small.score, n), pause)
             return statistics.median(found)
 
-        def by_executors():
+        def by_executors(pause):
             call = slow_thread.submit(slow_model.work_for, seconds)
             ask = functools.partial(small_thread.submit, small_model.score)
-            return statistics.median(probe_until_done(call, lambda n: ask(n).result()))
+            return statistics.median(probe_until_done(call, lambda n: ask(n).result(), pause))
 
-        bench.compare(table.BESIDE_SLOW, {OURS: by_us, "two executors": by_executors}, rounds=3)
+        ways = {OURS: by_us, "two executors": by_executors}
+        for row, pause in (table.BESIDE_SLOW, PAUSE), (table.RARELY_BESIDE_SLOW, LONG_PAUSE):
+            bench.compare(row, {name: functools.partial(way, pause) for name, way in ways.items()})
 
 
 def beside_kernels(bench, row, count, grid, summary, priority):

@@ -5,10 +5,8 @@ namespace {
 
 // Covers a small kernel's round trip, and an empty Python call's.
 constexpr Nanos kWaiterSpin = 60 * kMicro;
-// Covers kernels so short that waking up would be a large share of their time. Only a quarter of
-// the cores, and none on a small machine, are spent this way.
-constexpr Nanos kGpuSpin = kMilli;
-constexpr int kFewestCoresToSpare = 8;
+// Covers kernels and models so short that waking up would be a large share of their time.
+constexpr Nanos kLongWaiterSpin = kMilli;
 // A signal may be delivered to any thread, so a waiter must look for one.
 constexpr Nanos kSignalCheckInterval = 50 * kMilli;
 
@@ -16,8 +14,6 @@ DoneHook* const kFired = reinterpret_cast<DoneHook*>(alignof(DoneHook));
 
 thread_local CallState* put_off = nullptr;
 thread_local CallState* attended = nullptr;
-
-std::atomic<int> spare_cores = kCores >= kFewestCoresToSpare ? kCores / 4 : 0;
 
 }  // namespace
 
@@ -90,10 +86,8 @@ void CallState::sleep(Nanos longest) {
   auto is_done = [this] { return done(); };
   Nanos end = now() + longest;
   if (brief.spin(std::min(longest, kWaiterSpin), is_done)) return;
-  if (has(kOnGpu) && !has(kSleepers)) {
-    if (spare_cores.fetch_sub(1) > 0) patient.spin(std::min(end - now(), kGpuSpin), is_done);
-    spare_cores.fetch_add(1);
-  }
+  if (has(kSpinsLonger) && !has(kSleepers))
+    spin_on_spare_core(patient, std::min(end - now(), kLongWaiterSpin), is_done);
   std::uint32_t state = state_.fetch_or(kSleepers) | kSleepers;
   if (Nanos left = end - now(); left > 0 && !(state & kDone)) futex_wait(state_, state, left);
 }

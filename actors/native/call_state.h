@@ -44,7 +44,7 @@ class CallState {
     kDone = 8,              //
     kSleepers = 16,         // Someone waits in the kernel.
     kCancelRequested = 32,  //
-    kOnGpu = 64             // What it waits for needs none of the host's cores.
+    kSpinsLonger = 64       // Its waiter does, since it runs on a GPU or on an own runner.
   };
 
   explicit CallState(std::uint32_t flags = 0) : state_(flags) {}

@@ -5,6 +5,8 @@ namespace {
 
 // Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
 constexpr Nanos kRunnerSpin = 200 * kMicro;
+// An own runner is asked for to answer sooner, and waking it adds a fifth to a small model's time.
+constexpr Nanos kOwnRunnerSpin = 2 * kMilli;
 
 bool passes(const Message& later, const Message& earlier) {
   return later.priority && earlier.priority && *later.priority > *earlier.priority;
@@ -38,6 +40,7 @@ bool Mailbox::enqueue(Ref<Message> message) {
   if (message->native && sink_ && queue_.empty() && !in_python_)
     return sink_->accept(std::move(message)), true;
   message->note_queued(true);
+  if (independent) message->set(CallState::kSpinsLonger);
   roomless_ += !message->takes_room;
   ranked_ = message->priority ? std::min(ranked_, queue_.size()) + 1 : 0;
   if (queue_.empty() || !passes(*message, *queue_.back())) {
@@ -248,6 +251,9 @@ PyObject* Mailbox::take_task(bool leaving, std::shared_ptr<CommandSink>* behind)
 void Mailbox::idle(Nanos deadline) {
   auto has_mail = [this] { return size_.load() > 0 || closed_.load(); };
   if (spinner_.spin(std::min(kRunnerSpin, deadline - now()), has_mail)) return;
+  if (independent &&
+      spin_on_spare_core(long_spinner_, std::min(kOwnRunnerSpin, deadline - now()), has_mail))
+    return;
   wakeup_.sleep(deadline - now(), has_mail);
 }
 

@@ -155,7 +155,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   // The runner's own.
   alignas(kCacheLine) Ref<Message> taken_;
-  Spinner spinner_;
+  Spinner spinner_, long_spinner_;
 };
 
 }  // namespace ga

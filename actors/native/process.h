@@ -16,6 +16,15 @@ inline const int kCores = [] {
   cpu_set_t cpus;
   return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 0;
 }();
+inline std::atomic<int> spare_cores = kCores >= 8 ? kCores / 4 : 0;
+
+// A long spin. Only a quarter of the cores, and none on a small machine, are spent on these.
+template <class Ready>
+bool spin_on_spare_core(Spinner& spinner, Nanos budget, Ready ready) {
+  bool found = spare_cores.fetch_sub(1) > 0 && spinner.spin(budget, ready);
+  spare_cores.fetch_add(1);
+  return found;
+}
 
 // Goes up in each forked child.
 inline std::atomic<std::uint32_t> fork_count{0};

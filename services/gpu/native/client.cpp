@@ -163,7 +163,7 @@ nb::object Client::send(Ref<Command> owned, SendOptions options) {
   const ServiceScope* scope = service_scope();
   if (scope) command.service_stream = scope->stream;
   if (shares_streams) check_not_capturing(command, scope ? scope->handle : nullptr);
-  if (engine->polls()) command.set_while_unshared(CallState::kOnGpu);
+  if (engine->polls()) command.set_while_unshared(CallState::kSpinsLonger);
   if (engine->tracing()) command.extended().sent_at = now();
   PyObject* urgent;
   if (PyContextVar_Get(priority.ptr(), nullptr, &urgent) < 0) throw nb::python_error();
