@@ -8,6 +8,7 @@ namespace {
 constexpr std::size_t kMostGraphs = 1024;
 // Changing a node's function costs about as much again as changing its arguments, so a few
 // sequences of each length get a chain of their own. Past that, the stalest is rewritten.
+// Sequences that have not come before share one more chain, which stays in the CPU's caches.
 constexpr std::size_t kMostOfOneLength = 8, kMostOfOneKernel = 64;
 
 // Whether a node can be rewritten from one to the other: its attributes stay as they were made.
@@ -107,10 +108,22 @@ void Graphs::erase(Shelf& shelf, Place place) {
   --count_;
 }
 
+// True if these kernels have come in this order before, as far as it remembers.
+bool Graphs::note_sequence(std::span<const Launch> launches) {
+  std::uint64_t hash = 0;
+  for (const Launch& launch : launches) {
+    hash = (hash ^ (hash >> 32) ^ reinterpret_cast<std::uintptr_t>(launch.function)) *
+           0x9e3779b97f4a7c15;
+  }
+  if (std::ranges::count(recent_, hash)) return true;
+  recent_[noted_++ % std::size(recent_)] = hash;
+  return false;
+}
+
 Status Graphs::launch_chain(Stream stream, std::span<const Launch> launches) {
   std::lock_guard lock(mutex_);
   Shelf& shelf = shelves_[{stream, launches.size()}];
-  Place stalest = shelf.end();
+  Place stalest = shelf.end(), shared = shelf.end();
   std::size_t rewritable = 0;
   for (Place place = shelf.begin(); place != shelf.end(); ++place) {
     if (!std::ranges::equal(place->nodes, launches, same_attributes, &Node::geometry,
@@ -119,13 +132,15 @@ Status Graphs::launch_chain(Stream stream, std::span<const Launch> launches) {
     if (std::ranges::equal(place->nodes, launches, {}, &Node::function, &Launch::function)) {
       return finish(shelf, place, rewrite(*place, launches));
     }
-    stalest = place;
-    ++rewritable;
+    (place->is_shared ? shared : stalest) = place;
+    rewritable += !place->is_shared;
   }
-  if (rewritable >= (launches.size() == 1 ? kMostOfOneKernel : kMostOfOneLength)) {
+  bool is_new = !note_sequence(launches);
+  if (is_new && shared != shelf.end()) return finish(shelf, shared, rewrite(*shared, launches));
+  if (!is_new && rewritable >= (launches.size() == 1 ? kMostOfOneKernel : kMostOfOneLength)) {
     return finish(shelf, stalest, rewrite(*stalest, launches));
   }
-  Graph& made = shelf.emplace_front(Graph{stream});
+  Graph& made = shelf.emplace_front(Graph{stream, is_new});
   ++count_;
   Status status = cu_.cuGraphCreate(&made.graph, 0);
   return finish(shelf, shelf.begin(), status ? status : add_nodes(made, made.graph, launches));

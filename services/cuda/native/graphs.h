@@ -35,6 +35,7 @@ class Graphs {
   };
   struct Graph {
     Stream stream;
+    bool is_shared = false;  // By the sequences that are new.
     std::uint64_t last_used = 0;
     Handle graph = nullptr, executable = nullptr;
     std::uint64_t condition = 0;
@@ -44,6 +45,7 @@ class Graphs {
   using Shelf = std::list<Graph>;
   using Place = Shelf::iterator;
 
+  bool note_sequence(std::span<const Launch>);
   Status add_nodes(Graph&, Handle parent, std::span<const Launch>);
   Status rewrite(Graph&, std::span<const Launch>);
   Status finish(Shelf&, Place, Status);
@@ -55,6 +57,8 @@ class Graphs {
   std::map<std::pair<Stream, std::size_t>, Shelf> shelves_;
   std::size_t count_ = 0;
   std::uint64_t launches_ = 0;
+  std::uint64_t recent_[256] = {};  // Hashes of the last sequences that found no chain.
+  std::size_t noted_ = 0;
 };
 
 }  // namespace ga::cuda
