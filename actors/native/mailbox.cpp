@@ -5,7 +5,7 @@ namespace {
 
 // Longer than a sleeping sender takes to wake and send again, so that the two can fall into step.
 constexpr Nanos kRunnerSpin = 200 * kMicro;
-// An own runner is asked for to answer sooner, and waking it adds a fifth to a small model's time.
+// Users choose an own runner for quick answers, and waking it adds a fifth to a small model's time.
 constexpr Nanos kOwnRunnerSpin = 2 * kMilli;
 
 bool passes(const Message& later, const Message& earlier) {

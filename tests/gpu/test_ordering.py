@@ -63,6 +63,17 @@ def test_a_backlog_of_mixed_launches_gives_the_same_bits(device, batching):
     assert (gpu.stats().batched_launches > 2900) == batching
 
 
+@pytest.mark.parametrize("period", [3, 11])  # Fewer, and more, sequences than graphs are kept for.
+def test_a_backlog_that_repeats_its_kernels_runs_each_launch_as_sent(gpu, kernels, period):
+    out = gpu.zeros((200, 1), "int32")
+    with held(gpu.handle):
+        for row in range(200):
+            kernels.put.launch(1, row, out[row], **ONE)
+            for _ in range(period - 1):
+                kernels.add.launch(1, 1000, out[row], **ONE)
+    assert out.download().result().ravel().tolist() == [n + 1000 * (period - 1) for n in range(200)]
+
+
 def test_a_lone_launch_is_not_held_back_for_a_batch(gpu, kernels):
     for _ in range(20):
         kernels.put.launch(0, 0, None, **ONE).result()
