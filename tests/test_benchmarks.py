@@ -56,6 +56,7 @@ def test_every_step_and_program_gives_the_right_result_on_the_host(tmp_path):
     done, results = run(tmp_path, "--only", "steps,wait,solver,fairness,halos")
     assert results["losses"] == [], done.stdout
     wanted = {target.row for target in table.STEP_TARGETS + table.PROGRAM_TARGETS}
+    wanted.add(table.RARELY_BESIDE_SLOW)
     elsewhere = {table.AFTER_IDLING, table.BATCHED, "CuPy arrays as arguments *"}
     assert {row["row"] for row in results["rows"]} == wanted - elsewhere
 
