@@ -12,7 +12,7 @@ import gpuactors as ga
 from common_kernels import Kernels
 from support import GPU, KINDS, PATIENCE, gpu_count, until
 
-pytest_plugins = ["simulated.plugin"]
+pytest_plugins = ["queue_commands", "simulated.plugin"]
 
 RAISED = pytest.StashKey[bool]()
 

@@ -17,6 +17,7 @@ from ._family import new_tag as new_tag
 from ._imports import Environment as Environment
 from ._imports import fork_hooks as fork_hooks
 from ._imports import variables_read_natively as variables_read_natively
+from ._lease import Lease as Lease
 from ._shortage import FIRST_START_PATIENCE as FIRST_START_PATIENCE
 from ._shortage import RESTART_PATIENCE as RESTART_PATIENCE
 from ._shortage import outlast as outlast

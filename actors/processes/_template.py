@@ -23,6 +23,7 @@ from . import _family
 from ._child import Child, describe_status
 from ._child_signals import LEFT_TO_PARENT
 from ._imports import Environment, fork_hooks, module_files, variables_read_natively
+from ._lease import Lease
 from ._template_server import IN_FILE, REQUEST_BYTES, Settings, StartRequest
 from ._watched import door_name
 
@@ -56,6 +57,9 @@ class Template:
     Args:
         preload: The user's modules. Their libraries are imported first, and they in each fork.
         imports: This library's modules, which are imported only once there is to be a fork.
+
+    Attributes:
+        lease: Set it before any child is asked for, to have them all killed when it runs out.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class Template:
             folder = os.getcwd()
         self.environment = Environment.current(folder)
         self.modules: dict[str, str | None] | None = None  # If not this process's `module_files`.
+        self.lease: Lease | None = None
         self._lock, self._preparing = threading.Lock(), threading.Lock()
         self._users = 0
         self._servers: list[_Server] = []  # The latest to have forked is last.
@@ -116,10 +121,12 @@ class Template:
         finally:
             self._preparing.release()
 
-    def run(self, argv: Sequence[str], place: Environment, output: int | None) -> Child:
-        """Ask for a program. Follow with `await_start`."""
-        request = StartRequest(dict(place.variables), place.folder, list(argv))
-        return self._request(request, () if output is None else (output,), None)
+    def run(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
+        """Ask for a program. Follow with `await_start`. For `outputs`, see `StartRequest`."""
+        request = StartRequest(
+            dict(place.variables), place.folder, list(argv), outputs=len(outputs)
+        )
+        return self._request(request, outputs, None)
 
     def keep(
         self,
@@ -133,7 +140,7 @@ class Template:
         held: Sequence[int],
     ) -> Child:
         """`run`, for a program that outlives this process. `Child.adopt` finds it again."""
-        request = StartRequest(dict(place.variables), place.folder, list(argv))
+        request = StartRequest(dict(place.variables), place.folder, list(argv), outputs=1)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as door:
             door.bind(door_name(tag))
             door.listen()
@@ -148,6 +155,7 @@ class Template:
         variables: Mapping[str, str],
         *,
         as_job: bool = False,
+        outputs: Sequence[int] = (),
     ) -> Child:
         """Ask for a fork that calls `entry`, "module:function". Follow with `await_start`.
 
@@ -163,10 +171,11 @@ class Template:
             path=list(place.path),
             modules=self.modules or module_files(),
             as_job=as_job,
+            outputs=len(outputs),
         )
         read = {name: variables[name] for name in variables.keys() & self._variables_read}
         at_import = place._replace(variables={**place.variables, **read})
-        return self._request(request, descriptors, at_import)
+        return self._request(request, [*outputs, *descriptors], at_import)
 
     def await_start(self, child: Child, is_wanted: Callable[[], bool]) -> bool:
         """Wait until it is `ready`. If it never is, or stops being wanted, it is stopped."""
@@ -225,10 +234,10 @@ class Template:
     def _request(
         self, request: StartRequest, descriptors: Sequence[int], place: Environment | None
     ) -> Child:
-        tag = request.tag or _family.new_tag()
+        tag, lease = request.tag or _family.new_tag(), self.lease.path if self.lease else None
         with self._lock:
             server = self._server_for(place)
-            channel = server.send(request._replace(tag=tag), descriptors)
+            channel = server.send(request._replace(tag=tag, lease=lease), descriptors)
             server.tags.add(tag)
         return Child(channel, tag, functools.partial(server.tags.discard, tag))
 

@@ -23,6 +23,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -59,12 +60,13 @@ class StartRequest(NamedTuple):
 
     Attributes:
         variables: The whole environment. A fork also keeps what the imports have set.
-        argv: The program, or a fork's `sys.argv`. A program's output goes to the first descriptor
-            that comes with it, if any.
+        argv: The program, or a fork's `sys.argv`.
+        outputs: How many of the first descriptors are for its stdout and stderr. One is for both.
         record: Makes it a kept program. Its door and what to hold for it follow its output.
         entry: What the fork calls with its descriptors. If empty, it only does its imports.
         modules: The parent's `module_files`.
         limits: A program's `nice`, `cores` and `resources`, if not the template's.
+        lease: See `Template.lease`.
     """
 
     variables: dict[str, str] | None = None
@@ -78,6 +80,8 @@ class StartRequest(NamedTuple):
     record: str | None = None
     umask: int = -1
     limits: dict[str, Any] | None = None
+    outputs: int = 0
+    lease: str | None = None
 
 
 def main(requests: int, parent: int, argv: list[str], settings: tuple[Any, ...]) -> None:
@@ -107,6 +111,7 @@ class TemplateServer:
         self._poller.register(self._requests, select.POLLIN)
         self._prctl = ctypes.CDLL(None).prctl
         self._adopts_orphans = False
+        self._lease: str | None = None
 
     def serve(self) -> Callable[[], None]:
         """Returns only in a fork, with what that is to do."""
@@ -128,7 +133,7 @@ class TemplateServer:
         signal.set_wakeup_fd(self._signals[1], warn_on_full_buffer=False)
         # The signal also comes when only the thread that started this process has ended.
         while (self._requests.fileno() >= 0 and os.getppid() == self._parent) or self._kept():
-            for fd, _ in self._poller.poll():
+            for fd, _ in self._poller.poll(self._check_lease()):
                 if fd == self._signals[0]:
                     self._reap()
                 elif fd in self._by_channel:
@@ -139,6 +144,15 @@ class TemplateServer:
                 if child.is_over():
                     self._unlist(child)
                     child.close()
+        self._leave()
+
+    def _check_lease(self) -> float | None:
+        """Leave if it has run out. Otherwise say in how many milliseconds to look again."""
+        if self._lease is None:
+            return None
+        with contextlib.suppress(OSError), open(self._lease, "rb") as file:
+            if (left := struct.unpack("d", file.read())[0] - time.monotonic()) > 0:
+                return float(left * 1000)
         self._leave()
 
     def _kept(self) -> list[Kept]:
@@ -261,6 +275,7 @@ class TemplateServer:
                     file.seek(0)
                     data = file.read()
             request = StartRequest(*pickle.loads(data))
+            self._lease = request.lease
             if self._refusal is not None:
                 raise self._refusal
             if request.argv is None:
@@ -346,6 +361,14 @@ class TemplateServer:
     ) -> None:
         with channel:
             try:
+                outputs, descriptors = (
+                    descriptors[: request.outputs],
+                    descriptors[request.outputs :],
+                )
+                if outputs:
+                    os.dup2(outputs[0], 1)
+                    os.dup2(outputs[-1], 2)
+                    close_all(outputs)
                 self._become_child(request)
                 for name in () if request.as_job else self._settings.preload:
                     importlib.import_module(name)
@@ -385,13 +408,13 @@ class TemplateServer:
 def _spawn(request: StartRequest, descriptors: list[int]) -> int:
     import subprocess
 
-    output, limits = descriptors[0] if descriptors else None, request.limits
+    outputs, limits = descriptors[: request.outputs], request.limits
     _family.set_tag(request.tag)  # Inherited, so the program has it from its first instant.
     try:
         process = subprocess.Popen(
             request.argv or [],
-            stdout=output,
-            stderr=output,
+            stdout=outputs[0] if outputs else None,
+            stderr=outputs[-1] if outputs else None,
             env=request.variables,
             cwd=request.folder,
             start_new_session=True,

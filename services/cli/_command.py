@@ -108,7 +108,14 @@ def _add_queue_commands(command: Callable[..., argparse.ArgumentParser]) -> None
     takes_jobs("suspend", None, "stop a job where it is, and free its GPU")
     takes_jobs("resume", None, "let a suspended job go on")
     settings = command("queue", help="show or change the queue's settings")
-    _add_device_argument(settings)
+    _add_device_arguments(settings)
+    settings.add_argument(
+        "--no-scheduler",
+        dest="scheduler",
+        action="store_const",
+        const="",
+        help="use this machine's devices again",
+    )
     settings.add_argument(
         "--jobs-per-device",
         metavar="N",
@@ -157,7 +164,7 @@ def _add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_device_argument(parser: argparse.ArgumentParser) -> None:
+def _add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         dest="devices",
@@ -166,6 +173,12 @@ def _add_device_argument(parser: argparse.ArgumentParser) -> None:
         type=_parse_devices,
         help="a device to use, such as 0, cuda:0, a UUID or host:0; repeat it or use commas "
         "for several (default: all, which is every GPU)",
+    )
+    parser.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        type=_parse_name,
+        help="use the devices of the workers of this Dask scheduler, or of this scheduler file",
     )
 
 
@@ -180,7 +193,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument
     add("file", metavar="FILE", help="one command a line, or - for standard input")
-    _add_device_argument(parser)
+    _add_device_arguments(parser)
     count("--gpus", 1, "GPUs for each job")
     count("--jobs-per-device", 1, "jobs that may share a device", most=_MOST_PER_DEVICE)
     add(
@@ -197,7 +210,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--logs",
         metavar="DIR",
-        type=_parse_folder,
+        type=_parse_name,
         help="the folder for the logs and the store (default: jobs.logs, for jobs.txt)",
     )
     add("--resume", action="store_true", help="skip the commands that DIR shows to have succeeded")
@@ -232,7 +245,7 @@ def _parse_devices(text: str) -> list[str]:
     return names
 
 
-def _parse_folder(text: str) -> str:
-    if not text:  # An unset shell variable, which Path would take for the current folder.
-        raise argparse.ArgumentTypeError("the folder's name is empty.")
+def _parse_name(text: str) -> str:
+    if not text:  # An unset shell variable, which would pass for the current folder, or for none.
+        raise argparse.ArgumentTypeError("the name is empty.")
     return text

@@ -111,11 +111,19 @@ def resume(name: str) -> None:
 
 
 def queue(**settings: Any) -> None:
+    if address := settings["scheduler"]:
+        from ..queue._pools import Pools
+
+        settings["scheduler"] = os.path.abspath(address) if os.path.isfile(address) else address
+        with contextlib.closing(Pools()) as trial:  # So that a mistake changes nothing.
+            trial.open(settings["devices"] or ["host:0"], 1, address)
     if any(value is not None for value in settings.values()):
         ask("configure", **settings)
     overview = ask("status", most=0)
     devices = overview["devices"]
     print("devices:", ", ".join(device["id"] for device in devices) or "none")
+    if overview["scheduler"]:
+        print("scheduler:", printable(overview["scheduler"]))
     print("jobs per device:", overview["jobs_per_device"])
     print("waits for other programs:", "yes" if overview["wait"] else "no")
     print("paused:", "yes" if overview["paused"] else "no")

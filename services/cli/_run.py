@@ -25,6 +25,7 @@ from typing import Any, TextIO
 import attrs
 
 from ..pool._events import JobEnded, JobStarted
+from ..queue._dask_client import check_workers
 from ..queue._input import STANDARD_INPUT, BadInput, Failure, name_of_file, read_file
 from ..queue._job import SUCCESSES, UNFINISHED, QueuedJob
 from ..queue._job_file import JobFile, Rewritten
@@ -51,6 +52,7 @@ class RunOptions:
 
     file: str
     devices: Sequence[str] | None
+    scheduler: str | None
     gpus: int
     jobs_per_device: int
     memory: int
@@ -79,10 +81,13 @@ def run(options: RunOptions) -> int:
         stack.callback(logger.removeFilter, divert)
         with contextlib.closing(pools := Pools(options.stagger)):
             try:
-                pools.open(options.devices, options.jobs_per_device).watch_gpus(options.wait)
+                main = pools.open(options.devices, options.jobs_per_device, options.scheduler)
             except NoGpu as error:
                 advice = "To run two jobs at a time on the CPU, add --device host:0,host:1"
                 raise BadInput(f"{error} {advice}") from None
+            main.watch_gpus(options.wait)
+            if pools.cluster:
+                notes += check_workers(pools.cluster, lines)
             folder = RunFolder(path, file.name, {n: getattr(options, n) for n in _NEEDS}, pools)
             notes += folder.open(lines, resume=options.resume, is_public=is_public(options.file))
             del lines
@@ -173,7 +178,7 @@ class FileRun:
         assert self._pools.main is not None
         jobs, path = self._folder.jobs.values(), self._folder.path
         skipped = sum(job.outcome == "skipped" for job in jobs)
-        names = ", ".join(self._pools.main.devices)
+        names = ", ".join(self._pools.main.devices) or "the workers that join"
         words = f"{len(jobs) - skipped:,} to run on {names}, with logs in {path}."
         if self._options.resume:
             words += f" {skipped:,} succeeded in earlier runs there."

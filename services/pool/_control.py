@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from ...actors import OutOfMemoryError
+from ...actors.processes import Lease
+from ._devices import PoolDevice
 from ._events import Listener
 from ._job import Job
 from ._pool import Pool
@@ -17,8 +20,19 @@ class JobControl:
     def __init__(self, pool: Pool[Any]) -> None:
         self.pool = pool  # Kept from being dropped, which would close it.
         self._dispatcher, self._devices = pool._dispatcher, pool._dispatcher.devices
-        self.devices = self._devices.by_name  # Only to be read.
-        self.width = self._dispatcher.width
+        self.cluster = self._dispatcher.isolation.cluster
+
+    @property
+    def devices(self) -> Mapping[str, PoolDevice]:
+        """But for those of workers that have left."""
+        found = self._devices.by_name
+        return (
+            {n: d for n, d in found.items() if not d.executor.has_left} if self.cluster else found
+        )
+
+    @property
+    def width(self) -> int:
+        return self._dispatcher.width
 
     @property
     def failure(self) -> BaseException | None:
@@ -46,6 +60,11 @@ class JobControl:
             or (memory and device.room < memory <= device.free_memory)
         }
 
+    def bind(self, lease: Lease) -> None:
+        """Before any job is sent: have them all killed when that runs out."""
+        assert self._dispatcher.config.template is not None
+        self._dispatcher.config.template.lease = lease
+
     def stagger(self, seconds: float) -> None:
         """Leave at least that long between the starts of any two attempts."""
         self._devices.schedule.stagger = seconds
@@ -56,10 +75,9 @@ class JobControl:
 
     def check(self, gpus: int, memory: int) -> None:
         """Raise ValueError if a job with those needs could never start."""
-        if gpus > (count := len(self.devices)):
-            raise ValueError(
-                f"it needs {gpus} GPUs, and has only {count}: {', '.join(self.devices)}."
-            )
+        if gpus > (count := self._dispatcher.isolation.most_devices):
+            which = " on any one worker" if self.cluster else f": {', '.join(self.devices)}"
+            raise ValueError(f"it needs {gpus} GPUs, and has only {count}{which}.")
         if memory:
             try:
                 self._devices.check_memory(JobOptions(gpus=gpus, memory=memory))
@@ -67,7 +85,7 @@ class JobControl:
                 raise ValueError(error) from None
 
     def job(self, spec: JobSpec, listener: Listener) -> Job:
-        """A program's job, to `send` or `adopt`.
+        """A job, to `send` or `adopt`.
 
         Nothing is checked here, so a log that cannot be opened fails an attempt like any other.
         """

@@ -43,7 +43,7 @@ class Slot:
 class PoolDevice(DeviceCapacity):
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor.name, executor.config.slots, 0)
-        self.executor = executor
+        self.executor, self.machine = executor, executor.machine
         self.all_slots = [Slot(self, index) for index in range(self.slots)]
         self.idle = list(self.all_slots)
         self.is_opening = True
@@ -115,7 +115,8 @@ class Devices:
         self.quarantine = Quarantine()
         self.ready: Call[None] = Call()  # Ends once the first devices are open.
         self.close_error: BaseException | None = None
-        self.watches_others = False  # Whether other programs' memory counts.
+        # Whether other programs' memory counts. A cluster's workers watch their own devices.
+        self.watches_others = isolation.cluster is not None and isolation.kind.is_fresh
         self.turns = Turns(wake)  # If it `waits`, other programs keep jobs off too.
         self._has_cards = False
         self._cluster, self._end = isolation.cluster, end
@@ -164,7 +165,7 @@ class Devices:
         count = options.gpus or 1
         allowed = [d for d in self.by_name.values() if options.device in (None, d.name)]
         allowed.sort(key=lambda device: -device.memory)
-        if not allowed or any(device.is_opening for device in allowed):
+        if len(allowed) < count or any(device.is_opening for device in allowed):
             return  # A cluster's workers are still to come.
         if options.memory > (least := allowed[count - 1]).memory:
             which = "largest device" if count == 1 else f"smallest of the best {count} devices"
@@ -176,7 +177,10 @@ class Devices:
     def none_left(self, what: object) -> BaseException:
         """The error of a job whose every device is out of use."""
         lost = {name: one for name, one in self.report().items() if one.reason is not None}
-        message = f"no device is left for {what}. " + "; ".join(
+        message = f"no device is left for {what}. "
+        if self._cluster is not None and self.in_use():
+            message += "No worker has as many as it needs, or with as much memory. "
+        message += "; ".join(
             f"{name} is {one.health}: {type(one.reason).__qualname__}: {text_of(one.reason)}"
             for name, one in lost.items()
         )
@@ -208,6 +212,8 @@ class Devices:
             stranded = self.schedule.stranded()  # First: the answer must be newer than these.
             out_of_use = [name for name, one in self.by_name.items() if one.reason is not None]
             self._new = self._cluster.refresh(out_of_use, bool(stranded))
+            if self._cluster.refusal is not None:
+                self.ready._fail(self._cluster.refusal)
             post(self._cluster_refreshed, stranded)
 
     # With the lock.
@@ -223,8 +229,12 @@ class Devices:
                     self.slots = [*self.slots, slot]
             except Exception as error:
                 self.opened(device, error)
-        if not self.ready._done() and not any(one.is_opening for one in self.by_name.values()):
+        if not self.ready._done() and not self._are_opening():
             self.ready._resolve(None)
+
+    def _are_opening(self) -> bool:
+        is_coming = self._new or (self._cluster is not None and self._cluster.is_opening)
+        return bool(is_coming) or any(one.is_opening for one in self.by_name.values())
 
     def add_slot(self, device: PoolDevice, worker_of: Callable[[Slot], Callable[[], None]]) -> None:
         """A worker for an adopted job that the device has no slot for."""
@@ -243,9 +253,7 @@ class Devices:
         device.is_opening = False
         if error is None and device.reason is None:
             self.quarantine.devices.add(device)
-            self.schedule.use(
-                self.in_use()
-            )  # In the order in which they were named: that of ranks.
+            self.schedule.use(self.in_use())  # As they were named, which is the order of ranks.
 
     def recovered(self, slot: Slot) -> None:
         if not self._are_dismissed:
@@ -262,8 +270,7 @@ class Devices:
             if slot.device.executor.has_left and slot.device.reason is not None:
                 slot.mail.put(None)
         present = [device for device in self.by_name.values() if not device.executor.has_left]
-        is_hopeless = present and not self._new and not any(one.is_opening for one in present)
-        if is_hopeless or self._cluster.is_closed:
+        if (present and not self._are_opening()) or self._cluster.is_closed:
             for job in filter(set(stranded).__contains__, self.schedule.stranded()):
                 self.schedule.withdraw(job)
                 self._end(job, None, self.none_left(job))
@@ -280,14 +287,16 @@ class Devices:
 
     def take(self, now: float) -> list[Job]:
         """The jobs that start now, with claims on their GPUs."""
-        if not self._has_cards:
-            return self.schedule.take(now)
-        return self.turns.take(self.schedule, now, lambda: self._look_at_others(now))
+        if self._has_cards:
+            return self.turns.take(self.schedule, now, lambda: self._look_at_others(now))
+        if self._cluster is not None:
+            self._look_at_others(now)
+        return self.schedule.take(now)
 
     def _look_at_others(self, now: float) -> None:
         if self.watches_others and self.schedule.waiting:
             for device in self.by_name.values():
-                device.look_at_others(now, self.turns.waits)
+                device.look_at_others(now, self.turns.waits or self._cluster is not None)
             self.retire_faulted()
 
     def worker_ended(self, slot: Slot, close_error: BaseException | None) -> None:

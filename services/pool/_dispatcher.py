@@ -228,6 +228,8 @@ class Dispatcher(PoolState):
             self.fail(error)
         finally:
             self.devices.turns.close()
+            if self.isolation.cluster is not None:
+                self.isolation.cluster.close()
             self.closed._resolve(None)
             self.closed._owner = None
             # At exit the drain waits for done-callbacks, under its one deadline.

@@ -16,7 +16,7 @@ from ._executors._base import DeviceConfig, Executor, find_devices
 from ._spec import JobOptions
 
 if TYPE_CHECKING:
-    from ._executors._dask import Cluster
+    from ._executors._cluster import Cluster
 
 
 @attrs.define
@@ -34,9 +34,14 @@ class Isolation:
 
     @property
     def summary(self) -> str:
-        names = [str(self.cluster.device)] if self.cluster else [e.name for e in self.executors]
+        names = self.cluster.names if self.cluster else [e.name for e in self.executors]
         service = [self.config.service.__name__] if self.config.service else []
         return ", ".join([*names, self.kind.summary, *service])
+
+    @property
+    def most_devices(self) -> float:
+        """That one job could have."""
+        return self.cluster.most_devices if self.cluster else len(self.executors)
 
     def check(self, options: JobOptions) -> None:
         """Raise if no job could ever run with these."""
@@ -50,26 +55,32 @@ class Isolation:
         self.require_fresh("gpus")
         if gpus > 1 and options.device is not None:
             raise ValueError(f"a job with gpus={gpus} cannot be confined to {options.device}")
-        if gpus > (count := len(self.executors)):
-            raise ValueError(
-                f"gpus={gpus} is more than the {count} devices of the pool {self.place}"
-            )
+        if gpus > (count := self.most_devices):
+            whose = "the largest worker" if self.cluster else f"the pool {self.place}"
+            raise ValueError(f"gpus={gpus} is more than the {count} devices of {whose}")
 
     def require_fresh(self, what: str) -> None:
         if not self.kind.is_fresh:
             raise ValueError(
                 f'{what} needs isolation="job", where each job has processes and GPUs of its own. '
-                "It is not available on threads, on long-lived processes or on Dask."
+                "For that on Dask, pass the client as cluster=."
             )
 
 
 def choose_isolation(
-    isolation: Any, devices: Any, config: DeviceConfig, preload: Iterable[str] | None
+    isolation: Any, devices: Any, config: DeviceConfig, preload: Iterable[str] | None, client: Any
 ) -> Isolation:
     is_dask, service = hasattr(isolation, "scheduler_info"), config.service
     if not is_dask and isolation not in ("thread", "process", "job"):
         raise ValueError(
             f'isolation is "thread", "process", "job" or a distributed.Client, not {isolation!r}'
+        )
+    if client is not None and not hasattr(client, "scheduler_info"):
+        raise TypeError(f"cluster is a distributed.Client, not {client!r}")
+    if client is not None and isolation != "job":
+        raise ValueError(
+            'cluster needs isolation="job". To run functions in the workers\' own processes, '
+            "pass the client as isolation instead."
         )
     if config.start_limit is not None and isolation not in ("process", "job"):
         raise ValueError(
@@ -91,9 +102,14 @@ def choose_isolation(
         raise ValueError('a pool needs a device. Name one, or pass "all" for every GPU.')
     # Each kind is imported only if it is used: most bring in NumPy, which commands do without.
     if is_dask:
-        from ._executors._dask import Cluster, DaskExecutor
+        from ._executors._dask import DaskExecutor, WorkerCluster
 
-        return Isolation(DaskExecutor, config, [], Cluster(isolation, named, config))
+        return Isolation(DaskExecutor, config, [], WorkerCluster(isolation, named, config))
+    if client is not None:
+        from ._cluster._executor import RemoteExecutor
+        from ._cluster._jobs import JobCluster
+
+        return Isolation(RemoteExecutor, config, [], JobCluster(client, named, config, modules))
     found = find_devices(named, job_devices) if isolation == "job" else find_devices(named)
     if isolation != "thread":
         prepare_for_children("ga.Pool(...)")

@@ -15,7 +15,7 @@ from ..cuda._usage import PeakMemory
 from ._events import Listener
 from ._generators import JobFeed
 from ._schedule import ScheduledJob
-from ._spec import JobOptions, JobSpec, Keeping
+from ._spec import JobOptions, JobSpec, Keeping, Relay
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -74,6 +74,7 @@ class Job(ScheduledJob):
     refusal: BaseException | None = None  # Why it could not be copied.
     spec: JobSpec | None = None  # If it runs in processes of its own.
     keeping: Keeping | None = None  # If those outlive this one.
+    relay: Relay | None = None  # If they run for a pool on another machine.
     batching: Batching | None = None  # If the pool gathers it into a batch.
     expires_at = 0  # Until its first attempt has ended, if it has an `expires_in`.
 
@@ -92,6 +93,7 @@ class Job(ScheduledJob):
     attempts = 0  # The runs that count against its retries.
     devices_lost = 0  # How many faulted for good while it ran.
     last_device: str | None = None
+    attempt_key = 0  # What another machine knows its latest attempt by.
     status: int | None = None  # With which its program last exited.
     peak: PeakMemory | None = None  # Of a kept program's latest attempt.
     ran_out_of_memory = False  # In any attempt.

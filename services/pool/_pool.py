@@ -45,6 +45,7 @@ from ._spec import JobOptions, PathName, checked_program
 from ._stats import DeviceReport, PoolStats
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
     from subprocess import CompletedProcess
 
     import typing_extensions
@@ -76,6 +77,8 @@ class Pool(Generic[S]):
             that instance instead of a `Gpu`, one job at a time. It is closed with the pool.
         isolation: "thread", "process" for a child process per device, "job" for a new process for
             every job, or a `distributed.Client`.
+        cluster: With "job", a `distributed.Client` whose workers run the jobs, each on those of
+            its machine's devices that `devices` names.
         retries: How often to run a failed job again, on another device if there is one.
         jobs_per_device: How many jobs a device is given at once.
         run_limit: The default of that option; see `options`.
@@ -99,6 +102,7 @@ class Pool(Generic[S]):
         service: type[S] | None = None,
         args: tuple[Any, ...] = (),
         isolation: Literal["thread", "process", "job"] | DaskClient = "thread",
+        cluster: DaskClient | None = None,
         retries: int = 0,
         jobs_per_device: int = 1,
         run_limit: float | str | None = None,
@@ -113,7 +117,7 @@ class Pool(Generic[S]):
         retries, room = whole_number("retries", retries, 0), room_for(max_pending, on_full)
         options = JobOptions(run_limit=run_limit)
         config = checked_config(service, args, jobs_per_device, start_limit)
-        chosen = choose_isolation(isolation, devices, config, preload)
+        chosen = choose_isolation(isolation, devices, config, preload, cluster)
         chosen.check(options)
         self._dispatcher = Dispatcher(chosen, retries, room, name)
         self._sender = Sender(self._dispatcher, options)
@@ -250,6 +254,16 @@ class Pool(Generic[S]):
         The Call ends when all have. If any failed, it fails with an `ExceptionGroup`.
         """
         return self._sender.broadcast(fn, a, k)
+
+    def executor(self) -> Executor:
+        """A `concurrent.futures.Executor` whose functions are jobs here, and take no `gpu`.
+
+        Its `shutdown` waits for its own jobs, and leaves the pool open.
+        """
+        from ._futures import PoolExecutor
+
+        self._dispatcher.check_process()
+        return PoolExecutor(self.spawn)
 
     def replace(
         self, service: type | None = None, args: tuple[Any, ...] | None = None

@@ -2,7 +2,7 @@
 
 Invariants, after every `take`:
 - No device has more jobs than slots, or has promised more memory than it has, but by adoption.
-- A job has all of its devices or none.
+- A job has all of its devices or none, and they are on one machine.
 - A waiting job could not start, or is kept out only so that an earlier job can.
 
 Jobs that may go to the same devices share a queue, so a decision looks at the head of each queue
@@ -25,6 +25,7 @@ class DeviceCapacity:
 
     def __init__(self, name: str, slots: int, memory: int) -> None:
         self.name = name
+        self.machine = ""  # A job's devices all have the same.
         self.slots = slots
         self.memory = memory
         self.free_slots = slots
@@ -116,7 +117,7 @@ class Schedule(Generic[J]):
         if job.memory:
             devices = tuple(device for device in devices if device.memory >= job.memory)
         if job.count > 1:
-            return devices if len(devices) >= job.count else ()
+            return tuple(d for group in _by_machine(devices, job.count) for d in group)
         if job.tried and len(devices) > 1:
             others = [device for device in devices if device is not job.tried[-1]]
             # Another program may hold a device for days.
@@ -212,7 +213,7 @@ class Schedule(Generic[J]):
                 self._tombstones -= 1
                 continue
             self.waiting -= 1
-            if needs_room and len(usable := [p for p in usable if _fits(job, p)]) < job.count:
+            if needs_room and not (usable := _with_room(job, usable)):
                 rest = [d for d in devices if d.ready and not d.is_claimed and d not in held]
                 held.update(dict.fromkeys(_nearest(job, rest), job))
                 passed.append(job)
@@ -287,6 +288,23 @@ def _fits(job: ScheduledJob, device: DeviceCapacity) -> bool:
     return has_slots and (not job.memory or device.room >= job.memory)
 
 
+def _by_machine(devices: Sequence[DeviceCapacity], least: int) -> list[list[DeviceCapacity]]:
+    """Those of each machine that has at least that many."""
+    groups: dict[str, list[DeviceCapacity]] = {}
+    for device in devices:
+        groups.setdefault(device.machine, []).append(device)
+    return [group for group in groups.values() if len(group) >= least]
+
+
+def _with_room(job: ScheduledJob, devices: list[DeviceCapacity]) -> list[DeviceCapacity]:
+    """Enough of those that fit it, or none. A job of several leaves larger gaps to larger jobs."""
+    devices = [device for device in devices if _fits(job, device)]
+    if job.count == 1:
+        return devices
+    groups = _by_machine(devices, job.count)
+    return min(groups, key=lambda g: (any(d in job.tried for d in g), len(g)), default=[])
+
+
 def _needs_slots(job: ScheduledJob) -> bool:
     """Whether even a job that needs no memory would stand in its way."""
     return job.alone or job.count > 1
@@ -296,8 +314,10 @@ def _nearest(job: ScheduledJob, devices: list[DeviceCapacity]) -> list[DeviceCap
     """The devices to hold for it. Those that fit it come first, so their number only grows."""
     if job.count == 1:
         return [max(devices, key=lambda device: device.free_slots if job.alone else device.room)]
-    ranked = sorted(devices, key=lambda d: (not (d.free_slots and _fits(job, d)), -d.room))
-    return ranked[: job.count]
+    fitting = {device for device in devices if device.free_slots and _fits(job, device)}
+    ranked = sorted(devices, key=lambda device: (device not in fitting, -device.room))
+    groups = [group[: job.count] for group in _by_machine(ranked, 1)]
+    return max(groups, key=lambda group: (len(group), len(fitting.intersection(group))))
 
 
 def _load(device: DeviceCapacity) -> tuple[int, float]:

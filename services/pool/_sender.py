@@ -75,7 +75,7 @@ class Sender:
         return items
 
     def command(self, program: Program, cwd: PathName | None) -> Call[Any]:
-        environment = current_environment(cwd)
+        environment = current_environment(cwd, is_here=self.dispatcher.isolation.cluster is None)
         self.dispatcher.isolation.require_fresh("command")
         job = Job(self.dispatcher, self.options, lambda gpu: None, (), {})
         job.name = program.name

@@ -105,15 +105,34 @@ class Keeping:
         return f"{self.folder}/{self.tag}"
 
 
+@attrs.frozen(kw_only=True)
+class Relay:
+    """What a job needs whose pool is on another machine. Nothing that it sends is loaded here.
+
+    Attributes:
+        outputs: Descriptors for its stdout and stderr, or one for both.
+        log_settings: That pool's process's.
+        on_record: Takes the payload of each log record.
+    """
+
+    outputs: Sequence[int]
+    log_settings: object
+    on_record: Callable[[Any], object]
+
+
+class RelayedFailure(Exception):
+    """A relayed function's failure. Its argument is the packed outcome."""
+
+
 _latest = Environment({}, "", ())
 
 
-def current_environment(folder: Any = None) -> Environment:
+def current_environment(folder: Any = None, *, is_here: bool = True) -> Environment:
     """This process's, or with another folder. Jobs share what has not changed between them."""
     global _latest
     if folder is None:
         folder = os.getcwd()
-    elif not os.path.isdir(folder := _absolute("cwd", folder)):
+    elif not os.path.isdir(folder := _absolute("cwd", folder)) and is_here:
         raise NotADirectoryError(f"cwd is {folder}, which is not a folder")
     latest, now = _latest, Environment.current(folder)
     if now.variables == latest.variables:

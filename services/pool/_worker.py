@@ -208,6 +208,8 @@ class Worker:
         if not pool.starts_jobs:
             job.call._cancel()
             return None, CancelledError(f"{job} was cancelled before it started"), FINISHED
+        if not self._executor.take_turn(job, self._devices.turns.waits):
+            return None, Error(f"{job} had to leave {devices[0]} to others"), NOT_BEGUN
         if listener is not None:
             started = JobStarted(job=number, attempt=attempt, devices=devices)
             if (error := error_of(lambda: listener(started))) is not None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from ...actors import Error
 from ...actors.lowlevel import usable_cores
 from ..gpu._devices import job_devices
 from ..pool import Pool
 from ..pool._control import JobControl
+from ._dask_client import connect
 from ._input import BadInput
 from ._job import QueuedJob
 
@@ -33,15 +35,27 @@ class Pools:
         self.opened: tuple[JobControl, ...] = ()
         self._without_gpu: JobControl | None = None
         self._stagger, self._is_paused = stagger, False
+        self._clients = contextlib.ExitStack()
 
-    def open(self, devices: Sequence[str] | None, jobs_per_device: int) -> JobControl:
+    def open(
+        self, devices: Sequence[str] | None, jobs_per_device: int, scheduler: str | None = None
+    ) -> JobControl:
+        """With a Dask `scheduler`, the devices are those of its workers."""
+        client = None if scheduler is None else self._clients.enter_context(connect(scheduler))
         try:
-            if not (chosen := devices or job_devices()):
+            if not (chosen := devices or (job_devices() if client is None else "all")):
                 raise NoGpu("no NVIDIA GPU was found; `gpuactors doctor` says why.")
-            self.main = self._add(Pool(chosen, isolation="job", jobs_per_device=jobs_per_device))
+            self.main = self._add(
+                Pool(chosen, isolation="job", cluster=client, jobs_per_device=jobs_per_device)
+            )
         except (Error, ValueError) as error:
             raise BadInput(str(error)) from error
         return self.main
+
+    @property
+    def cluster(self) -> Any:
+        """The main pool's `JobCluster`, if it has one."""
+        return self.main and self.main.cluster
 
     def without_gpu(self) -> JobControl:
         if self._without_gpu is None:
@@ -51,6 +65,8 @@ class Pools:
 
     def check(self, job: QueuedJob) -> None:
         """Raise ValueError if it could never start."""
+        if job.preempt and job.gpus and self.cluster:
+            raise ValueError("a job on a cluster cannot preempt, since none there can be suspended")
         if job.gpus and self.main is not None:
             self.main.check(job.gpus, job.memory)
         elif job.memory:
@@ -62,7 +78,7 @@ class Pools:
             control.pause(is_paused)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
+        with self._clients, contextlib.ExitStack() as stack:
             for control in self.opened:
                 stack.callback(control.pool.close)
 

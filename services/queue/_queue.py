@@ -15,6 +15,7 @@ import heapq
 import tempfile
 import threading
 import time
+from collections.abc import Set
 from pathlib import Path
 
 import attrs
@@ -55,6 +56,7 @@ class Queue(Scheduler):
         self.is_paused = bool(self.store.setting("paused"))
         self._collecting: list[Sent] = []
         self._imminent: set[int] = set()
+        self._devices: Set[object] = set()
         self._burst_end = 0.0
         self._records = str(folder / "running")
         self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -65,7 +67,8 @@ class Queue(Scheduler):
         try:
             devices, slots = self.store.setting("devices"), self.store.setting("jobs_per_device", 1)
             owner = f"{folder} {self.store.identity}"  # A removed queue's jobs may still run.
-            self.pools.open(devices, slots).watch_gpus(self.store.setting("wait", True), owner)
+            main = self.pools.open(devices, slots, self.store.setting("scheduler"))
+            main.watch_gpus(self.store.setting("wait", True), owner)
         except BadInput as error:
             self.no_devices = error
 
@@ -81,8 +84,12 @@ class Queue(Scheduler):
             with contextlib.suppress(Failure):
                 self._declare_imminent([])
         for job in self.store.with_outcome("running"):
+            if is_on_cluster(job):
+                job.outcome, job.ended = "cancelled" if job.wish else "interrupted", time.time()
+                job.error, job.wish = "the queue's process ended, so its worker stopped it", None
+                self.save_later(job)
             # In this order: a request that is on its way to the template has no record yet.
-            if is_running(keeping := self._keeping(job)):
+            elif is_running(keeping := self._keeping(job)):
                 self._adopt(job)
             elif job.boot != self._boot or Path(keeping.record).exists():
                 self._collect(job)
@@ -100,6 +107,12 @@ class Queue(Scheduler):
             return True
         return any(one.job.outcome == "running" for one in self.sent.values())
 
+    @property
+    def has_jobs_on_cluster(self) -> bool:
+        """Which would not outlive this process."""
+        jobs = (one.job for one in self.sent.values() if one.job.outcome == "running")
+        return any(map(is_on_cluster, jobs))
+
     def attend(self) -> None:
         """Do what no event prompts. Call it now and then."""
         if self.trouble is not None:
@@ -113,6 +126,10 @@ class Queue(Scheduler):
                 self.trouble = None
                 self.pause(self.is_paused)
                 self.offer(self.store.with_outcome("waiting"))
+        if self.pools.main and self._devices != (devices := set(self.pools.main.devices.values())):
+            self._devices, was_refusing = devices, bool(self.refusals)
+            self.refusals.clear()  # A worker may have brought what was lacking.
+            self.offer(self.store.with_outcome("waiting") if was_refusing else ())
         if self._imminent and time.monotonic() > self._burst_end:
             with contextlib.suppress(Failure):
                 self._declare_imminent([])
@@ -160,6 +177,8 @@ class Queue(Scheduler):
         if job.outcome == "suspended" and not self._is_adopted(job):
             self.save(attrs.evolve(job, resumes=False))
             self._withdraw(job)
+        elif job.outcome == "running" and is_on_cluster(job):
+            raise Failure(f"{job} cannot be suspended: it runs on a cluster")
         elif job.outcome == "running" and job.wish != "cancel":
             sent = self.sent[job.number]
             self.save(job := attrs.evolve(job, wish="suspend", resumes=resumes, refusal=None))
@@ -354,6 +373,10 @@ class Queue(Scheduler):
         if self.refusals:
             with self.lock:
                 self.changed.notify_all()
+
+
+def is_on_cluster(job: QueuedJob) -> bool:
+    return any("/" in name for name in job.devices)
 
 
 def _undo_start(job: QueuedJob) -> None:

@@ -30,6 +30,7 @@ from ._scheduler import Shape
 
 _LONGEST_WAIT = 10.0  # After that the command asks again, which shows that it is still there.
 _PAGE = 500
+_ONLY_PAUSED = None, None, ["paused"]
 
 
 class Requests:
@@ -162,10 +163,22 @@ class Requests:
         """The next few, so that a long history holds nothing up."""
         return _status.reports(self._queue, self._store.following(after, _PAGE))
 
-    def configure(self, devices: list[str] | None, **changes: Any) -> None:
-        """None leaves a setting as it is."""
+    def configure(self, devices: list[str] | None, scheduler: str | None, **changes: Any) -> None:
+        """None leaves a setting as it is. An empty `scheduler` is none."""
         changes = {name: value for name, value in changes.items() if value is not None}
-        if devices is not None:
+        if self._queue.has_jobs_on_cluster and (devices, scheduler, [*changes]) != _ONLY_PAUSED:
+            raise BadInput(
+                "changing that would stop the jobs that run on the cluster. Use --pause, and try "
+                "again once they have ended."
+            )
+        address = self._store.setting("scheduler")
+        if scheduler is not None:
+            if not scheduler and any("/" in one for one in self._store.setting("devices") or ()):
+                changes["devices"] = None  # They were other machines'.
+            address = changes["scheduler"] = scheduler or None
+        if address and devices is not None:
+            changes["devices"] = None if devices == ["all"] else devices
+        elif devices is not None:
             try:
                 found = [str(device_info(one).id) for one in find_devices(devices, job_devices)]
             except (Error, ValueError) as error:
@@ -221,13 +234,19 @@ def read_commands(
     argv: list[str],
     shell: str | None,
     data: str,
+    *,
+    is_here: bool,
 ) -> list[JobLine]:
-    """What `add` was given. This may take long, and needs no lock."""
+    """What `add` was given. This may take long, and needs no lock.
+
+    Unless the job `is_here`, only its worker can tell whether its program exists.
+    """
     if argv:
         line, may_be_made = program_line(argv), any(key == "after" for key, _ in needs)
         path = surroundings["environment"].get("PATH", os.defpath).split(os.pathsep)
         path = os.pathsep.join(os.path.join(surroundings["cwd"], folder) for folder in path)
-        if "/" not in argv[0] and not may_be_made and not shutil.which(argv[0], path=path):
+        is_on_path = is_here and "/" not in argv[0] and not may_be_made
+        if is_on_path and not shutil.which(argv[0], path=path):
             advice = "Give its path, or for a line of bash use --shell."
             raise BadInput(f"there is no program {argv[0]!r} on your PATH. {advice}")
         return [line]

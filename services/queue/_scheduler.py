@@ -35,6 +35,9 @@ from ._job import FAILURES, UNFINISHED, QueuedJob
 from ._pools import Pools
 from ._store import Store, restrict
 
+# Otherwise a Python job's output reaches its log late, or never if the job is killed.
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
+
 
 class Shape(NamedTuple):
     """Jobs of one shape start in their order, so a pool need know only the first few of each."""
@@ -207,9 +210,7 @@ class Scheduler:
         if (control := self.pools.main if shape.gpus else self.pools.without_gpu()) is None:
             raise Error("the queue has no devices")
         try:
-            control.check(
-                shape.gpus or 1, shape.memory
-            )  # They may have changed since it was added.
+            control.check(shape.gpus or 1, shape.memory)  # The devices may have changed.
         except ValueError as error:
             raise Error(error) from None
         return control
@@ -231,7 +232,11 @@ class Scheduler:
             grace=job.grace,
         )
         log = f"{self.logs}/{job.log_name}"
-        program = Program(name=str(job), argv=tuple(job.argv), log=log, variables={})
+        argv, variables = tuple(job.argv), {}
+        if control.cluster is not None:  # A worker has its own bash, and its own environment.
+            argv = ("bash", *argv[1:]) if argv[1:3] == ("-c", "--") else argv
+            variables = _UNBUFFERED
+        program = Program(name=str(job), argv=argv, log=log, variables=variables)
         spec = JobSpec(
             name=program.name,
             number=job.number,
@@ -253,8 +258,7 @@ class Scheduler:
     def _load_environment(self, key: int) -> Environment:
         """A run stores none, since its store may be public."""
         stored = self.store.surroundings(key)
-        # Otherwise a Python job's output reaches its log late, or never if the job is killed.
-        variables = {"PYTHONUNBUFFERED": "1", **stored.get("environment", os.environ)}
+        variables = {**_UNBUFFERED, **stored.get("environment", os.environ)}
         return Environment(variables, stored["cwd"], ())
 
     def _prepare_log(self, job: QueuedJob) -> int:

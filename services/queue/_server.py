@@ -53,6 +53,9 @@ class Server:
             with queue.lock:
                 if failure := next(filter(None, (p.failure for p in queue.pools.opened)), None):
                     raise failure
+                is_cut_off = queue.pools.cluster and queue.pools.cluster.is_closed
+                if is_cut_off and not (queue.has_jobs_on_cluster or queue.unsaved):
+                    os._exit(0)  # The next command's process tries the scheduler again.
                 queue.attend()
                 if is_busy := bool(self._callers) or queue.is_busy:
                     busy_at = time.monotonic()
@@ -84,10 +87,13 @@ class Server:
     def _answer(self, caller: socket.socket, verb: str, arguments: dict[str, Any]) -> None:
         try:
             if verb == "add":
-                if not can_grant(self._queue.limits, arguments["surroundings"]["limits"]):
+                is_here = not self._queue.pools.cluster
+                if is_here and not can_grant(
+                    self._queue.limits, arguments["surroundings"]["limits"]
+                ):
                     os._exit(0)  # The command starts the next process, which has its limits.
                 given = (arguments[name] for name in ("surroundings", "source", "needs"))
-                arguments["lines"] = read_commands(*given, *arguments.pop("work"))
+                arguments["lines"] = read_commands(*given, *arguments.pop("work"), is_here=is_here)
             with self._queue.lock:
                 self._queue.attend()
                 answer = "done", getattr(self._requests, verb)(**arguments)

@@ -81,21 +81,25 @@ def overview(queue: Queue, most: int) -> dict[str, Any]:
     ended = list(store.last_ended(max(most - counts.get("waiting", 0), most // 3)))
     earlier = sorted([*ended, *begun], key=lambda job: (job.ended is None, job.number))
     waiting = store.with_outcome("waiting", most - len(ended))
-    devices = queue.pools.main.devices.values() if queue.pools.main else ()
+    present = queue.pools.main.devices.values() if queue.pools.main else ()
+    devices = [device for device in present if not device.is_opening]
+    no_devices = queue.no_devices or (not devices and "no worker offers a device yet.")
     return {
         "devices": [_describe(device, begun) for device in devices],
         "jobs": reports(queue, [*earlier, *waiting]),
         "counts": counts,
+        "scheduler": store.setting("scheduler"),
         "wait": store.setting("wait", True),
         "paused": queue.is_paused,
         "jobs_per_device": store.setting("jobs_per_device", 1),
-        "problems": [str(problem) for problem in (queue.no_devices, queue.trouble) if problem],
+        "problems": [str(problem) for problem in (no_devices, queue.trouble) if problem],
         "folder": str(store.path.parent),
         "pid": os.getpid(),
     }
 
 
 def _describe(device: PoolDevice, jobs: list[QueuedJob]) -> dict[str, Any]:
+    others = device.executor.others
     return {
         "id": device.name,
         "name": device.executor.config.infos[device.name].name,
@@ -104,6 +108,7 @@ def _describe(device: PoolDevice, jobs: list[QueuedJob]) -> dict[str, Any]:
         "jobs": [
             job.number for job in jobs if job.outcome == "running" and device.name in job.devices
         ],
+        "others": [others.holder] if device.machine and others and others.is_busy else [],
         "problem": device.reason and device.health,
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import attrs
 
@@ -18,7 +18,6 @@ from .._job import Batch, Job
 if TYPE_CHECKING:
     from ....actors.processes import Template
     from ....actors.wire import ServiceCopy
-    from .._fresh._others import OthersWork
 
 
 class AttemptResult(enum.Enum):
@@ -82,6 +81,19 @@ def error_of(action: Callable[[], object]) -> BaseException | None:
     return None
 
 
+class Others(Protocol):
+    """Other programs' use of a device. See `OthersWork`."""
+
+    @property
+    def memory(self) -> int: ...
+    @property
+    def is_busy(self) -> bool: ...
+    @property
+    def holder(self) -> str: ...
+    def expire(self) -> None: ...
+    def refresh(self, now: float, has_jobs: bool, set_aside: int, last_start: int) -> None: ...
+
+
 class Executor(abc.ABC):
     """Runs jobs on one device. Several workers may use it at once; one opens and closes it."""
 
@@ -93,13 +105,14 @@ class Executor(abc.ABC):
     gathers: ClassVar[bool] = False  # Whether it takes whole batches.
 
     def __init__(self, device_id: Any, config: DeviceConfig) -> None:
-        """On Dask, a worker's address stands in for the `DeviceId`."""
+        """On a cluster, a name stands in for the `DeviceId`."""
         self.device_id, self.name, self.config = device_id, str(device_id), config
+        self.machine = ""  # A job's devices all have the same.
         self.memory = 0  # Known once it is open.
         self.ran_out_of_memory = False  # Whether a job has, since memory was last released.
         self.has_left = False  # Whether its fault is that it is no longer there.
         self._reason: BaseException | None = None
-        self.others: OthersWork | None = None  # Other programs' use of it, where that is seen.
+        self.others: Others | None = None  # Where they can be seen.
 
     @abc.abstractmethod
     def open(self) -> None: ...
@@ -114,6 +127,13 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def take_turn(self, job: Job, waits: bool) -> bool:
+        """Before `attempt`: False if the job cannot have its devices after all.
+
+        With `waits`, another program or claim on them is reason enough.
+        """
+        return True
 
     def start_batch(self, batch: Batch, jobs: list[Job], slot: int) -> list[Call[Any]]:
         """Run those of its jobs until the method has returned, and give a call for each."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import pickle
-import time
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -25,20 +24,12 @@ from ...gpu._devices import find_device
 from .._job import Job
 from . import _dask_worker
 from ._base import CRASHED, FINISHED, NOT_BEGUN, Attempt, DeviceConfig, Executor
-
-REFRESH_SECONDS = 0.5
-"""How often to ask which workers there are."""
-_PATIENCE = 5.0  # For the scheduler to say.
+from ._cluster import PATIENCE, REFRESH_SECONDS, Cluster
 
 
-class Cluster:
-    """A pool's view of the cluster. Only the dispatcher's thread refreshes it."""
-
+class WorkerCluster(Cluster):
     def __init__(self, client: Any, devices: list[Any], config: DeviceConfig) -> None:
-        if client.asynchronous:
-            raise ValueError("a pool needs a Client made without asynchronous=True")
-        if client.status != "running":
-            raise ClosedError(f"the Dask client is {client.status}. Connect a new one.")
+        super().__init__(client, devices)
         if len(devices) != 1:
             raise ValueError(
                 f"on Dask, name the one device that each worker is to open, not {devices!r}. "
@@ -49,38 +40,24 @@ class Cluster:
                 "jobs_per_device does not carry over to Dask: a worker runs a job on each of its "
                 "threads. Set threads_per_worker instead."
             )
-        self.client, self.token = client, uuid.uuid4().hex
+        self.token = uuid.uuid4().hex
         # What a string or None names depends on the machine, so each worker resolves those.
-        self.device = devices[0] if isinstance(devices[0], str | None) else find_device(devices[0])
-        recipe = self.device, config.service, config.args
+        device = devices[0] if isinstance(devices[0], str | None) else find_device(devices[0])
+        recipe = device, config.service, config.args
         self.recipe = pickle.dumps(pack(recipe, "the service, or one of its args,"))
-        self.next_refresh = 0.0
         self._config = attrs.evolve(config, args=())
         self._executors: dict[str, DaskExecutor] = {}
-        self._demand: Any = None
-
-    @property
-    def is_closed(self) -> bool:
-        return bool(self.client.status in ("closing", "closed"))
 
     def refresh(self, out_of_use: list[str], is_wanted: bool) -> list[Executor]:
-        """Tell the executors whose workers have left, and return those of new workers.
-
-        A new worker may have the address of an old one. If one `is_wanted` and there is none, a
-        task is left waiting, which an adaptive cluster answers by starting one.
-        """
-        self.next_refresh = time.monotonic() + REFRESH_SECONDS
         client, known = self.client, self._executors
-        threads: dict[str, int] = {}
         try:
-            if not self.is_closed:
-                threads = client.nthreads(callback_timeout=_PATIENCE)
+            threads = self._list_workers(is_wanted)
+            # A new worker may have the address of an old one.
             if asked := [name for name in out_of_use if name in threads and name in known]:
-                options = {"workers": asked, "on_error": "ignore", "callback_timeout": _PATIENCE}
+                options = {"workers": asked, "on_error": "ignore", "callback_timeout": PATIENCE}
                 for name, is_same in client.run(_dask_worker.knows, self.token, **options).items():
                     if not is_same:
                         known[name].leave()
-            self._demand = client.submit(int) if is_wanted and not self.is_closed else None
         except Exception:  # The client may be closing. The next refresh will tell.
             return []
         for name in known.keys() - threads.keys():
@@ -98,7 +75,7 @@ class DaskExecutor(Executor):
     summary = "on Dask"
     iterates = False
 
-    def __init__(self, cluster: Cluster, address: str, config: DeviceConfig) -> None:
+    def __init__(self, cluster: WorkerCluster, address: str, config: DeviceConfig) -> None:
         super().__init__(address, config)
         self._cluster, self._client = cluster, cluster.client
 

@@ -25,6 +25,7 @@ class FreshExecutor(Executor):
     summary = "a process for each job"
     kills = is_fresh = True
     info: DeviceInfo
+    others: OthersWork | None
 
     def __init__(self, device_id: DeviceId, config: DeviceConfig) -> None:
         super().__init__(device_id, config)
@@ -67,6 +68,7 @@ class FreshExecutor(Executor):
             cancelled=lambda: job.call._cancel_requested or self._killed,
             claimed={} if job.claim is None else job.claim.variables,
         )
+        run.relay = job.relay
         if type(run) is CommandRun:
             run.claim = job.claim
         elif job.keeping is not None and job.keeping.cards:

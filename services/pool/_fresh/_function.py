@@ -22,6 +22,7 @@ from ....actors.wire import (
     receive_payload,
     send_payload,
 )
+from .._spec import Relay, RelayedFailure
 from ._run import JobRun
 
 if TYPE_CHECKING:
@@ -42,12 +43,15 @@ class _Rank:
         value, error: Its latest item, or how it ended.
     """
 
-    def __init__(self, child: Child, pair: SocketPair, name: str, device: str) -> None:
+    def __init__(
+        self, child: Child, pair: SocketPair, name: str, device: str, relay: Relay | None
+    ) -> None:
         self.child, self.socket, self.device = child, pair.socket, device
         self.state, self.is_open = "", True
         self.value: object = None
         self.error: BaseException | None = None
-        self._pair, self._name, self._logs = pair, name, LogRelay(device)
+        self._pair, self._name, self._is_relayed = pair, name, relay is not None
+        self._take_record = relay.on_record if relay else LogRelay(device).take
         self._poller = select.poll()
         self._poller.register(self.socket, select.POLLIN)
 
@@ -75,12 +79,16 @@ class _Rank:
             if (message := receive_payload(self.socket)) is None:
                 self.is_open = False
                 return
-            kind, payload = message.load()
+            kind, payload, has_failed = message.load()
             if kind == "log":
-                self._logs.take(payload)
+                self._take_record(payload)
                 continue
             self.state = kind
-            if payload is not None and self.error is None:
+            if payload is None or self.error is not None:
+                continue
+            if self._is_relayed:
+                self.value, self.error = payload, RelayedFailure(payload) if has_failed else None
+            else:
                 self.value, self.error = load_outcome(payload, self._name)
 
 
@@ -109,6 +117,7 @@ class FunctionRun(JobRun):
         spec, placement, self._ranks = self._spec, self._placement, ()
         inherited, count = spec.environment.variables, len(placement.devices)
         place = spec.environment._replace(variables=placement.with_share_of_cores(inherited, count))
+        outputs = self.relay.outputs if self.relay else ()
         for rank, device in enumerate(placement.devices):
             variables = placement.variables(spec.number, port, rank)
             if spec.options.gpus is not None:
@@ -116,13 +125,16 @@ class FunctionRun(JobRun):
             pair = SocketPair()
             self._resources.callback(pair.socket.close)
             with pair.far_end as end:
-                child = self._template.fork(_ENTRY, [end.fileno()], place, variables, as_job=True)
+                child = self._template.fork(
+                    _ENTRY, [end.fileno()], place, variables, as_job=True, outputs=outputs
+                )
             self._children.append(child)
-            self._ranks += (_Rank(child, pair, spec.name, str(device.id)),)
+            self._ranks += (_Rank(child, pair, spec.name, str(device.id), self.relay),)
 
     def _send_work(self) -> None:
         spec, has_ranks = self._spec, self._spec.options.gpus is not None
-        setup = pack((spec.name, has_ranks, self._template.preload, log_settings()), spec.name)
+        logs = self.relay.log_settings if self.relay else log_settings()
+        setup = pack((spec.name, has_ranks, self._template.preload, logs), spec.name)
         for rank in self._ranks:
             rank.send(setup)
             rank.send(spec.work)

@@ -56,13 +56,12 @@ class KeptRun(CommandRun):
     def _is_cancelled(self) -> bool:
         return self._keeping.wish == "cancel"
 
-    def _spawn(self, argv: Sequence[str], place: Environment, log: int | None) -> Child:
-        assert log is not None
+    def _spawn(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
         keeping = self._keeping
         return self._template.keep(
             argv,
             place,
-            log,
+            outputs[0],
             keeping.tag,
             keeping.record,
             keeping.umask,

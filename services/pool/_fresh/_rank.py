@@ -46,8 +46,8 @@ def main(fd: int) -> None:
             pass
 
 
-def _send(kind: str, payload: Payload | None = None) -> None:
-    send_payload(_connection, pack((kind, payload), "an answer"))
+def _send(kind: str, payload: Payload | None = None, has_failed: bool = False) -> None:
+    send_payload(_connection, pack((kind, payload, has_failed), "an answer"))
 
 
 class _CancelledByHangingUp(Call[Any]):
@@ -84,7 +84,7 @@ class _Rank(tasks.TaskPlace):
             if os.getpid() != self._pid:
                 raise  # This is a process that the job has forked.
             value, error = None, failure
-        _send("ended", pack_outcome(self._name, value, error, self._work))
+        _send("ended", pack_outcome(self._name, value, error, self._work), error is not None)
 
     def _prepare(self) -> None:
         dedicate_process(self.device_id)
@@ -102,7 +102,7 @@ class _Rank(tasks.TaskPlace):
         is_own = os.getpid() == self._pid and not threading.current_thread().daemon
         if is_own and not isinstance(failure.exc_value, SystemExit):
             outcome = pack_outcome(self._name, None, failure.exc_value, self._work)
-            atexit.register(_send, "ended", outcome)
+            atexit.register(_send, "ended", outcome, True)
 
     def _call(
         self,

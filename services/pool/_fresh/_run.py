@@ -27,7 +27,7 @@ from ....actors.processes import (
 )
 from ...cuda._usage import PeakMemory
 from ...gpu._devices import DeviceInfo
-from .._spec import JobSpec, current_environment
+from .._spec import JobSpec, Relay, current_environment
 from ._placement import Placement, reserved_port
 
 if TYPE_CHECKING:
@@ -41,7 +41,10 @@ _SIGNAL_DELAY = 0.2
 # Of one core. What a job leaves running is at work if it uses more, and else a server or monitor.
 # It is low because a program that sleeps while its GPU computes uses little.
 _BUSY_SHARE = 0.02
-_LOG_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC
+
+
+def open_log(path: str) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
 def prepare_template(
@@ -68,7 +71,10 @@ class JobRun(abc.ABC):
         timed_out: Whether it was stopped at its run limit.
         interrupted: Whether anyone else asked it to stop, whatever its status.
         peak: Set it before `perform`, to have it sampled.
+        relay: Set it before `perform`, if the job has one.
     """
+
+    relay: Relay | None = None
 
     def __init__(
         self,
@@ -319,10 +325,12 @@ class CommandRun(JobRun):
             variables["PET_MASTER_PORT"] = variables["MASTER_PORT"]
         variables |= placement.device_variables(0)
         with contextlib.ExitStack() as stack:
-            if (log := program.log and os.open(program.log, _LOG_FLAGS, 0o666)) is not None:
-                stack.callback(os.close, log)
+            outputs = self.relay.outputs if self.relay else ()
+            if program.log and not outputs:
+                outputs = [open_log(program.log)]
+                stack.callback(os.close, outputs[0])
             place = self._spec.environment._replace(variables=variables)
-            self._children.append(self._spawn(program.argv, place, log))
+            self._children.append(self._spawn(program.argv, place, outputs))
 
-    def _spawn(self, argv: Sequence[str], place: Environment, log: int | None) -> Child:
-        return self._template.run(argv, place, log)
+    def _spawn(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
+        return self._template.run(argv, place, outputs)

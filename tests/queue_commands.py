@@ -1,3 +1,5 @@
+"""Fixtures for a queue of the test's own."""
+
 import contextlib
 import json
 import os

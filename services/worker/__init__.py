@@ -1,0 +1,1 @@
+"""On a Dask worker: running the jobs of a pool on another machine."""

@@ -1,0 +1,205 @@
+"""A job pool that works for a pool elsewhere, for as long as it hears from that.
+
+Each public coroutine is a verb. Its message comes again if the answer is lost, so each must bear
+that.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+from ...actors.processes import Lease
+from ...actors.wire import dump_error
+from ..pool._claims import Listing
+from ..pool._cluster._messages import Obstacle, Offer, Progress, Settings, Work
+from ..pool._control import JobControl
+from ..pool._pool import Pool
+from ._attempt import Attempt, check_folder, wait_for
+
+_LOOK_SECONDS = 0.1
+_RENEW_SECONDS = 0.5
+_TURN_PATIENCE = 0.25  # After that the job may as well try another device.
+_UNWANTED_SECONDS = 2.0
+
+
+class Session:
+    """`life` ends when its jobs and their template have gone."""
+
+    _control: JobControl
+
+    def __init__(self, worker: Any, settings: Settings) -> None:
+        self.worker, self._settings = worker, settings
+        self._lease = Lease(time.monotonic() + settings.patience)
+        self._ending = asyncio.Event()
+        self._attempts: dict[int, Attempt | None] = {}  # None once the pool has had its end.
+        self._current: set[Attempt] = set()
+        # Those that have no job, since their turn was slow to come. They keep the pool's place in
+        # the machine's line for a GPU, and the next job with the same needs takes one over.
+        self._in_line: list[Attempt] = []
+        self._wanted_at = 0.0
+        self._opening = asyncio.ensure_future(asyncio.to_thread(self._open))
+        self.life = asyncio.ensure_future(self._live())
+
+    @property
+    def is_over(self) -> bool:
+        has_failed = self._is_open and self._control.failure is not None
+        return self._ending.is_set() or self._lease.has_run_out or has_failed
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._current)
+
+    def obstacles(self) -> dict[str, Obstacle]:
+        found: dict[str, Obstacle] = {}
+        for attempt in self._in_line:
+            holders = {} if attempt.has_turn else self._control.waiting_for(attempt.memory)
+            for name in holders.keys() & attempt.devices:
+                device = self._control.devices[name]
+                is_busy = device.is_claimed or device.is_taken
+                found[name] = Obstacle(holders[name], is_busy, device.others_memory)
+        for name, device in self._control.devices.items() if self._is_open else ():
+            if device.reason is not None:
+                found[name] = Obstacle(fault=dump_error(device.reason, "on a Dask worker"))
+        return found
+
+    # Verbs.
+
+    async def open(self, settings: Settings) -> float:
+        """The time here. Opening may take longer than a lease lasts, so it is not waited for."""
+        return time.monotonic()
+
+    async def renew(
+        self, since: float, is_wanted: bool, ended: list[int], has_offers: bool
+    ) -> tuple[float, list[Offer] | None]:
+        """The time here, and once it is open its devices; or why it cannot open.
+
+        The lease runs from `since`, which is the time in the last answer that the pool has had. So
+        the pool knows when it ends at the latest, however long a message takes.
+        """
+        self._lease.renew(since + self._settings.patience)
+        for key in ended:
+            if (attempt := self._attempts.get(key)) is not None:
+                self._drop(attempt)
+            self._attempts[key] = None
+        if is_wanted:
+            self._wanted_at = time.monotonic()
+        if has_offers:
+            await wait_for(self._ending, _RENEW_SECONDS)
+        elif (await asyncio.wait([self._opening], timeout=_RENEW_SECONDS))[0]:
+            return time.monotonic(), self._opening.result()
+        return time.monotonic(), None
+
+    async def take_turn(self, key: int, devices: tuple[str, ...], memory: int, waits: bool) -> bool:
+        """Whether those devices are now held for that attempt, for a moment."""
+        self._control.watch_gpus(waits)
+        attempt = self._attempts.get(key) or self._attempt(devices, memory)
+        self._attempts[key] = attempt
+        if await attempt.await_turn(_TURN_PATIENCE):
+            return True
+        if self._attempts.pop(key, None) is attempt:
+            self._current.discard(attempt)
+            self._in_line.append(attempt)
+            self._wanted_at = time.monotonic()
+        return False
+
+    async def follow(self, key: int, number: int, work: Work | None) -> Progress:
+        """The attempt's progress of that number. The first comes with the work, and starts it."""
+        if (attempt := self._attempts.get(key)) is None and key in self._attempts:
+            raise LookupError("the attempt has ended")
+        if work is not None and not (attempt and attempt.has_work):
+            check_folder(work.spec.environment.folder)
+            needs = work.devices, work.spec.options.memory
+            while not (attempt := attempt or self._attempt(*needs)).start(work, self.worker):
+                self._drop(attempt)
+                attempt = None
+            self._attempts[key] = attempt
+        assert attempt is not None
+        return await attempt.progress(number)
+
+    async def cancel(self, key: int) -> bool:
+        """False if this has come ahead of the work."""
+        if (attempt := self._attempts.get(key)) is None or not attempt.has_work:
+            return False
+        attempt.cancel()
+        return True
+
+    async def send_signal(self, device: str, number: int, stops: bool) -> None:
+        self._control.devices[device].executor.send_signal(number, stops)
+
+    async def check_folder(self, folder: str) -> None:
+        check_folder(folder)
+
+    async def end(self) -> None:
+        self._ending.set()
+        await asyncio.shield(self.life)
+
+    # Its own.
+
+    @property
+    def _is_open(self) -> bool:
+        return self._opening.done() and self._opening.exception() is None
+
+    def _open(self) -> list[Offer]:
+        """On a thread."""
+        settings = self._settings
+        check_folder(settings.folder)
+        pool: Pool[Any] = Pool(
+            settings.devices,
+            isolation="job",
+            jobs_per_device=settings.slots,
+            preload=settings.preload,
+            start_limit=settings.start_limit,
+        )
+        control = self._control = JobControl(pool)
+        control.bind(self._lease)
+        control.watch_gpus(wait=False)
+        boot, listing = Path("/proc/sys/kernel/random/boot_id").read_text(), Listing()
+        infos = [one.executor.config.infos[name] for name, one in control.devices.items()]
+        return [Offer(info, info.uuid and boot + listing.key(info.uuid)) for info in infos]
+
+    def _attempt(self, devices: tuple[str, ...], memory: int) -> Attempt:
+        found = None
+        for other in [one for one in self._in_line if set(one.devices).intersection(devices)]:
+            self._in_line.remove(other)
+            if (other.devices, other.memory) == (devices, memory) and not (found or other.is_over):
+                found = other
+            else:
+                other.close()
+        self._current.add(found := found or Attempt(self._control, devices, memory))
+        return found
+
+    def _drop(self, attempt: Attempt) -> None:
+        self._current.discard(attempt)
+        attempt.close()
+
+    async def _live(self) -> None:
+        try:
+            while not self.is_over and await self._has_client():
+                is_wanted = time.monotonic() < self._wanted_at + _UNWANTED_SECONDS
+                for attempt in [one for one in self._in_line if one.is_over or not is_wanted]:
+                    self._in_line.remove(attempt)
+                    attempt.close()
+                self._current -= {one for one in self._current if one.is_over and not one.has_work}
+                await wait_for(self._ending, _LOOK_SECONDS)
+        finally:
+            self._ending.set()
+            await asyncio.wait([self._opening])
+            if self._is_open:
+                self._control.kill()
+                for attempt in *self._current, *self._in_line:
+                    attempt.close()
+                with contextlib.suppress(Exception):  # It has failed, and has killed its jobs.
+                    await asyncio.to_thread(self._control.pool.close)
+            self._lease.close()
+
+    async def _has_client(self) -> bool:
+        """The scheduler learns of a client's death at once, and drops what only that wanted."""
+        if (key := self._settings.presence) in self.worker.data:
+            return True
+        with contextlib.suppress(OSError):  # Dask may only have moved it to another worker.
+            return bool((await self.worker.scheduler.who_has(keys=[key])).get(key))
+        return False
