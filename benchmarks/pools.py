@@ -12,6 +12,8 @@ import sys
 import threading
 import time
 
+from cluster import local_client
+
 import gpuactors as ga
 
 EIGHT = [f"host:{i}" for i in range(8)]
@@ -90,21 +92,7 @@ def uneven_jobs():
 
 
 def dask_overhead(isolation):
-    from distributed import Client, LocalCluster
-
-    with (
-        LocalCluster(
-            host="127.0.0.1",
-            dashboard_address=None,
-            # Without a dashboard the scheduler still serves HTTP, by default on port 8787.
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            protocol="tcp://",  # Dask's in-process transport probes a public address.
-            n_workers=WORKERS,
-            threads_per_worker=1,
-            processes=isolation == "process",
-        ) as cluster,
-        Client(cluster) as client,
-    ):
+    with local_client(WORKERS, processes=isolation == "process") as client:
         return microseconds_per_job(
             lambda count: client.gather(client.map(lambda n: n + 1, range(count), pure=False)), 200
         )

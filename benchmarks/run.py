@@ -71,6 +71,8 @@ GROUPS = {
     "queue-answers": ("job_queue", "answers"),
     "queue-jobs": ("job_queue", "short_jobs"),
     "queue-hand-over": ("job_queue", "hand_over_and_idle"),
+    "cluster-rate": ("cluster", "rate"),
+    "cluster-growth": ("cluster", "growth"),
     "sharing": ("workers", "sharing"),
     "hand-overs": ("workers", "hand_overs"),
     "tensors": ("workers", "tensors"),
@@ -81,7 +83,7 @@ NEED_A_GPU |= {"compiled", "training", "lending", "large-outputs"}
 # Importing PyTorch takes longer than most groups do, so these fork from a process that has.
 WITH_PYTORCH = {"gpu-triton", "steps", "fairness", "reserved", "torch", "triton", "serving"}
 WITH_PYTORCH |= {"models", "compiled", "trainings", "training"}
-FULL_SIZE_ONLY = {"serving", "connected", "pools", "warm-starts"}
+FULL_SIZE_ONLY = {"serving", "connected", "pools", "warm-starts", "cluster-rate", "cluster-growth"}
 # The groups behind the geometric mean, which `--only whole` stands for.
 WHOLE = "programs", "solver", "halos", "graph", "reserved", "models", "trainings"
 PACKAGES = "gpuactors numpy trio cuda-bindings cuda-core cupy-cuda12x cupy-cuda13x torch triton"

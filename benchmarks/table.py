@@ -80,6 +80,10 @@ QUEUED_COMMANDS, SPOOLER = "500 short commands, queued for 8 devices", "task-spo
 QUEUED_SINGLY = "The same, for one device"
 NEXT_JOB = "From a job's end to the next one's start"
 IDLE_QUEUE = "CPU of an idle queue"
+CLUSTER_RATE = "1,000 jobs of 0.2 s on a cluster, of the ideal rate"
+CLUSTER_RUN_RATE = "The same, by gpuactors run"
+CLUSTER_RUN_START = "That command's own start and end"
+CLUSTER_COST = "Time per command on a cluster, of 10,000"
 INTERPRETER, PARALLEL, THOUSAND = "new interpreter", "GNU parallel", "of 1,000"
 
 MODELS, CLIENTS = ("MiniLM-L6", "BERT-base", "ResNet-50"), (1, 8, 64)
@@ -263,6 +267,8 @@ TARGETS = [
     Target(QUEUED_SINGLY, (SPOOLER,), ">=", 1),
     Target(NEXT_JOB, (), "<", 50, "ms"),
     Target(IDLE_QUEUE, (), "<=", 0, "%"),
+    *(Target(row, (), ">=", 90, "%") for row in (CLUSTER_RATE, CLUSTER_RUN_RATE)),
+    Target(CLUSTER_COST, (THOUSAND,), "<=", 1.2),
     Target(HAND_OVER, (), "<", 10, "ms"),
     Target(LEFT_DESCRIPTORS, (), "<=", 0, "files"),
     Target(LEFT_MEMORY, (), "<=", 0, "MiB"),
