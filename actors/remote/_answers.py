@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from gpuactors._native import CallBase
 
 from .._core._call import Call
+from .._lifecycle._exit import end_process
 from .._runtime._entry import ServiceEntry
 from .._runtime._runner import CLOSING
 from ..wire._codec import is_constant, pack
@@ -56,7 +55,7 @@ class Responder:
             try:
                 return send_payload(self.connection, payload, op, serial, numbers)
             except ConnectionError:
-                exit_now()
+                end_process(1)
             except OSError as error:
                 if error.errno not in (errno.ETOOMANYREFS, errno.ENOBUFS):
                     raise
@@ -73,7 +72,7 @@ class Responder:
                 fault.__cause__ = seen_as
                 self.send(Op.LOST, pack_outcome("the device", None, fault))
             finally:
-                exit_now()
+                end_process(1)
 
 
 class MarkedCall(Call[Any]):
@@ -206,9 +205,3 @@ class Reply:
         peak = responder.entry.device.peak_bytes()
         responder.send(op, payload, self.serial, (ran, -1 if peak is None else peak, self._size, 0))
         self._size = 0
-
-
-def exit_now() -> NoReturn:
-    with contextlib.suppress(Exception):
-        sys.stdout.flush()
-    os._exit(1)

@@ -125,7 +125,7 @@ class RemoteEntry(Supervised):
                 Each gets the bare instance, which must be thread-safe, with no `around_call`.
             owned: The caller will close or kill it at exit, so the exit drain leaves it alone.
             build: Makes the service's handle in each child, in place of `DeviceHandle`.
-            wrap: What `spawn_packed` sends runs as `wrap(fn, service, args, kwargs)`.
+            wrap: Each call runs as `wrap(service, fn, args, kwargs)`.
             starter: Starts each child. By default, that is a new interpreter.
             sharing: For a broker, if that is what `starter` starts.
             setup: In a broker, the one that its first client sent.
@@ -139,7 +139,7 @@ class RemoteEntry(Supervised):
         super().__init__(Device(device_id, "channel", limit, on_full or "wait"), service_id)
         self._copy: ServiceCopy | None = copy
         self._latest_copy: ServiceCopy | None = copy  # Its replacement may be under way.
-        self._terms, self._wraps_jobs = Terms(_limit("run_limit", run_limit)), wrap is not None
+        self._terms = Terms(_limit("run_limit", run_limit))
         self._loaded_utilities: tuple[object, Any] = None, None
         self._runs_close, self._has_threads = True, threads > 1
         runner = self.runner = _Forwarder(self.device, "", self._forward)
@@ -236,9 +236,9 @@ class RemoteEntry(Supervised):
         It may wait a moment for the answer.
         It runs inside `wrap`. A generator's steps share the one `run_limit`.
         """
-        call, op = RemoteCall(), Op.WRAPPED if self._wraps_jobs else Op.CALL
+        call = RemoteCall()
         terms = Terms(run_limit or math.inf, thread or 0, is_total=True)
-        task = quiet_task(self, call, op, terms, name, payload, CALL)
+        task = quiet_task(self, call, Op.CALL, terms, name, payload, CALL)
         task.expires_at = expires_at
         if self._has_threads or not self._supervisor.direct.send(task):
             self.post(call, task, task.sender, bounded=False)

@@ -20,18 +20,17 @@ class Op:
     """What a packet is. Plain numbers, since an enum is slow to look up."""
 
     # Requests. Their numbers are a row of the marks, an epoch, a thread and a generator's key.
-    CALL = 1
-    WRAPPED = 2  # A call that runs inside the setup's `wrap`.
-    BATCH = 3  # Its payload is a list of each item's row and call.
-    EXCLUSIVE = 4
-    BEGIN = 5  # A generator's first step, with the call that makes it.
-    STEP = 6
-    STEPS = 7  # A step, and a few more if they are short.
+    CALL = 1  # It runs inside the setup's `wrap`, if that has one.
+    BATCH = 2  # Its payload is a list of each item's row and call.
+    EXCLUSIVE = 3
+    BEGIN = 4  # A generator's first step, with the call that makes it.
+    STEP = 5
+    STEPS = 6  # A step, and a few more if they are short.
     # Those from here on do not count among the service's calls.
-    STOP = 8  # Close a generator. Its payload says whether only to drop it.
-    FLUSH = 9
-    CLOSE = 10  # Its payload says whether the service's `close` is to run.
-    REPLACE = 11  # For a broker.
+    STOP = 7  # Close a generator. Its payload says whether only to drop it.
+    FLUSH = 8
+    CLOSE = 9  # Its payload says whether the service's `close` is to run.
+    REPLACE = 10  # For a broker.
     # Answers. Their numbers are how many nanoseconds the call ran, the device's peak bytes, and the
     # size of a batch. Each is -1, or for the size 0, if there is none.
     OUTCOME = 20

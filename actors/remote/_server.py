@@ -27,6 +27,7 @@ from .._core._task import CALL, INTERNAL, Task, TaskPlace
 from .._core._waits import ThreadState, this_thread
 from .._errors import WorkerLostError
 from .._handle import DeviceHandle
+from .._lifecycle._exit import end_process
 from .._runtime._entry import ServiceEntry
 from .._runtime._runner import ACCEPTED, DRAINING
 from ..wire._codec import find_script_classes, load_call, load_service
@@ -36,7 +37,7 @@ from ..wire._logs import forward_logs
 from ..wire._packets import Packet, Receiver, receive_payload
 from ..wire._payload import NONE, Payload
 from ..wire._pickler import classes_apart
-from ._answers import MarkedCall, Reply, Responder, exit_now
+from ._answers import MarkedCall, Reply, Responder
 from ._marks import LOADING, Marks
 from ._protocol import Op, Setup, WithCast, served
 
@@ -50,7 +51,7 @@ def main(connection_fd: int, marks_fd: int) -> None:
     with socket.socket(fileno=connection_fd) as connection:
         responder = Responder(connection, Marks(Descriptor(marks_fd)))
         try:
-            service = Service((receive_payload(connection) or exit_now()).load(), responder)
+            service = Service((receive_payload(connection) or end_process(1)).load(), responder)
         except BaseException as error:
             responder.send(Op.LOST, pack_outcome("the constructor", None, error))
             return
@@ -179,12 +180,12 @@ class Connection:
         self._run(packet)
 
     def _receive(self) -> Packet:
-        return self._receiver.receive() or exit_now()
+        return self._receiver.receive() or end_process(1)
 
     def _has_next(self) -> bool:
         if self._next is None:
             try:
-                self._next = self._receiver.receive(False) or exit_now()
+                self._next = self._receiver.receive(False) or end_process(1)
             except BlockingIOError:
                 return False
         return True
@@ -238,7 +239,7 @@ class Connection:
                 self._run_call(packet, reply.add_call(row), key)
         except BaseException:  # The library's own failure. The parent must not wait for an answer.
             traceback.print_exc()
-            exit_now()
+            end_process(1)
 
     def _run_call(self, packet: Packet, call: MarkedCall, key: int) -> None:
         op = packet.op
@@ -248,7 +249,7 @@ class Connection:
             self._run_here(task.fn, call)
         else:
             task.run(this_thread())
-            if type(call._value) is GeneratorType and op in (Op.CALL, Op.WRAPPED):
+            if type(call._value) is GeneratorType and op == Op.CALL:
                 stepper = Stepper(call._value, task.context.copy())
                 self._generators[packet.serial] = stepper, call.name, call.reply_to
                 call.reply.send_kept()
@@ -308,11 +309,11 @@ class Connection:
         if op == Op.BEGIN:
             self._generators[key] = Stepper(), call.name, call.reply_to
             return self._step(call, op, key, Recipe(fn, args, kwargs, cast))
-        if op == Op.WRAPPED:
-            return _ServedTask(_call_wrapped, (self._service.wrap, fn, args, kwargs))
         if op == Op.EXCLUSIVE:
             exclusive = functools.partial(self._service.handle.exclusive, fn, *args, **kwargs)
             return _ServedTask(exclusive, role=INTERNAL)
+        if (wrap := self._service.wrap) is not None:
+            return _ServedTask(wrap, (fn, args, kwargs))
         return _ServedTask(fn, args, kwargs, CALL, False, cast)
 
     def _step(self, call: MarkedCall, op: int, key: int, argument: object) -> Task:
@@ -328,7 +329,3 @@ class Connection:
         task = kind(stepper.close if op == Op.STOP else stepper.step, (argument,))
         task.context = stepper.context
         return task
-
-
-def _call_wrapped(service: object, wrap: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-    return wrap(fn, service, args, kwargs)

@@ -155,7 +155,7 @@ def build_in_child(service: type, device_id: DeviceId, args: tuple[Any, ...]) ->
 
 
 def run_on_worker(
-    fn: Callable[..., Any], worker: PoolWorker, args: tuple[Any, ...], kwargs: dict[str, Any]
+    worker: PoolWorker, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     value = run_fenced(worker.entry, fn, (worker.gpu, *args), kwargs, alone=worker.alone)
     return _fenced_items(worker, value) if type(value) is GeneratorType else value
