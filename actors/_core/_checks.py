@@ -38,7 +38,7 @@ def seconds(name: str, value: Any, *, zero: bool = False) -> float:
         if not (match := re.fullmatch(_NUMBER + "(ms|s|m|h|d)?", value.strip())):
             raise ValueError(f"{name} is a time such as 90, 30s, 5m, 12h or 2d, not {value!r}")
         number = float(match[1]) * _SECONDS_IN[match[2]]
-    is_number = isinstance(number, numbers.Real) and not _is_bool(number)
+    is_number = _is_real(number)
     if is_number and (number > 0 or (zero and number == 0)):
         return capped(number)
     kind = ValueError if is_number else TypeError
@@ -60,7 +60,7 @@ def size(name: str, value: Any, least: int = 0) -> int:
 
 
 def finite_number(name: str, value: Any) -> float:
-    is_number = isinstance(value, numbers.Real) and not _is_bool(value)
+    is_number = _is_real(value)
     with contextlib.suppress(OverflowError):
         if is_number and math.isfinite(value):
             return float(value)
@@ -74,6 +74,11 @@ def capped(seconds: Any) -> float:
         return min(float(seconds), LONGEST_SECONDS)
     except OverflowError:
         return LONGEST_SECONDS
+
+
+def _is_real(value: object) -> bool:
+    # Every wait with a time-out asks, and the abstract class is slow to answer.
+    return type(value) in (float, int) or (isinstance(value, numbers.Real) and not _is_bool(value))
 
 
 def _is_bool(value: object) -> bool:

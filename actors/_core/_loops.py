@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class _LoopWaiters:
     """One loop's sleeping tasks. Only the loop's thread uses it.
 
-    A sleeper is a future in asyncio, and a task in trio. `wake` resumes one.
+    A sleeper is a future in asyncio, and an event in trio. `wake` resumes one.
     """
 
     def __init__(self, wake: Callable[[Any], None]) -> None:
@@ -121,7 +121,7 @@ def _waiters_of(loop: object, attach: Callable[[Any], W]) -> W:
 def _attach_to_trio(token: object) -> _LoopWaiters:
     import trio
 
-    waiters = _LoopWaiters(trio.lowlevel.reschedule)
+    waiters = _LoopWaiters(trio.Event.set)
     trio.lowlevel.spawn_system_task(_serve_trio, waiters, name="gpuactors")
     return waiters
 
@@ -219,17 +219,12 @@ async def _wait_in_trio(call: CallBase, timeout: float | None) -> None:
         call._linger()
     while not call._done():
         waiters = _waiters_of(trio.lowlevel.current_trio_token(), _attach_to_trio)
-        task = trio.lowlevel.current_task()
-
-        def abort(_: Any, waiters: _LoopWaiters = waiters, task: Any = task) -> trio.lowlevel.Abort:
-            waiters.remove(call, task)
-            return trio.lowlevel.Abort.SUCCEEDED
-
+        woken = trio.Event()
         try:
-            waiters.add(call, task)
-            await trio.lowlevel.wait_task_rescheduled(abort)
+            waiters.add(call, woken)
+            await woken.wait()
         finally:
-            waiters.remove(call, task)  # After a KeyboardInterrupt between the two lines above.
+            waiters.remove(call, woken)
 
 
 async def _serve_trio(waiters: _LoopWaiters) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import math
-import numbers
 import os
 import threading
 import time
@@ -15,7 +14,7 @@ from typing import Any, Protocol
 from gpuactors._native import CallBase, thread_serial
 
 from .._errors import DeadlockError
-from ._checks import capped, seconds
+from ._checks import seconds
 
 # A lock can change hands while we wait for it, so a cycle can form without us moving.
 _FIRST_RECHECK, LONGEST_RECHECK = 0.001, 0.1
@@ -123,15 +122,7 @@ def awaited_by(
 
 def check_timeout(timeout: float | str | None) -> float | None:
     """The timeout, which may be a text such as "5m", as a float that any wait takes."""
-    if timeout is None:
-        return None
-    if isinstance(timeout, str):
-        return seconds("timeout", timeout, zero=True)
-    if not isinstance(timeout, float | int | numbers.Real):
-        raise TypeError(f"a timeout is None or a number of seconds, not {timeout!r}")
-    if not timeout >= 0:
-        raise ValueError(f"a timeout is None or a number of seconds from 0 up, not {timeout!r}")
-    return capped(timeout)
+    return None if timeout is None else seconds("timeout", timeout, zero=True)
 
 
 def deadline_after(timeout: float | None) -> float | None:
