@@ -11,11 +11,12 @@ import array
 import contextlib
 import os
 import socket
-import struct
 import threading
 import time
 import weakref
 from typing import Any
+
+from gpuactors._background import credentials
 
 from ...actors import Error
 from ...actors.wire import Descriptor
@@ -25,7 +26,6 @@ from ._driver import initialise, new_stream, ok
 from ._shared_memory import map_gpu_memory
 
 _DONE = b"done"
-_CREDENTIALS = struct.Struct("iII")  # A pid, a uid and a gid.
 # A maker may be stopped. A child must first start the driver.
 _MAKER_PATIENCE, _CHILD_PATIENCE = 10, 120
 _SLOWEST_BYTES_A_SECOND = 100e6
@@ -80,7 +80,7 @@ class SnapshotServer:
                     self._answer(reader)
 
     def _answer(self, reader: socket.socket) -> None:
-        if _is_same_user(reader):
+        if credentials(reader)[1] == os.geteuid():
             reader.settimeout(_MAKER_PATIENCE)
             # Not `recv_fds`, whose descriptors a program that is started meanwhile would inherit.
             nbytes, rights, _, _ = reader.recvmsg(32, socket.CMSG_LEN(8), socket.MSG_CMSG_CLOEXEC)
@@ -96,7 +96,7 @@ def download(snapshot: Descriptor, nbytes: int, card: str, maker: str) -> Descri
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as server:
         server.settimeout(_MAKER_PATIENCE + seconds)
         server.connect(maker)
-        if _is_same_user(server):
+        if credentials(server)[1] == os.geteuid():
             socket.send_fds(server, [b"%d" % nbytes], fds)
             if server.recv(len(_DONE)) == _DONE:
                 return host
@@ -109,11 +109,6 @@ def download(snapshot: Descriptor, nbytes: int, card: str, maker: str) -> Descri
             f"now. Open it there or once there is room, or share a NumPy array instead.\n{error}"
         ) from error
     return host
-
-
-def _is_same_user(peer: socket.socket) -> bool:
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 def _copy_in_child(snapshot: str, host: str, nbytes: str) -> None:

@@ -79,7 +79,7 @@ class Shared:
                 return _read_only(copy)
         if self._card is None:
             memory = HostMapping(self._descriptor, self.nbytes, writable=False).array
-            return _read_only(gpu.upload(_shaped(memory, self._shape, self._dtype), borrow=True))
+            return _read_only(gpu.upload(np.ndarray(self._shape, self._dtype, memory), borrow=True))
         from ..cuda._snapshot_downloads import download
 
         on_host = download(self._descriptor, self.nbytes, self._card, self._maker)
@@ -124,7 +124,7 @@ def share(array: object) -> Shared:
     if isinstance(array, Shared):
         return array
     if isinstance(array, np.ndarray):
-        return _share_host_array(host_array(array))
+        return _share_on_host(host_array(array))
     source = array if isinstance(array, Buffer) else borrow(_context_for(array), array, _SUBJECT)
     source._check_usable(source._context, _SUBJECT)
     context = source._context
@@ -136,7 +136,7 @@ def share(array: object) -> Shared:
         made = context.backend.create_shared(source.nbytes)
     if made is None:
         _say_it_goes_through_the_host(context.label)
-        return _download(source)
+        return _share_on_host(source)
     descriptor, mapping, maker = made
     source.copy_to(_over(context, mapping, source.shape, source.dtype)).result()
     return Shared._join(descriptor, context.backend.card, maker, source.shape, source.dtype)
@@ -167,22 +167,14 @@ def _context_for(array: Any) -> DeviceContext:
     return open_to_lend(own if is_own else find_device(ordinal))._context
 
 
-def _share_host_array(array: np.ndarray[Any, Any]) -> Shared:
-    descriptor, mapping = create_host_memory(array.nbytes)
-    np.copyto(_shaped(mapping.array, array.shape, array.dtype), array)
-    return Shared._join(descriptor, None, "", array.shape, array.dtype)
-
-
-def _download(source: Buffer) -> Shared:
+def _share_on_host(source: Buffer | np.ndarray[Any, Any]) -> Shared:
     descriptor, mapping = create_host_memory(source.nbytes)
-    source.download(_shaped(mapping.array, source.shape, source.dtype)).result()
+    target: np.ndarray[Any, Any] = np.ndarray(source.shape, source.dtype, mapping.array)
+    if isinstance(source, Buffer):
+        source.download(target).result()
+    else:
+        np.copyto(target, source)
     return Shared._join(descriptor, None, "", source.shape, source.dtype)
-
-
-def _shaped(
-    memory: np.ndarray[Any, Any], shape: tuple[int, ...], dtype: DType
-) -> np.ndarray[Any, Any]:
-    return np.ndarray(shape, dtype, memory)
 
 
 @functools.cache

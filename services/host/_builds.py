@@ -14,6 +14,7 @@ import attrs
 from ...actors import CompileError
 from ..compiler._dwarf import read_debug_info
 from ..compiler._names import source_name
+from ..compiler._process import run_compiler
 from ..compiler._signature import Image
 from ..compiler._source import Source, encode
 from . import _stack, _stores
@@ -22,7 +23,7 @@ from ._entries import TABLE_NAME, module_table
 from ._forwarding_headers import write_forwarding_headers
 from ._object_symbols import ALIAS_PREFIX, MARK, ObjectSymbols, read_symbols
 from ._options import translate
-from ._toolchain import Toolchain
+from ._toolchain import REMEDY, Toolchain
 from ._unsupported import advice
 
 MAX_STATIC_SHARED_BYTES = 48 * 1024
@@ -156,14 +157,15 @@ class Build:
         return self._invoke([*self._flags, *flags, "unit/unit.cpp"], output)
 
     def _invoke(self, arguments: Sequence[str], output: str) -> bytes:
-        succeeded, log = self._toolchain.run([*arguments, "-o", output], self._folder)
-        if not succeeded:
+        command = self._toolchain.command
+        result = run_compiler([*command, *arguments, "-o", output], self._folder, REMEDY)
+        log = result.stdout.strip()
+        if result.returncode:
+            log = log or f"{command[0]} ended with status {result.returncode}"
             raise CompileError(
                 f"{self._source.name} did not compile for the host.{advice(log)}", log
             )
         if not (self._folder / output).exists():
-            raise CompileError(
-                f"{self._toolchain.command[0]} wrote no output. Set CXX to g++ or clang++."
-            )
+            raise CompileError(f"{command[0]} wrote no output. Set CXX to g++ or clang++.")
         self._logs[output] = log
         return (self._folder / output).read_bytes()

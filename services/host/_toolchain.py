@@ -7,8 +7,6 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
-from pathlib import Path
 
 import attrs
 
@@ -16,7 +14,7 @@ from ...actors import CompileError
 from ..compiler._process import run_compiler
 
 _NAMES = ("c++", "g++", "clang++")
-_REMEDY = (
+REMEDY = (
     "Install g++ or clang++ (`apt install g++`, `dnf install gcc-c++`), or set CXX to the path of "
     "one."
 )
@@ -39,14 +37,6 @@ class Toolchain:
         match = re.search(r"\) (\d+)\.\d", self.identity.partition("\n")[0])
         return int(match[1]) if match else 0
 
-    def run(self, arguments: Sequence[str], folder: Path) -> tuple[bool, str]:
-        """Whether the compiler succeeded, and its log."""
-        result = run_compiler([*self.command, *arguments], folder, _REMEDY)
-        status, log = result.returncode, result.stdout.strip()
-        if status and not log:
-            log = f"{self.command[0]} ended with status {status}"
-        return status == 0, log
-
 
 def find_toolchain() -> Toolchain:
     """The compiler that host devices use: CXX, else c++, g++ or clang++. Raises CompileError."""
@@ -54,7 +44,7 @@ def find_toolchain() -> Toolchain:
     if not chosen:
         program, words = next(filter(None, map(shutil.which, _NAMES)), None), []
         if program is None:
-            raise CompileError(f"Host devices need a C++ compiler, and none is on PATH. {_REMEDY}")
+            raise CompileError(f"Host devices need a C++ compiler, and none is on PATH. {REMEDY}")
     else:
         try:
             name, *words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
@@ -62,14 +52,14 @@ def find_toolchain() -> Toolchain:
             name, words = chosen, []
         program = shutil.which(name)
         if program is None:
-            raise CompileError(f"CXX is {chosen!r}, but there is no such C++ compiler. {_REMEDY}")
+            raise CompileError(f"CXX is {chosen!r}, but there is no such C++ compiler. {REMEDY}")
     status = os.stat(program)
     return _identify((os.path.abspath(program), *words), status.st_mtime_ns, status.st_size)
 
 
 @functools.cache
 def _identify(command: tuple[str, ...], modified: int, size: int) -> Toolchain:
-    result = run_compiler([*command, "--version"], None, _REMEDY)
+    result = run_compiler([*command, "--version"], None, REMEDY)
     if result.returncode != 0:
-        raise CompileError(f"{command[0]} is not a working C++ compiler. {_REMEDY}", result.stdout)
+        raise CompileError(f"{command[0]} is not a working C++ compiler. {REMEDY}", result.stdout)
     return Toolchain(command, f"{result.stdout}\n{command} {modified} {size} {os.uname().machine}")
