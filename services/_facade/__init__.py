@@ -20,12 +20,49 @@ if "".join(map(str, _program[:1])).rpartition("/")[2] != "gpuactors":
     _keep_old_names()
 
 if typing.TYPE_CHECKING:
-    from gpuactors import ops
+    from gpuactors import ops as ops
     from gpuactors.services.gpu import *
     from gpuactors.services.pool import *
     from gpuactors.services.trace import *
 else:
     # The services are imported on first use: NumPy alone takes longer than all the rest.
+    __all__ = [
+        "Binding",
+        "Buffer",
+        "DeviceInfo",
+        "DeviceReport",
+        "DispatchPlan",
+        "Gpu",
+        "GpuProperties",
+        "GpuServer",
+        "GpuService",
+        "GpuStats",
+        "JobFailure",
+        "Kernel",
+        "KernelAttributes",
+        "KernelParameter",
+        "LaunchBuilder",
+        "LaunchConfig",
+        "Module",
+        "Operation",
+        "PlanResult",
+        "Pool",
+        "PoolStats",
+        "RawPointer",
+        "Results",
+        "Shared",
+        "TileMem",
+        "TritonKernel",
+        "devices",
+        "graphed",
+        "open",
+        "ops",
+        "share",
+        "strided",
+        "trace",
+    ]
+    __all__ += getattr(_sys.modules.get("gpuactors.actors"), "__all__", [])
+
     def __getattr__(name):
         if name == "ops":
             return importlib.import_module("gpuactors.ops")
@@ -38,71 +75,3 @@ else:
 
     def __dir__():
         return __all__
-
-
-__all__ = [
-    "Binding",
-    "Buffer",
-    "Call",
-    "CancelledError",
-    "ClosedError",
-    "CompileError",
-    "DeadlockError",
-    "DeviceFaultError",
-    "DeviceHandle",
-    "DeviceId",
-    "DeviceInfo",
-    "DeviceNotFoundError",
-    "DeviceReport",
-    "DeviceService",
-    "DispatchPlan",
-    "Error",
-    "Gpu",
-    "GpuProperties",
-    "GpuServer",
-    "GpuService",
-    "GpuStats",
-    "HandleStats",
-    "Iteration",
-    "JobFailure",
-    "Kernel",
-    "KernelAttributes",
-    "KernelParameter",
-    "LaunchBuilder",
-    "LaunchConfig",
-    "LaunchError",
-    "Module",
-    "Operation",
-    "OutOfMemoryError",
-    "OverloadedError",
-    "PlanResult",
-    "Pool",
-    "PoolStats",
-    "RawPointer",
-    "ReentrancyError",
-    "Results",
-    "ServiceExistsError",
-    "ServiceId",
-    "Shared",
-    "Stage",
-    "TileMem",
-    "TritonKernel",
-    "WorkerLostError",
-    "as_completed",
-    "batched",
-    "check_cancelled",
-    "connect",
-    "current_batch",
-    "devices",
-    "drain_on_signals",
-    "graphed",
-    "join_all",
-    "open",
-    "ops",
-    "share",
-    "shutdown",
-    "start",
-    "strided",
-    "supervise",
-    "trace",
-]

@@ -1,5 +1,5 @@
 """Metrics for Prometheus. This needs the `metrics` extra."""
 
-from gpuactors.services.metrics import Collector
+from gpuactors.services.metrics._collector import Collector
 
 __all__ = ["Collector"]

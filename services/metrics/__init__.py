@@ -1,5 +1,1 @@
 """Metrics for Prometheus. This needs the `metrics` extra."""
-
-from ._collector import Collector
-
-__all__ = ["Collector"]
