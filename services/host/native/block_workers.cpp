@@ -99,7 +99,7 @@ void BlockWorkers::help() {
 
 void run_cooperatively(Grid& grid, BlockRunner& runner,
                        std::vector<std::unique_ptr<BlockRunner>>& spares) {
-  GridBarrier barrier(grid.blocks);
+  std::barrier<> barrier(grid.blocks);
   grid.barrier = &barrier;
   std::vector<std::thread> threads;
   threads.reserve(grid.blocks);
@@ -109,7 +109,7 @@ void run_cooperatively(Grid& grid, BlockRunner& runner,
       BlockRunner* spare = spares[block - 1].get();
       threads.push_back(start_thread("ga-host-block", [&grid, &barrier, spare, block] {
         spare->run(grid, block);
-        barrier.leave();
+        barrier.arrive_and_drop();
       }));
     }
     runner.run(grid, 0);
@@ -118,7 +118,8 @@ void run_cooperatively(Grid& grid, BlockRunner& runner,
                                                 demangle(grid.kernel.entry.symbol) + ": " +
                                                 error.what());
   }
-  barrier.leave(grid.blocks - threads.size());
+  // The first block, and any that got no thread.
+  for (auto left = grid.blocks - threads.size(); left != 0; --left) barrier.arrive_and_drop();
   for (std::thread& thread : threads) thread.join();
   grid.barrier = nullptr;
 }

@@ -14,7 +14,7 @@ namespace ga::host {
 
 // Shared by Python and the engine. It has threads only while it has streams. Inherited over a
 // fork, it refuses every call and is never destroyed.
-class Device final : public Backend {
+class Device final : public Backend, public std::enable_shared_from_this<Device> {
  public:
   static std::shared_ptr<Device> create(unsigned cores, std::size_t memory);
 

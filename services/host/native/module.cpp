@@ -1,5 +1,6 @@
 // gpuactors._host. Only this file touches Python.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
 #include "device.h"
@@ -10,17 +11,13 @@ using namespace nb::literals;
 namespace ga::host {
 namespace {
 
-struct DeviceRef {
-  std::shared_ptr<Device> device;
-};
-
-nb::capsule table(const DeviceRef& self) {
-  return nb::capsule(new std::shared_ptr<Backend>(self.device), kBackendCapsule,
+nb::capsule table(Device& self) {
+  return nb::capsule(new std::shared_ptr<Backend>(self.shared_from_this()), kBackendCapsule,
                      [](void* p) noexcept { delete static_cast<std::shared_ptr<Backend>*>(p); });
 }
 
-nb::tuple load(DeviceRef& self, nb::bytes code) {
-  Library& library = self.device->load({code.c_str(), code.size()});
+nb::tuple load(Device& self, nb::bytes code) {
+  Library& library = self.load({code.c_str(), code.size()});
   nb::dict kernels, variables;
   for (Kernel& kernel : library.kernels) {
     nb::list sizes;
@@ -48,24 +45,16 @@ NB_MODULE(_host, m) {
   m.attr("MAX_SHARED_BYTES") = kMaxSharedBytes;
   m.attr("MAX_LOCAL_BYTES") = kMaxLocalBytes;
 
-  nb::class_<DeviceRef>(m, "Device")
-      .def(
-          "__init__",
-          [](DeviceRef* self, unsigned cores, std::size_t memory) {
-            new (self) DeviceRef{Device::create(cores, memory)};
-          },
-          "cores"_a, "memory"_a)
+  nb::class_<Device>(m, "Device")
+      .def(nb::new_(&Device::create), "cores"_a, "memory"_a)
       .def("table", &table)
       .def("load", &load, "code"_a)
       .def("unload",
-           [](DeviceRef& self, ga::Address library) {
-             self.device->unload(reinterpret_cast<Library*>(library));
-           })
-      .def("resident_blocks", [](DeviceRef& self) { return self.device->resident_blocks(); })
-      .def("pause", [](DeviceRef& self) { self.device->pause(); })
-      .def("resume", [](DeviceRef& self) { self.device->resume(); })
-      .def("cap_memory", [](DeviceRef& self, std::size_t n) { self.device->cap_memory(n); })
-      .def("inject_fault",
-           [](DeviceRef& self, const std::string& message) { self.device->inject_fault(message); })
-      .def("fail_next_launch", [](DeviceRef& self) { self.device->fail_next_launch(); });
+           [](Device& self, ga::Address at) { self.unload(reinterpret_cast<Library*>(at)); })
+      .def("resident_blocks", &Device::resident_blocks)
+      .def("pause", &Device::pause)
+      .def("resume", &Device::resume)
+      .def("cap_memory", &Device::cap_memory)
+      .def("inject_fault", &Device::inject_fault)
+      .def("fail_next_launch", &Device::fail_next_launch);
 }
