@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include <array>
+
 #include "python_layer.h"
 
 namespace ga {
@@ -17,29 +19,15 @@ PyObject* create(PyTypeObject* subtype, PyObject* args, PyObject*) {
   return make_call(subtype, Ref<Message>::adopt(new Message), owner);
 }
 
-int traverse(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(Py_TYPE(self));
-  Py_VISIT(of(self).value);
-  Py_VISIT(of(self).error);
-  Py_VISIT(of(self).owner);
-  Py_VISIT(of(self).name);
-  Py_VISIT(of(self).place);
-  return 0;
-}
-
-int clear(PyObject* self) {
-  Py_CLEAR(of(self).value);
-  Py_CLEAR(of(self).error);
-  Py_CLEAR(of(self).owner);
-  Py_CLEAR(of(self).name);
-  Py_CLEAR(of(self).place);
-  return 0;
+std::array<PyObject**, 5> references(PyObject* self) {
+  CallBase& call = of(self);
+  return {&call.value, &call.error, &call.owner, &call.name, &call.place};
 }
 
 void destroy(PyObject* self) {
   PyTypeObject* subtype = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
-  clear(self);
+  clear_each<references>(self);
   call_state(self).release();
   subtype->tp_free(self);
   Py_DECREF(subtype);
@@ -168,15 +156,13 @@ PyObject* inherited(PyObject* self, void*) {
 }
 
 PyMethodDef methods[] = {{"_done", done, METH_NOARGS, nullptr},
-                         {"result", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(result)),
-                          METH_FASTCALL | METH_KEYWORDS, kResultDoc},
+                         {"result", as_method(result), METH_FASTCALL | METH_KEYWORDS, kResultDoc},
                          {"_wait", wait, METH_O, nullptr},
                          {"_linger", linger, METH_NOARGS, nullptr},
                          {"_start", start, METH_NOARGS, nullptr},
                          {"_expire", expire, METH_NOARGS, nullptr},
                          {"_cancel", cancel, METH_NOARGS, nullptr},
-                         {"_settle", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(settle)),
-                          METH_FASTCALL, nullptr},
+                         {"_settle", as_method(settle), METH_FASTCALL, nullptr},
                          {"_reject", reject, METH_O, nullptr},
                          {"_follow", follow, METH_O, nullptr},
                          {"_notify", notify, METH_O, nullptr},
@@ -201,8 +187,8 @@ PyGetSetDef properties[] = {
     {}};
 
 PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
-                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                       {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                       {Py_tp_traverse, reinterpret_cast<void*>(traverse_each<references>)},
+                       {Py_tp_clear, reinterpret_cast<void*>(clear_each<references>)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_methods, methods},
                        {Py_tp_members, members},

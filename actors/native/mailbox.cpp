@@ -165,14 +165,10 @@ void Mailbox::attach(std::shared_ptr<CommandSink> sink) {
   sink_.swap(sink);
 }
 
-bool Mailbox::ended() {
+// Whether it has ended, or a command waits for the gathered calls.
+bool Mailbox::must_leave() {
   std::lock_guard lock(mutex_);
-  return closed_.load() && queue_.empty();
-}
-
-bool Mailbox::holds_up_command() {
-  std::lock_guard lock(mutex_);
-  return is_command_next();
+  return (closed_.load() && queue_.empty()) || (is_gathering && is_command_next());
 }
 
 std::optional<double> Mailbox::next_priority() {
@@ -327,8 +323,8 @@ PyObject* Mailbox::take(Nanos deadline) {
   CallState::attend([&] { return task || size_.load() > 0 || now() >= deadline; });
   for (bool leaving = false; !task && !leaving; task = take_task(leaving, &behind)) {
     idle(deadline);
-    leaving = (closed_.load() && ended()) || (deadline != kForever && now() >= deadline) ||
-              (is_gathering && holds_up_command());
+    leaving = ((closed_.load() || is_gathering) && must_leave()) ||
+              (deadline != kForever && now() >= deadline);
   }
   if (behind) behind->issue_before_call();
   return task;

@@ -112,10 +112,8 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   bool is_runner() const { return served_ == this; }
   // The one that this thread is the runner of, or null.
   static const Mailbox* served() { return served_; }
-  bool ended();
   // That of the next message, if it is a call that has one.
   std::optional<double> next_priority();
-  bool holds_up_command();
   bool holds(const ServiceState&);
   // Whether a message from that thread has yet to be run or passed on.
   bool holds_from(std::uint64_t sender);
@@ -147,6 +145,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   void admit(std::unique_lock<Mutex>&, bool announces = false);
   void note_taken(const Ref<Message>&);
   void idle(Nanos deadline);
+  bool must_leave();
 
   static inline thread_local const Mailbox* served_ = nullptr;
 

@@ -33,6 +33,20 @@ PyCFunction as_method(F* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function));
 }
 
+// The collector's slots, for a type whose `references(self)` are the addresses of its objects.
+template <auto references>
+int traverse_each(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  for (PyObject** field : references(self)) Py_VISIT(*field);
+  return 0;
+}
+
+template <auto references>
+int clear_each(PyObject* self) {
+  for (PyObject** field : references(self)) Py_CLEAR(*field);
+  return 0;
+}
+
 // Whether an attribute is that very object. -1 with an error set.
 inline int attribute_is(PyObject* object, PyObject* name, PyObject* expected) {
   PyObject* value = PyObject_GetAttr(object, name);

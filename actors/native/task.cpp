@@ -14,26 +14,16 @@ PyTypeObject* type = nullptr;
 
 TaskBase& of(PyObject* self) { return *reinterpret_cast<TaskBase*>(self); }
 
-std::array<PyObject**, 16> references(TaskBase& t) {
+std::array<PyObject**, 16> references(PyObject* self) {
+  TaskBase& t = of(self);
   return {&t.fn,   &t.args, &t.kwargs,  &t.role,   &t.cast,  &t.timeout, &t.run_limit, &t.site,
           &t.call, &t.name, &t.context, &t.sender, &t.entry, &t.outer,   &t.batching,  &t.group};
-}
-
-int traverse(PyObject* self, visitproc visit, void* arg) {
-  Py_VISIT(Py_TYPE(self));
-  for (PyObject** field : references(of(self))) Py_VISIT(*field);
-  return 0;
-}
-
-int clear(PyObject* self) {
-  for (PyObject** field : references(of(self))) Py_CLEAR(*field);
-  return 0;
 }
 
 void destroy(PyObject* self) {
   PyTypeObject* subtype = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
-  clear(self);
+  clear_each<references>(self);
   subtype->tp_free(self);
   Py_DECREF(subtype);
 }
@@ -351,8 +341,8 @@ PyMemberDef members[] = {GA_FIELD(fn, T_OBJECT_EX),        GA_FIELD(args, T_OBJE
 #undef GA_FIELD
 
 PyType_Slot slots[] = {{Py_tp_init, reinterpret_cast<void*>(initialise)},
-                       {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                       {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                       {Py_tp_traverse, reinterpret_cast<void*>(traverse_each<references>)},
+                       {Py_tp_clear, reinterpret_cast<void*>(clear_each<references>)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_methods, methods},
                        {Py_tp_members, members},
