@@ -62,7 +62,7 @@ test-two-cards: ## Run the GPU tests on one real card, shown as two
 
 # The tests that lean most on a dependency.
 OLDEST_TESTS = tests/compile tests/released tests/actors/test_async.py tests/gpu/test_arguments.py \
-	tests/gpu/test_buffers.py tests/pool/test_dask.py tests/pool/test_map.py \
+	tests/gpu/test_buffers.py tests/cluster/test_cluster_jobs.py tests/pool/test_dask.py tests/pool/test_map.py \
 	tests/supervision/test_pickling.py tests/test_trace.py
 
 test-oldest: ## Test under CUDA 12, with each dependency at its lowest declared version

@@ -60,6 +60,7 @@ from ._core._waits import this_thread as this_thread
 from ._core._waits import thread_states as thread_states
 from ._core._waits import time_left as time_left
 from ._core._waits import wait as wait
+from ._core._with_blocks import after_leaving as after_leaving
 from ._core._with_blocks import mode_blocks as mode_blocks
 from ._ids import device_finders as device_finders
 from ._ids import device_identities as device_identities

@@ -32,8 +32,9 @@ def marked(page):
 
 @pytest.mark.parametrize("page", list(map(marked, filter(code_of, PAGES))), ids=name_of)
 def test_a_pages_code_runs(page, tmp_path):
-    if "import torch" in code_of(page):
-        pytest.importorskip("torch")
+    for library in "torch", "optuna":
+        if f"import {library}" in code_of(page):
+            pytest.importorskip(library)
     assert_page_runs(code_of(page), tmp_path)
 
 

@@ -10,12 +10,14 @@ import contextlib
 import gc
 import itertools
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import GeneratorType
 from typing import Any
 
 mode_blocks: dict[str, set[str]] = {}
 """By library, the names of the context managers that set a mode and can be entered again."""
+after_leaving: list[Callable[[Any], object]] = []
+"""Each is called with such a manager, once its block has been left."""
 
 _left: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -26,6 +28,8 @@ def leave_blocks(generator: object, libraries: Collection[str] = mode_blocks) ->
         _left[generator] = blocks
         for block in reversed(blocks):
             block.__exit__(None, None, None)
+            for hook in after_leaving:
+                hook(block)
 
 
 def enter_blocks(generator: object) -> None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ...actors.lowlevel import mode_blocks, thread_modes
+from ...actors.lowlevel import after_leaving, mode_blocks, thread_modes
 
 T = TypeVar("T")
 _open_guards: list[object] = []  # Destroying one would bring back the mode that it ended.
@@ -70,6 +70,8 @@ class _TorchModes:
             usual = torch.cuda.default_stream() if outer_stream is None else outer_stream
             if stream != usual:
                 self._stream = stream
+                if not torch.cuda.is_current_stream_capturing():
+                    usual.wait_stream(stream)  # The step ends with the usual stream's work.
                 if stream.device != usual.device:
                     torch.cuda.set_stream(torch.cuda.default_stream(stream.device))
                 torch.cuda.set_stream(usual)
@@ -165,6 +167,16 @@ def _read_jax() -> dict[Any, object]:
     return {setting: setting.get_local() for setting in settings}
 
 
+def _join_stream(block: Any) -> None:
+    """If the block that a step has left set a stream, have the current one follow that."""
+    torch, cupy = _torch(), sys.modules.get("cupy")
+    if torch and isinstance(block, torch.cuda.StreamContext) and block.stream is not None:
+        torch.cuda.current_stream().wait_stream(block.stream)
+    elif cupy and isinstance(block, cupy.cuda.stream._BaseStream) and not block.is_capturing():
+        cupy.cuda.get_current_stream().wait_event(block.record())
+
+
+after_leaving.append(_join_stream)
 thread_modes.update(torch=_TorchModes, jax=_JaxModes)
 mode_blocks.update(
     torch={"_DecoratorContextManager", "autocast", "device", "StreamContext"},

@@ -8,6 +8,7 @@ It needs `build` and `mypy` here, and a package index. The install from git take
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -113,9 +114,24 @@ def run_example(scripts, application):
     print(run(scripts / "python", EXAMPLE, "--device", "host:0", cwd=application))
 
 
+def use_queue(scripts, application):
+    def gpuactors(*words):
+        variable = f"GPUACTORS_QUEUE={scripts.parent / 'queue'}"
+        return run("env", variable, scripts / "gpuactors", *words, cwd=application)
+
+    gpuactors("queue", "--device", "host:0")
+    try:
+        gpuactors("wait", job := gpuactors("add", "--", "echo", "queued").strip())
+        require(gpuactors("logs", job) == "queued\n", "the queue's job left no output")
+        require("1 succeeded" in gpuactors("status"), "the queue does not show its job")
+    finally:
+        os.kill(int(gpuactors("queue").rpartition("process:")[2]), signal.SIGTERM)
+
+
 def use(scripts, application):
     python = scripts / "python"
     run_example(scripts, application)
+    use_queue(scripts, application)
     for command in [scripts / "gpuactors"], [python, "-m", "gpuactors"]:
         devices = json.loads(run(*command, "devices", "--json", cwd=application))
         require("host:0" in [device["id"] for device in devices], f"devices gave {devices}")
@@ -141,7 +157,9 @@ def main():
         application = make_application(work / "application")
         use(install(work / "from-wheel", wheel), application)
         commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
-        run_example(install(work / "from-git", f"git+{ROOT.as_uri()}@{commit}"), application)
+        scripts = install(work / "from-git", f"git+{ROOT.as_uri()}@{commit}")
+        run_example(scripts, application)
+        use_queue(scripts, application)
         print(f"{sdist.name} and {wheel.name} are sound.")
 
 
