@@ -21,7 +21,7 @@ from gpuactors.services.queue._store import Store
 
 # `tsp -w` waits only for the last job.
 SPOOL_AND_WAIT = """
-while read -r line; do tsp bash -c "$line"; done
+while read -r line; do tsp {}; done
 tsp -w; while tsp | grep -q ' running '; do :; done
 """
 
@@ -101,12 +101,12 @@ def compare_with_task_spooler(bench, row, slots):
     def finished(logs):
         expect(sum(log.read_text() == "done\n" for log in logs), count, "the number of logs")
 
-    def ours(queue):
+    def ours(queue, lines):
         took = timed(lambda: (queue("add", "--file", "-", lines=lines), queue("wait")))
         finished(sorted((queue.folder / "logs").iterdir())[-count:])
         return took
 
-    def task_spooler():
+    def task_spooler(command):
         with tempfile.TemporaryDirectory() as folder:
             env = {**os.environ, "TMPDIR": folder, "TS_SOCKET": f"{folder}/socket"}
 
@@ -116,16 +116,18 @@ def compare_with_task_spooler(bench, row, slots):
 
             shell(f"tsp -S {slots}")
             try:
-                took = timed(lambda: shell(SPOOL_AND_WAIT))
+                took = timed(lambda: shell(SPOOL_AND_WAIT.format(command)))
             finally:
                 shell("tsp -K")
             finished(Path(folder).glob("ts-out.*"))
             return took
 
     with new_queue(",".join(f"host:{n}" for n in range(slots))) as queue:
-        contenders = {table.OURS: lambda: ours(queue)}
+        contenders = {table.OURS: lambda: ours(queue, lines)}
+        contenders["lines that need bash"] = lambda: ours(queue, lines.replace("\n", ";\n"))
         if shutil.which("tsp"):
-            contenders[table.SPOOLER] = task_spooler
+            contenders[table.SPOOLER] = lambda: task_spooler('bash -c "$line"')
+            contenders[f"{table.SPOOLER}, with no shell"] = lambda: task_spooler("$line")
         else:
             bench.note("Debian's task-spooler is not installed.")
         bench.compare(row, contenders, "s", rounds=3)

@@ -19,7 +19,6 @@ import importlib
 import io
 import os
 import pickle
-import resource
 import select
 import signal
 import socket
@@ -34,6 +33,7 @@ from ._child_signals import LEFT_TO_PARENT, do_nothing, follow_parent, restore_d
 from ._imports import ParentsModules
 from ._inheritance import Inheritance
 from ._preload import Preloader, is_installed
+from ._spawn import spawn
 from ._watched import HOLD, SWEPT, Kept, Watched, close_all, tell
 
 REQUEST_BYTES = ANSWER_BYTES = 64 << 10
@@ -302,7 +302,15 @@ class TemplateServer:
             child.hold(descriptors[2:])
             del descriptors[2:]
         try:
-            child.pid = _spawn(request, descriptors)
+            child.pid = spawn(
+                request.argv or [],
+                request.variables or {},
+                request.folder,
+                descriptors[: request.outputs],
+                request.tag,
+                request.umask,
+                request.limits,
+            )
         except BaseException as error:
             child.tell("refused", _dump(error, "in the template process"))
             child.close()
@@ -403,39 +411,6 @@ class TemplateServer:
         if not request.as_job:
             follow_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
-def _spawn(request: StartRequest, descriptors: list[int]) -> int:
-    import subprocess
-
-    outputs, limits = descriptors[: request.outputs], request.limits
-    _family.set_tag(request.tag)  # Inherited, so the program has it from its first instant.
-    try:
-        process = subprocess.Popen(
-            request.argv or [],
-            stdout=outputs[0] if outputs else None,
-            stderr=outputs[-1] if outputs else None,
-            env=request.variables,
-            cwd=request.folder,
-            start_new_session=True,
-            umask=request.umask,
-            preexec_fn=(lambda: _set_limits(**limits)) if limits else None,
-        )
-    finally:
-        _family.set_tag(None)
-    process.returncode = 0  # So that only `_reap` waits for it.
-    return process.pid
-
-
-def _set_limits(nice: int, cores: list[int], resources: list[list[int]]) -> None:
-    """As far as they can still be had."""
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, nice)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, cores)
-    for number, soft, hard in resources:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(number, (soft, hard))
 
 
 def _was_begun_with_ampersand(pid: int) -> bool:

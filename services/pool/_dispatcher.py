@@ -80,8 +80,9 @@ class Dispatcher(PoolState):
         self._inbox.append(job)
         if job.expires_at:
             expiry.watch(job)
-        # Behind a backlog, the worker that next frees a slot reads the inbox soon enough for a map.
-        if job.only_result_for != "map" or job.refusal is not None or not self.schedule.is_full():
+        # Behind a backlog, the worker that next frees a slot reads the inbox soon enough for these.
+        is_streamed = job.only_result_for == "map" or job.listener is not None
+        if not is_streamed or job.refusal is not None or not self.schedule.is_full():
             self.wake()
         # Checked after the append: either the last read of the inbox finds the job, or this does.
         if self.stopped and job.call._cancel():

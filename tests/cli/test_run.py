@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shlex
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -613,3 +614,38 @@ def test_a_real_gpu_is_waited_for_and_then_shared_with_no_wait(start):
     assert column(finish(process, 143)[0], "outcome") == ["not_started"]
     (job,), _ = finish(start(lines, "--device", "0", "--no-wait", "--memory", "1G"), 0)
     assert Path(job["log"]).read_text().split() == [ga.devices()[0].uuid]
+
+
+@pytest.mark.parametrize(
+    ("line", "variables"),
+    [
+        ("show a=b,c  -x @1 50% :", {}),
+        ("./first/show", {}),
+        ("without-shebang", {}),
+        ("no-such-program", {}),
+        ("first", {}),
+        ("echo plain words", {}),
+        ("echo --version", {}),
+        ("false", {}),
+        ("type show", {}),
+        ("printenv PWD", {"PWD": "/"}),
+        ("printenv _", {}),
+        ("show", {"BASH_FUNC_show%%": "() { echo a function; }"}),
+        ("printenv SET", {"BASH_ENV": "setup.sh"}),
+        ("show", {"PATH": "second:{}/first:/usr/bin:/bin"}),
+    ],
+)
+def test_a_plain_line_does_what_it_does_under_bash(run, monkeypatch, line, variables):
+    for folder in "first", "second":
+        Path(folder).mkdir()
+        for name, start in ("show", "#!/bin/sh"), ("without-shebang", "#!/bin/sh" * (folder > "g")):
+            Path(folder, name).write_text(f'{start}\necho {folder} "$0" "$#" "$@"\n')
+            Path(folder, name).chmod(0o755)
+    Path("setup.sh").write_text("export SET=yes")
+    usual = {"PWD": "{}", "PATH": "{}:{}/first:{}/second:/usr/bin:/bin"}
+    for name, value in (usual | variables).items():
+        monkeypatch.setenv(name, value.replace("{}", os.getcwd()))
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
+    wanted = subprocess.run([shutil.which("bash"), "-c", "--", line], **streams)
+    (job,) = run([line], status=int(wanted.returncode != 0))
+    assert (job["status"], Path(job["log"]).read_bytes()) == (wanted.returncode, wanted.stdout)

@@ -293,7 +293,7 @@ class CommandRun(JobRun):
             (child,) = self._children
             if self.claim is not None and child.hold(self.claim.descriptors):
                 self.claim.release()
-            self._wait((), 0)
+            self._wait((), 0 if child.is_known_ended else _POLL_SECONDS)
             while not (child.is_known_ended or child.only_waits()):
                 self._wait()
             self._await_leftovers()
