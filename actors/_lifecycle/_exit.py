@@ -150,6 +150,12 @@ def unregister(client: Any, timeout: float = 0) -> None:
     _notifier.release(client, timeout)
 
 
+def come_first() -> None:
+    """Drain before the exit handlers that have been registered so far."""
+    atexit.unregister(drain_everything)
+    atexit.register(drain_everything)
+
+
 def hurry(number: int | None) -> None:
     """Begin an exit that has a deadline, without blocking."""
     global _is_hurried, stop_signal

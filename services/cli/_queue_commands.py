@@ -112,11 +112,11 @@ def resume(name: str) -> None:
 
 def queue(**settings: Any) -> None:
     if address := settings["scheduler"]:
-        from ..queue._pools import Pools
+        from ..queue._pools import Pools, open_pool
 
         settings["scheduler"] = os.path.abspath(address) if os.path.isfile(address) else address
         with contextlib.closing(Pools()) as trial:  # So that a mistake changes nothing.
-            trial.open(settings["devices"] or ["host:0"], 1, address)
+            trial.use(open_pool(settings["devices"] or ["host:0"], 1, address))
     if any(value is not None for value in settings.values()):
         ask("configure", **settings)
     overview = ask("status", most=0)

@@ -30,7 +30,7 @@ from ..queue._input import STANDARD_INPUT, BadInput, Failure, name_of_file, read
 from ..queue._job import SUCCESSES, UNFINISHED, QueuedJob
 from ..queue._job_file import JobFile, Rewritten
 from ..queue._journal import Journal
-from ..queue._pools import NoGpu, Pools
+from ..queue._pools import NoGpu, Pools, open_pool
 from ..queue._run_folder import RunFolder, is_public
 from ..queue._scheduler import Scheduler
 from ._output import Output
@@ -81,11 +81,11 @@ def run(options: RunOptions) -> int:
         stack.callback(logger.removeFilter, divert)
         with contextlib.closing(pools := Pools(options.stagger)):
             try:
-                main = pools.open(options.devices, options.jobs_per_device, options.scheduler)
+                pool = open_pool(options.devices, options.jobs_per_device, options.scheduler)
             except NoGpu as error:
                 advice = "To run two jobs at a time on the CPU, add --device host:0,host:1"
                 raise BadInput(f"{error} {advice}") from None
-            main.watch_gpus(options.wait)
+            pools.use(pool).watch_gpus(options.wait)
             if pools.cluster:
                 notes += check_workers(pools.cluster, lines)
             folder = RunFolder(path, file.name, {n: getattr(options, n) for n in _NEEDS}, pools)

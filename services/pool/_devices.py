@@ -295,7 +295,7 @@ class Devices:
 
     def _look_at_others(self, now: float) -> None:
         if self.watches_others and self.schedule.waiting:
-            for device in self.by_name.values():
+            for device in self.in_use():
                 device.look_at_others(now, self.turns.waits or self._cluster is not None)
             self.retire_faulted()
 
@@ -306,7 +306,8 @@ class Devices:
 
     def retire_faulted(self) -> None:
         for device in self.by_name.values():
-            self.retire(device, "faulted", device.executor.fault())
+            if device.reason is None:
+                self.retire(device, "faulted", device.executor.fault())
 
     def retire_condemned(self, condemned: list[DeviceCapacity]) -> None:
         for device in (self.by_name[one.name] for one in condemned):

@@ -41,8 +41,9 @@ def connect(scheduler: str) -> Any:
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except Exception as error:
+        reason = str(error.__cause__ or "") or str(error)
         raise BadInput(
-            f"cannot reach a Dask scheduler at {address}: {error.__cause__ or error}. "
+            f"cannot reach a Dask scheduler at {address}: {reason}. "
             "Check that `dask scheduler` runs there, and its TLS settings."
         ) from None
 

@@ -22,11 +22,39 @@ class NoGpu(BadInput):
     """No devices were named, and the machine has none."""
 
 
+def open_pool(
+    devices: Sequence[str] | None, jobs_per_device: int, scheduler: str | None
+) -> Pool[object]:
+    """With a Dask `scheduler`, the devices are those of its workers. Raises BadInput."""
+    with contextlib.ExitStack() as unless_open:
+        client = None if scheduler is None else connect(scheduler)
+        if client is not None:
+            unless_open.callback(client.close)
+        try:
+            if not (chosen := devices or (job_devices() if client is None else "all")):
+                raise NoGpu("no NVIDIA GPU was found; `gpuactors doctor` says why.")
+            pool: Pool[object] = Pool(
+                chosen, isolation="job", cluster=client, jobs_per_device=jobs_per_device
+            )
+        except (Error, ValueError) as error:
+            raise BadInput(str(error)) from error
+        unless_open.pop_all()
+    return pool
+
+
+def close_pool(control: JobControl) -> None:
+    try:
+        control.pool.close()
+    finally:
+        if control.cluster is not None:
+            control.cluster.client.close()
+
+
 class Pools:
     """One thread at a time uses it.
 
     Attributes:
-        main: None until `open` has succeeded.
+        main: None until `use`.
         opened: Replaced and never changed, so that a signal handler may read it.
     """
 
@@ -35,21 +63,11 @@ class Pools:
         self.opened: tuple[JobControl, ...] = ()
         self._without_gpu: JobControl | None = None
         self._stagger, self._is_paused = stagger, False
-        self._clients = contextlib.ExitStack()
 
-    def open(
-        self, devices: Sequence[str] | None, jobs_per_device: int, scheduler: str | None = None
-    ) -> JobControl:
-        """With a Dask `scheduler`, the devices are those of its workers."""
-        client = None if scheduler is None else self._clients.enter_context(connect(scheduler))
-        try:
-            if not (chosen := devices or (job_devices() if client is None else "all")):
-                raise NoGpu("no NVIDIA GPU was found; `gpuactors doctor` says why.")
-            self.main = self._add(
-                Pool(chosen, isolation="job", cluster=client, jobs_per_device=jobs_per_device)
-            )
-        except (Error, ValueError) as error:
-            raise BadInput(str(error)) from error
+    def use(self, pool: Pool[object]) -> JobControl:
+        """As the main one. An earlier one is the caller's to close."""
+        self.opened = tuple(control for control in self.opened if control is not self.main)
+        self.main = self._add(pool)
         return self.main
 
     @property
@@ -78,9 +96,9 @@ class Pools:
             control.pause(is_paused)
 
     def close(self) -> None:
-        with self._clients, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             for control in self.opened:
-                stack.callback(control.pool.close)
+                stack.callback(close_pool, control)
 
     def _add(self, pool: Pool[object]) -> JobControl:
         control = JobControl(pool)

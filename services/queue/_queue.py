@@ -29,7 +29,7 @@ from . import _preemption
 from ._input import BadInput, Failure
 from ._job import UNFINISHED, QueuedJob
 from ._limits import current_limits
-from ._pools import Pools
+from ._pools import Pools, close_pool, open_pool
 from ._scheduler import Scheduler, Sent, Shape
 from ._store import Store
 
@@ -64,13 +64,29 @@ class Queue(Scheduler):
         for path in self.logs, Path(self._records):
             path.mkdir(0o700, exist_ok=True)
         self.pools.pause(True)
+        self.scheduler: str | None = self.store.setting("scheduler")
+        self._wanted = self.store.setting("devices"), self.store.setting("jobs_per_device", 1)
+        self.open_devices()
+
+    def open_devices(self) -> None:
+        """Without the lock, since it may take long. Repeat it while the queue `is_cut_off`."""
         try:
-            devices, slots = self.store.setting("devices"), self.store.setting("jobs_per_device", 1)
-            owner = f"{folder} {self.store.identity}"  # A removed queue's jobs may still run.
-            main = self.pools.open(devices, slots, self.store.setting("scheduler"))
-            main.watch_gpus(self.store.setting("wait", True), owner)
+            pool, earlier = open_pool(*self._wanted, self.scheduler), self.pools.main
         except BadInput as error:
             self.no_devices = error
+            return
+        with self.lock:
+            # A removed queue's jobs may still run.
+            owner = f"{self.store.path.parent} {self.store.identity}"
+            self.pools.use(pool).watch_gpus(self.store.setting("wait", True), owner)
+            self.no_devices = None
+        if earlier is not None:
+            close_pool(earlier)
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it has a scheduler, and no connection to it."""
+        return bool(self.scheduler) and (not self.pools.cluster or self.pools.cluster.is_closed)
 
     def recover(self) -> None:
         """Go on from where the last process was."""
@@ -103,7 +119,8 @@ class Queue(Scheduler):
     @property
     def is_busy(self) -> bool:
         """Whether anything can happen with no command."""
-        if self.trouble or self._imminent or (self.sent and not self.is_paused):
+        has_jobs = self.sent or (self.scheduler and any(self.store.with_outcome("waiting", 1)))
+        if self.trouble or self._imminent or (has_jobs and not self.is_paused):
             return True
         return any(one.job.outcome == "running" for one in self.sent.values())
 

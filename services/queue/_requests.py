@@ -58,7 +58,7 @@ class Requests:
             raise BadInput(error) from None
         intake = Intake(source, defaults, queue.pools, lambda name: self._find(name).number)
         jobs, dependencies = intake.take(lines, itertools.count(store.last_number() + 1))
-        if queue.no_devices is not None and any(job.gpus for job in jobs):
+        if queue.no_devices is not None and not queue.scheduler and any(job.gpus for job in jobs):
             advice = " To use the CPU: gpuactors queue --device host:0,host:1"
             raise BadInput(f"{queue.no_devices}{advice * isinstance(queue.no_devices, NoGpu)}")
         for name in filter(None, (job.name for job in jobs)):
@@ -171,7 +171,7 @@ class Requests:
                 "changing that would stop the jobs that run on the cluster. Use --pause, and try "
                 "again once they have ended."
             )
-        address = self._store.setting("scheduler")
+        address = self._queue.scheduler
         if scheduler is not None:
             if not scheduler and any("/" in one for one in self._store.setting("devices") or ()):
                 changes["devices"] = None  # They were other machines'.

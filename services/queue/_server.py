@@ -48,14 +48,13 @@ class Server:
         queue, busy_at = self._queue, time.monotonic()
         with queue.lock:
             queue.recover()
+        if queue.scheduler:
+            threading.Thread(target=self._stay_connected, daemon=True).start()
         while not queue.store.is_removed():
             self._meters.refresh(_ATTEND_SECONDS)
             with queue.lock:
                 if failure := next(filter(None, (p.failure for p in queue.pools.opened)), None):
                     raise failure
-                is_cut_off = queue.pools.cluster and queue.pools.cluster.is_closed
-                if is_cut_off and not (queue.has_jobs_on_cluster or queue.unsaved):
-                    os._exit(0)  # The next command's process tries the scheduler again.
                 queue.attend()
                 if is_busy := bool(self._callers) or queue.is_busy:
                     busy_at = time.monotonic()
@@ -70,6 +69,12 @@ class Server:
                 busy_at = time.monotonic()
                 self._accept()
         os._exit(0)  # No command could find or cancel what it went on to start.
+
+    def _stay_connected(self) -> NoReturn:
+        while True:
+            time.sleep(_ATTEND_SECONDS)
+            if self._queue.is_cut_off:
+                self._queue.open_devices()
 
     def _accept(self) -> None:
         if (caller := self._listener.accept()) is not None:
@@ -87,7 +92,7 @@ class Server:
     def _answer(self, caller: socket.socket, verb: str, arguments: dict[str, Any]) -> None:
         try:
             if verb == "add":
-                is_here = not self._queue.pools.cluster
+                is_here = not self._queue.scheduler
                 if is_here and not can_grant(
                     self._queue.limits, arguments["surroundings"]["limits"]
                 ):

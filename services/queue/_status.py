@@ -88,7 +88,7 @@ def overview(queue: Queue, most: int) -> dict[str, Any]:
         "devices": [_describe(device, begun) for device in devices],
         "jobs": reports(queue, [*earlier, *waiting]),
         "counts": counts,
-        "scheduler": store.setting("scheduler"),
+        "scheduler": queue.scheduler,
         "wait": store.setting("wait", True),
         "paused": queue.is_paused,
         "jobs_per_device": store.setting("jobs_per_device", 1),

@@ -40,8 +40,8 @@ async def wait_for(event: asyncio.Event, seconds: float) -> None:
 def check_folder(folder: str | None) -> None:
     if folder is not None and not os.path.isdir(folder):
         raise FileNotFoundError(
-            f"it has no folder {folder}. Jobs run in a folder of the same path on every worker: "
-            "share it or copy it there."
+            f"{os.uname().nodename} has no folder {folder}. Jobs run in a folder of the same path "
+            "on every worker: share it or copy it there."
         )
 
 
@@ -58,7 +58,7 @@ class Attempt:
         self._outputs: list[int] = []
         self._records: collections.deque[Any] = collections.deque()
         self._ended: JobEnded | None = None
-        self._is_done = self._is_closed = False
+        self._has_begun = self._is_done = self._is_closed = False
         self._latest: tuple[int, asyncio.Task[Progress]] | None = None
         # A job that asks for its device counts for nothing against that device's health here.
         pin = devices[0] if len(devices) == 1 else None
@@ -132,7 +132,9 @@ class Attempt:
         if self._given._value is None:
             self.cancel()
             raise CancelledError("no work came")
-        self._job.spec, self._job.relay = self._given._value
+        self._has_begun, (spec, self._job.relay) = True, self._given._value
+        self._job.spec = spec
+        check_folder(spec.environment.folder)  # Here, since a network's file system may stall.
 
     def _post(self, action: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -181,7 +183,8 @@ class Attempt:
         except Exception as failure:  # It may hold a descriptor, which cannot leave this machine.
             outcome = pickle.dumps((None, dump_error(failure, "on its worker")))
         if ended is None:
-            return End(INTERRUPTED if call._cancel_requested else NOT_BEGUN, None, outcome)
+            result = FINISHED if self._has_begun else NOT_BEGUN
+            return End(INTERRUPTED if call._cancel_requested else result, None, outcome)
         return End(_RESULTS.get(ended.outcome, FINISHED), ended.status, outcome)
 
     def _close_pipes(self) -> None:

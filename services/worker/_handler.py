@@ -1,10 +1,11 @@
-"""The handler of pools' messages. All here runs on the worker's event loop."""
+"""The handler of pools' messages. It runs on the worker's event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import pickle
+import time
 from typing import Any
 
 from ...actors.wire import dump_error
@@ -24,7 +25,8 @@ class _Extension:
         """The answer or the error, and the obstacles. None once the session's jobs are all dead."""
         answer, error, session = None, None, _sessions.get(token)
         if session is None and verb == "open" and not self._is_closed:
-            session = _sessions[token] = Session(self._worker, *pickle.loads(data))
+            earlier = [one for one in _sessions.values() if one.worker is self._worker]
+            session = _sessions[token] = Session(self._worker, earlier, *pickle.loads(data))
             session.life.add_done_callback(lambda _: _sessions.pop(token))
         if session is None:
             return None
@@ -51,7 +53,10 @@ def greet(dask_worker: Any) -> tuple[Any, ...]:
     return tuple(Greeting(THIS_RELEASE, os.uname().nodename, name, list(os.environ)))
 
 
-async def stand_in(token: bytes) -> None:
+def stand_in(token: bytes) -> None:
     """A Dask task that lasts while the session has jobs, so that its worker does not look idle."""
+    import distributed
+
+    distributed.secede()  # So that it takes no thread from other tasks.
     while (session := _sessions.get(token.decode())) is not None and session.has_jobs:
-        await asyncio.sleep(1)
+        time.sleep(1)

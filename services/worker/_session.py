@@ -15,7 +15,7 @@ from typing import Any
 from ...actors.processes import Lease
 from ...actors.wire import dump_error
 from ..pool._claims import Listing
-from ..pool._cluster._messages import Obstacle, Offer, Progress, Settings, Work
+from ..pool._cluster._messages import SILENCE, Obstacle, Offer, Progress, Renewal, Settings, Work
 from ..pool._control import JobControl
 from ..pool._pool import Pool
 from ._attempt import Attempt, check_folder, wait_for
@@ -31,17 +31,19 @@ class Session:
 
     _control: JobControl
 
-    def __init__(self, worker: Any, settings: Settings) -> None:
+    def __init__(self, worker: Any, earlier: list[Session], settings: Settings) -> None:
         self.worker, self._settings = worker, settings
         self._lease = Lease(time.monotonic() + settings.patience)
         self._ending = asyncio.Event()
-        self._attempts: dict[int, Attempt | None] = {}  # None once the pool has had its end.
+        self._attempts: dict[int, Attempt] = {}
         self._current: set[Attempt] = set()
         # Those that have no job, since their turn was slow to come. They keep the pool's place in
         # the machine's line for a GPU, and the next job with the same needs takes one over.
         self._in_line: list[Attempt] = []
-        self._wanted_at = 0.0
-        self._opening = asyncio.ensure_future(asyncio.to_thread(self._open))
+        self._wanted_at = self._renewed_at = 0.0
+        self._presence: str | None = None
+        self._missed: str | None = None  # That key, once the scheduler has dropped it.
+        self._opening = asyncio.ensure_future(self._open_after(earlier))
         self.life = asyncio.ensure_future(self._live())
 
     @property
@@ -72,26 +74,24 @@ class Session:
         """The time here. Opening may take longer than a lease lasts, so it is not waited for."""
         return time.monotonic()
 
-    async def renew(
-        self, since: float, is_wanted: bool, ended: list[int], has_offers: bool
-    ) -> tuple[float, list[Offer] | None]:
-        """The time here, and once it is open its devices; or why it cannot open.
+    async def renew(self, renewal: Renewal) -> tuple[float, list[Offer] | None, bool]:
+        """The time here, its devices once it is open, and whether the presence has gone.
 
-        The lease runs from `since`, which is the time in the last answer that the pool has had. So
-        the pool knows when it ends at the latest, however long a message takes.
+        It raises why it cannot open.
         """
-        self._lease.renew(since + self._settings.patience)
-        for key in ended:
-            if (attempt := self._attempts.get(key)) is not None:
+        self._lease.renew(renewal.since + self._settings.patience)
+        self._presence, self._renewed_at = renewal.presence, time.monotonic()
+        for key in renewal.ended:
+            if (attempt := self._attempts.pop(key, None)) is not None:
                 self._drop(attempt)
-            self._attempts[key] = None
-        if is_wanted:
+        if renewal.is_wanted:
             self._wanted_at = time.monotonic()
-        if has_offers:
+        offers = None
+        if renewal.has_offers:
             await wait_for(self._ending, _RENEW_SECONDS)
         elif (await asyncio.wait([self._opening], timeout=_RENEW_SECONDS))[0]:
-            return time.monotonic(), self._opening.result()
-        return time.monotonic(), None
+            offers = self._opening.result()
+        return time.monotonic(), offers, self._missed == renewal.presence
 
     async def take_turn(self, key: int, devices: tuple[str, ...], memory: int, waits: bool) -> bool:
         """Whether those devices are now held for that attempt, for a moment."""
@@ -108,14 +108,13 @@ class Session:
 
     async def follow(self, key: int, number: int, work: Work | None) -> Progress:
         """The attempt's progress of that number. The first comes with the work, and starts it."""
-        if (attempt := self._attempts.get(key)) is None and key in self._attempts:
-            raise LookupError("the attempt has ended")
+        attempt = self._attempts.get(key)
         if work is not None and not (attempt and attempt.has_work):
-            check_folder(work.spec.environment.folder)
             needs = work.devices, work.spec.options.memory
-            while not (attempt := attempt or self._attempt(*needs)).start(work, self.worker):
+            attempt = attempt or self._attempt(*needs)
+            while not attempt.start(work, self.worker):
                 self._drop(attempt)
-                attempt = None
+                attempt = self._attempt(*needs)
             self._attempts[key] = attempt
         assert attempt is not None
         return await attempt.progress(number)
@@ -131,7 +130,7 @@ class Session:
         self._control.devices[device].executor.send_signal(number, stops)
 
     async def check_folder(self, folder: str) -> None:
-        check_folder(folder)
+        await asyncio.to_thread(check_folder, folder)
 
     async def end(self) -> None:
         self._ending.set()
@@ -142,6 +141,13 @@ class Session:
     @property
     def _is_open(self) -> bool:
         return self._opening.done() and self._opening.exception() is None
+
+    async def _open_after(self, earlier: list[Session]) -> list[Offer]:
+        """A run that was killed may be resumed at once, so first let its jobs die."""
+        while any((one._missed or one.is_over) and not one.life.done() for one in earlier):
+            await asyncio.sleep(_LOOK_SECONDS)
+        earlier.clear()
+        return await asyncio.to_thread(self._open)
 
     def _open(self) -> list[Offer]:
         """On a thread."""
@@ -178,7 +184,7 @@ class Session:
 
     async def _live(self) -> None:
         try:
-            while not self.is_over and await self._has_client():
+            while not self.is_over and await self._has_pool():
                 is_wanted = time.monotonic() < self._wanted_at + _UNWANTED_SECONDS
                 for attempt in [one for one in self._in_line if one.is_over or not is_wanted]:
                     self._in_line.remove(attempt)
@@ -196,10 +202,16 @@ class Session:
                     await asyncio.to_thread(self._control.pool.close)
             self._lease.close()
 
-    async def _has_client(self) -> bool:
-        """The scheduler learns of a client's death at once, and drops what only that wanted."""
-        if (key := self._settings.presence) in self.worker.data:
-            return True
-        with contextlib.suppress(OSError):  # Dask may only have moved it to another worker.
-            return bool((await self.worker.scheduler.who_has(keys=[key])).get(key))
-        return False
+    async def _has_pool(self) -> bool:
+        """The scheduler learns of a client's death at once, and drops what only that wanted.
+
+        It does the same when a connection breaks, but then the renewals go on.
+        """
+        if (key := self._presence) is None or key in self.worker.data:
+            self._missed = None
+        elif self._missed != key:  # Dask may only have moved it to another worker.
+            places: dict[str, Any] = {}
+            with contextlib.suppress(OSError):
+                places = await self.worker.scheduler.who_has(keys=[key])
+            self._missed = None if places.get(key) else key
+        return not self._missed or time.monotonic() < self._renewed_at + SILENCE

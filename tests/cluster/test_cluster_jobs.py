@@ -174,7 +174,7 @@ def test_priority_memory_and_retries_carry_over(pair, make):
 
 def test_a_missing_folder_or_program_is_named(pair, make):
     pool = make(pair, [pair.device("a")])
-    with pytest.raises(FileNotFoundError, match=r"worker \S+-a .* no folder /no/such/folder"):
+    with pytest.raises(FileNotFoundError, match="has no folder /no/such/folder"):
         pool.command(["true"], cwd="/no/such/folder").result()
     with pytest.raises(FileNotFoundError, match="no-such-program"):
         pool.command(["no-such-program"]).result()
@@ -211,6 +211,8 @@ def test_workers_keep_no_descriptor_of_a_job_or_a_closed_pool(pair, make):
 def test_a_worker_with_a_long_job_does_not_look_idle(pair, make):
     call = make(pair).command(held.argv("x"))
     until(lambda: any(pair.client.processing().values()))
+    tasks = [pair.client.submit(abs, -1, workers=[name], pure=False) for name in "ab"]
+    assert [task.result(PATIENCE) for task in tasks] == [1, 1]
     held.release("x")
     call.result()
     until(lambda: not any(pair.client.processing().values()))

@@ -11,7 +11,7 @@ import pytest
 import gpuactors as ga
 import held_jobs as held
 from gpuactors.services.cli._command import main
-from support import PATIENCE, until
+from support import PATIENCE, run_python, until
 
 
 @pytest.fixture(autouse=True)
@@ -67,17 +67,23 @@ def test_a_worker_that_ends_costs_each_of_its_jobs_one_attempt(cluster, make, nu
     assert (pool.devices, pool.stats().health) == ([cluster.device("b")], "healthy")
 
 
-def test_a_frozen_workers_job_is_dead_before_it_runs_elsewhere(short_lease, cluster, make):
+@pytest.mark.parametrize("is_dropped", [False, True], ids=["listed", "dropped"])
+def test_a_frozen_workers_job_is_dead_before_it_runs_again(short_lease, cluster, make, is_dropped):
     cluster.add("a", "b")
     pool = make(cluster, "host:0", retries=1)
     call = pool.command(held.argv("x"))
     first, pid = held.started("x")
     cluster.workers[first].send_signal(signal.SIGSTOP)
+    if is_dropped:
+        scheduler = cluster.client.cluster.scheduler
+        stream = scheduler.stream_comms[scheduler.aliases[first]]
+        cluster.client.loop.add_callback(stream.comm.abort)
     assert held.started("x", 2)[0] != first
     assert held.is_gone(pid)
     cluster.workers[first].send_signal(signal.SIGCONT)
-    until(lambda: len(pool.devices) == 2)  # It is of use again.
-    pool.options(device=cluster.device(first)).command(["true"]).result(PATIENCE)
+    if not is_dropped:
+        until(lambda: len(pool.devices) == 2)  # It is of use again.
+        pool.options(device=cluster.device(first)).command(["true"]).result(PATIENCE)
     held.release("x")
     call.result(PATIENCE)
     assert len(held.starts("x")) == 2
@@ -106,6 +112,48 @@ def test_a_worker_that_is_started_again_keeps_its_devices_names(cluster, make):
     held.release("x")
     call.result(PATIENCE)
     assert pool.devices == [cluster.device("a")]
+
+
+def test_a_job_outlives_a_broken_connection_of_the_client(cluster, make):
+    cluster.add("a")
+    call, client = make(cluster, "host:0").command(held.argv("x")), cluster.client
+    held.started("x")
+
+    def presences():
+        return {key for key in client.cluster.scheduler.tasks.copy() if key.startswith("int-")}
+
+    before = presences()
+    client.loop.add_callback(client.scheduler_comm.comm.abort)
+    until(lambda: presences() - before)
+    held.release("x")
+    call.result(PATIENCE)
+
+
+def test_a_program_that_ends_waits_for_its_jobs_before_dask_closes(cluster):
+    cluster.add("a")
+    program = """
+        import sys, gpuactors as ga
+        import distributed
+        pool = ga.Pool("host:0", isolation="job", cluster=distributed.Client(sys.argv[1]))
+        pool.command(["sh", "-c", "sleep 1; echo 1"])
+        pool.spawn(lambda _, data: print(len(data)), bytes(20_000_000))
+    """
+    done = run_python(program, cluster.address.replace("127.0.0.1", "localhost"))
+    assert done.stdout == "1\n20000000\n"
+
+
+def test_the_queue_goes_on_when_its_scheduler_is_back(cluster, unconfigured):
+    queue, file = unconfigured, Path("scheduler.json")
+    cluster.add("a")
+    file.write_text(json.dumps({"address": cluster.address}))
+    queue("queue", "--scheduler", file, "--device", "host:0")
+    queue("status")
+    file.unlink()
+    queue.kill()
+    queue.add("touch ran")
+    assert "scheduler.json" in queue("status")
+    file.write_text(json.dumps({"address": cluster.address}))
+    until(Path("ran").exists)
 
 
 def test_closing_the_client_ends_every_call_and_job(cluster, make):
@@ -169,7 +217,7 @@ LACKS_FOLDERS = "import os; real = os.path.isdir; os.path.isdir = lambda p: real
     [
         ("import gpuactors._background as b; b.RELEASE = '0.0.9'", "release, gpuactors 0.0.9"),
         ("import sys; sys.modules['gpuactors.services.worker'] = None", "of gpuactors, or none"),
-        (LACKS_FOLDERS, "it has no folder"),
+        (LACKS_FOLDERS, "has no folder"),
     ],
     ids=["release", "no gpuactors", "folder"],
 )

@@ -14,8 +14,8 @@ from typing import Any
 
 import attrs
 
-from ....actors import CancelledError, DeviceNotFoundError, Error, WorkerLostError
-from ....actors.lowlevel import add_note, text_of
+from ....actors import CancelledError, Error, WorkerLostError
+from ....actors.lowlevel import add_note
 from ....actors.wire import LogRelay, load_error, load_outcome, log_settings
 from ...gpu._devices import DeviceInfo
 from .._executors._base import FINISHED, INTERRUPTED, Attempt, DeviceConfig, Executor
@@ -28,15 +28,6 @@ from ._messages import End, Obstacle, Progress, Work
 _POLL_SECONDS = 0.1
 _KILL_PATIENCE = 1.0  # For the worker to confirm it. One that is frozen loses its lease instead.
 _keys = itertools.count()
-
-
-def located(error: BaseException, link: Link) -> BaseException:
-    """A worker's refusal, with its name."""
-    kinds = FileNotFoundError, DeviceNotFoundError, TimeoutError, ImportError, ValueError
-    kind = next((kind for kind in kinds if isinstance(error, kind)), Error)
-    named = kind(f"the Dask worker {link.name} cannot be used: {text_of(error)}")
-    named.__cause__ = error.__cause__
-    return named
 
 
 class _OthersThere:
@@ -166,11 +157,8 @@ class RemoteExecutor(Executor):
                 cancelling = link.ask("cancel", key)
 
         for number in itertools.count():
-            try:
-                asked, work = link.ask("follow", key, number, work), None
-                progress: Progress | None = self._await(asked, pass_cancel_on)
-            except FileNotFoundError as error:
-                raise located(error, link) from None
+            asked, work = link.ask("follow", key, number, work), None
+            progress: Progress | None = self._await(asked, pass_cancel_on)
             if progress is None:
                 break
             for descriptor, data in zip(outputs, progress.outputs, strict=False):

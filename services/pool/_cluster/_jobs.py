@@ -10,12 +10,12 @@ import math
 import time
 from typing import Any
 
-from ....actors import DeviceNotFoundError
+from ....actors import DeviceNotFoundError, Error
 from ....actors.lowlevel import notifier, text_of
 from ...gpu._devices import find_device
 from .._executors._base import DeviceConfig, Executor
 from .._executors._cluster import PATIENCE, Cluster
-from ._executor import RemoteExecutor, located
+from ._executor import RemoteExecutor
 from ._link import Link
 from ._messages import Greeting, Settings
 
@@ -83,7 +83,7 @@ class JobCluster(Cluster):
         """Raise if a worker lacks it, and use no later one that does. Any thread may call it."""
         self._folder = folder
         for link, error in self._ask_all("check_folder", folder).items():
-            raise located(error, link)
+            raise _located(error, link)
 
     def _ask_all(self, verb: str, *args: object) -> dict[Link, BaseException]:
         """The errors, of those that answer soon."""
@@ -100,7 +100,7 @@ class JobCluster(Cluster):
         links = {}
         for address, link in self._links.items():
             if address not in addresses:
-                link.gone_at = min(link.gone_at, time.monotonic())
+                link.is_gone = True
             if not link.is_lost or (link.is_final and address in addresses):
                 links[address] = link
         self._links = links
@@ -126,20 +126,20 @@ class JobCluster(Cluster):
         if self._is_first and strangers and names and not self._executors:
             words = f"no worker is that of {strangers[0]}. They are {', '.join(sorted(names))}."
             self.refusal = DeviceNotFoundError(words)
-        for error in (located(link.refusal, link) for link in refused if link.refusal):
+        for error in (_located(link.refusal, link) for link in refused if link.refusal):
             if self._is_first and not (self._executors and type(error) is DeviceNotFoundError):
                 self.refusal = self.refusal or error
             else:
                 words = f"{text_of(error)} It gets no jobs."
                 notifier.defer(functools.partial(notifier.log.warning, "%s", words))
 
-    async def _introduce(self, link: Link, greeting: Greeting, presence: str) -> Settings | None:
+    async def _introduce(self, link: Link, greeting: Greeting) -> Settings | None:
         name = greeting.host
         if greeting.name is not None:
             name = greeting.name if name in greeting.name else f"{name}-{greeting.name}"
         name = name.replace("/", "-").replace(",", "-")
         while other := self._live_link(name):
-            if other.gone_at == math.inf:
+            if not other.is_gone:
                 name += f"-{link.address.rpartition(':')[2].replace('/', '-')}"
             else:  # This one has probably taken its place.
                 await asyncio.sleep(_OPENING_REFRESH)
@@ -156,8 +156,16 @@ class JobCluster(Cluster):
             config.start_limit,
             self._folder,
             self._patience,
-            presence,
         )
 
     def _live_link(self, name: str) -> Link | None:
         return next((k for k in self._links.values() if k.name == name and not k.is_lost), None)
+
+
+def _located(error: BaseException, link: Link) -> BaseException:
+    """A worker's refusal, with its name."""
+    kinds = FileNotFoundError, DeviceNotFoundError, TimeoutError, ImportError, ValueError
+    kind = next((kind for kind in kinds if isinstance(error, kind)), Error)
+    named = kind(f"the Dask worker {link.name} cannot be used: {text_of(error)}")
+    named.__cause__ = error.__cause__
+    return named

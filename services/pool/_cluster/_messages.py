@@ -29,12 +29,7 @@ class Greeting(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Of a session.
-
-    Attributes:
-        patience: How long its jobs may run with no word from the pool.
-        presence: The key of a value in Dask that lasts as long as the pool's client does.
-    """
+    """Of a session. `patience` is how long its jobs may run with no word from the pool."""
 
     devices: list[Any]
     slots: int
@@ -42,7 +37,28 @@ class Settings(NamedTuple):
     start_limit: float | None
     folder: str | None
     patience: float
+
+
+class Renewal(NamedTuple):
+    """What a pool says twice a second.
+
+    Attributes:
+        since: The worker's time in the last answer that the pool has had. The lease runs from
+            then, so the pool knows when it ends at the latest, however long a message takes.
+        presence: The key of a value in Dask that lasts as long as the client's connection.
+        is_wanted: Whether jobs are waiting.
+        ended: The keys of attempts that may be forgotten.
+    """
+
+    since: float
     presence: str
+    is_wanted: bool
+    ended: list[int]
+    has_offers: bool
+
+
+SILENCE = 3.0
+"""After this long with no word, the other side may be dead, frozen or cut off."""
 
 
 class Offer(NamedTuple):

@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from ....actors import ClosedError
+from ....actors.lowlevel import exit_hooks
 from ._base import Executor
 
 REFRESH_SECONDS = 0.5
@@ -31,6 +32,7 @@ class Cluster(abc.ABC):
             raise ValueError("a pool needs a Client made without asynchronous=True")
         if client.status != "running":
             raise ClosedError(f"the Dask client is {client.status}. Connect a new one.")
+        exit_hooks.come_first()  # Dask's own exit handlers close the client.
         self.client, self.names = client, list(map(str, devices))
         self.next_refresh, self.is_opening, self.most_devices = 0.0, False, math.inf
         self.refusal: BaseException | None = None
