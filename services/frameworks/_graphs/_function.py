@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Hashable
@@ -24,6 +25,7 @@ from ._graph import Graph, as_result, changed, copy_back, split_result
 from ._reach import Reach
 from ._recorder import Recorder, running, storage_id, user_line
 from ._trees import Outline, call, flatten, overwrite, rebuild
+from ._turns import note_replay
 
 _matmul = torch.backends.cuda.matmul
 MAX_GRAPHS = 128
@@ -97,13 +99,14 @@ class GraphedFunction:
         if running.recorder is None and _stream.may_use_gpu():
             tensors: list[Any] = []
             opaque: list[Any] = []
-            outline = flatten((args, kwargs), tensors, opaque)
+            began, outline = time.monotonic(), flatten((args, kwargs), tensors, opaque)
             if (key := self._key(outline, tensors)) is not None:
                 with self._lock:
                     outcome = self._call(key, tensors, opaque)
                 if outcome is not None:
                     for name, value in outcome[1].items():
                         overwrite(args[name] if type(name) is int else kwargs[name], value)
+                    note_replay(began)
                     return outcome[0]
         return self._function(*args, **kwargs)
 
