@@ -435,6 +435,11 @@ def portable_stream(stream: int | None) -> int:
 def is_backward_thread() -> bool:
     """Whether this is one of the threads on which autograd runs other threads' backward passes."""
 
+def identities(
+    containers: list[Any], dicts: list[Any], keys: list[Any], tensors: list[Any], /
+) -> bytes:
+    """The ids of what the containers hold and the dicts have at the keys; the tensors' addresses."""
+
 def learn_tensors(tensor: type, parameter: type, exchange: object, /) -> None: ...
 def learn_versions(increment: Callable[[tuple[Any]], object], /) -> None: ...
 def learn_cupy_arrays(array: type, /) -> None: ...

@@ -53,7 +53,7 @@ def read(array: Any, library: str, backend: Backend) -> tuple[ForeignArray, obje
 
     Raises BufferError, RuntimeError or ValueError if its library will not share it.
     """
-    _introduce(library)
+    introduce(library)
     stream, read_only = None, library == "jax"
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         found, keep = _by_dlpack(array, library, backend)
@@ -68,7 +68,7 @@ def read(array: Any, library: str, backend: Backend) -> tuple[ForeignArray, obje
 
 
 @functools.cache
-def _introduce(library: str) -> None:
+def introduce(library: str) -> None:
     """Let native code read that library's plain arrays by itself from now on."""
     module: Any = sys.modules.get(library)
     if library == "cupy":

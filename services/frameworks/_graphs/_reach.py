@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from gpuactors._native import View
+from gpuactors._native import View, identities
 
+from .._arrays import introduce
 from ._recorder import storage_id
 
 _CHILDREN = "_modules", "_parameters", "_buffers"
@@ -57,18 +58,19 @@ class Reach:
         self._matters = {key: pair for key, pair in self._matters.items() if pair[1]}
         self._known.update(self._matters)
         self.storages.update(map(storage_id, self.tensors))
-        self._dicts, self._keys = [d for d, _ in self._entries], [k for _, k in self._entries]
-        self._objects, self._addresses = self._read_objects(), self._read_addresses()
+        introduce("torch")
+        dicts, keys = [d for d, _ in self._entries], [k for _, k in self._entries]
+        self._read_identities = functools.partial(
+            identities, self._containers, dicts, keys, self.tensors
+        )
+        # Held, so that no other object gets one of their ids.
+        self._objects = [*gc.get_referents(*self._containers), *map(dict.get, dicts, keys)]
+        self._identities = self._read_identities()
         self.leaves = [t for t in self.tensors if t.is_leaf and _may_learn(t)]
 
     def is_intact(self) -> bool:
         """Whether the same objects are in the same places, over the same memory."""
-        objects = self._read_objects()
-        return (
-            len(objects) == len(self._objects)
-            and all(map(operator.is_, objects, self._objects))
-            and self._read_addresses() == self._addresses
-        )
+        return self._read_identities() == self._identities
 
     def covers(self, roots: Iterable[object]) -> bool:
         return self._known.issuperset(map(id, roots))
@@ -78,12 +80,6 @@ class Reach:
 
     def epochs(self) -> list[int]:
         return [scheduler.last_epoch for scheduler in self._schedulers]
-
-    def _read_objects(self) -> list[object]:
-        return [*gc.get_referents(*self._containers), *map(dict.get, self._dicts, self._keys)]
-
-    def _read_addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self.tensors))
 
     def _visit(self, value: Any, is_root: bool = False) -> bool:
         """Whether a graph depends on it."""

@@ -84,6 +84,11 @@ std::pair<ForeignArray, nb::capsule> read_capsule(nb::capsule capsule) {
   return {std::move(array), nb::capsule(new nb::ndarray<nb::ro>(held), drop)};
 }
 
+bool is_plain_tensor(PyObject* object) {
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  return type == tensor_classes[0].load() || type == tensor_classes[1].load();
+}
+
 std::optional<ForeignArray> read_tensor(PyObject* object) {
   nb::dlpack::dltensor tensor;
   if (torch_api.load()->tensor_from_object(object, &tensor) != 0) throw nb::python_error();
@@ -149,6 +154,38 @@ std::optional<Stream> cupy_stream(int ordinal, nb::object* keep) {
   return stream;
 }
 
+// A large model's are thousands of scattered objects, so the time goes in cache misses.
+nb::bytes identities(nb::list containers, nb::list dicts, nb::list keys, nb::list tensors) {
+  std::vector<Address> found;
+  found.reserve(containers.size() + tensors.size());
+  auto each = [](nb::list objects, auto visit) {
+    constexpr std::size_t kAhead = 8;
+    for (std::size_t i = 0, count = objects.size(); i < count; ++i) {
+      if (i + kAhead < count) __builtin_prefetch(PyList_GET_ITEM(objects.ptr(), i + kAhead));
+      visit(PyList_GET_ITEM(objects.ptr(), i), i);
+    }
+  };
+  auto note = [](PyObject* object, void* list) {
+    return static_cast<std::vector<Address>*>(list)->push_back(Address(object)), 0;
+  };
+  each(containers, [&](PyObject* container, std::size_t) {
+    nb::ft_object_guard locked(container);
+    if (traverseproc traverse = Py_TYPE(container)->tp_traverse) traverse(container, note, &found);
+  });
+  each(dicts, [&](PyObject* dict, std::size_t i) {
+    PyObject* value = PyDict_GetItem(dict, nb::object(keys[i]).ptr());
+    note(value ? value : Py_None, &found);
+  });
+  each(tensors, [&](PyObject* object, std::size_t) {
+    nb::dlpack::dltensor tensor;
+    if (is_plain_tensor(object) && torch_api.load()->tensor_from_object(object, &tensor) == 0)
+      return found.push_back(Address(tensor.data) + tensor.byte_offset);
+    PyErr_Clear();
+    found.push_back(current_address(object));
+  });
+  return nb::bytes(found.data(), found.size() * sizeof(Address));
+}
+
 }  // namespace frameworks
 
 ForeignArray::Verdict ForeignArray::check(Device wanted, bool any_layout) const {
@@ -182,9 +219,8 @@ std::pair<Address, Address> ForeignArray::extent() const {
 std::optional<ForeignArray> read_array(PyObject* object, ForeignArray::Device device,
                                        bool any_layout) try {
   using namespace frameworks;
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  bool is_tensor = type == tensor_classes[0].load() || type == tensor_classes[1].load();
-  if (!is_tensor && type != cupy_class.load()) return {};
+  bool is_tensor = is_plain_tensor(object);
+  if (!is_tensor && !nb::handle(object).type().is(cupy_class.load())) return {};
   std::optional<ForeignArray> array = is_tensor ? read_tensor(object) : read_cupy(object);
   if (!array || array->check(device, any_layout) != ForeignArray::kUsable) return {};
   array->source.library = is_tensor ? kTorch : kCupy;
@@ -272,6 +308,7 @@ void bind_frameworks(nb::module_& m) {
   m.def(
       "portable_stream", [](nb::handle stream) { return Address(portable(stream)); },
       "stream"_a.none());
+  m.def("identities", identities);
   m.def("is_backward_thread", is_backward_thread);
   m.def("learn_tensors", [](nb::object tensor, nb::object parameter, nb::capsule exchange) {
     auto* api = static_cast<const ExchangeApi*>(exchange.data("dlpack_exchange_api"));
