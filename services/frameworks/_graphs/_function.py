@@ -27,7 +27,7 @@ from ._recorder import Recorder, running, storage_id, user_line
 from ._trees import Outline, call, flatten, overwrite, rebuild
 from ._turns import note_replay
 
-_matmul = torch.backends.cuda.matmul
+_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 MAX_GRAPHS = 128
 _MAX_CASES = 4 * MAX_GRAPHS
 _MAX_UNSTEADY_RUNS = 3  # The first runs may well set things up, as an optimiser's first step does.
@@ -100,9 +100,9 @@ class GraphedFunction:
             tensors: list[Any] = []
             opaque: list[Any] = []
             began, outline = time.monotonic(), flatten((args, kwargs), tensors, opaque)
-            if (key := self._key(outline, tensors)) is not None:
+            if (found := self._key(outline, tensors)) is not None:
                 with self._lock:
-                    outcome = self._call(key, tensors, opaque)
+                    outcome = self._call(*found, tensors, opaque)
                 if outcome is not None:
                     for name, value in outcome[1].items():
                         overwrite(args[name] if type(name) is int else kwargs[name], value)
@@ -110,7 +110,8 @@ class GraphedFunction:
                     return outcome[0]
         return self._function(*args, **kwargs)
 
-    def _key(self, outline: Outline, tensors: list[Any]) -> _Key | None:
+    def _key(self, outline: Outline, tensors: list[Any]) -> tuple[_Key, int | None] | None:
+        """With it, the number of rows if they are padded. None if it cannot be replayed."""
         place, has_grad = _stream.place_of(tensors), torch.is_grad_enabled()
         if place is None or (has_grad and any([tensor.requires_grad for tensor in tensors])):  # noqa: C419
             return None
@@ -124,14 +125,14 @@ class GraphedFunction:
             for t in tensors
         ]
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        modes = has_grad, torch.is_inference_mode_enabled(), autocast, _matmul.fp32_precision
-        return _Key(outline, tuple(layouts), rows and _rows.round_up(rows), place, modes)
+        modes = has_grad, torch.is_inference_mode_enabled(), autocast, _precision()
+        return _Key(outline, tuple(layouts), rows and _rows.round_up(rows), place, modes), rows
 
-    def _call(self, key: _Key, tensors: list[Any], opaque: list[Any]) -> Any:
+    def _call(self, key: _Key, rows: int | None, tensors: list[Any], opaque: list[Any]) -> Any:
         """As `_trees.call` returns it, or None if the function is simply to be called."""
-        if key.size and not self._has_checked_rows and _rows.count_rows(tensors) != key.size:
+        if rows != key.size and not self._has_checked_rows:
             # Once unpadded, or a first dimension that is the padded size by chance would be cut.
-            outcome = self._run(key, tensors, _rows.count_rows(tensors))
+            outcome = self._run(key, tensors, rows)
             self._has_checked_rows = True
             return outcome
         self._credit = min(self._credit + 1, _MAX_CREDIT)
@@ -147,19 +148,21 @@ class GraphedFunction:
         settings, rates = case.read()
         for wanted, graph in case.graphs:
             if wanted == settings and graph.fits(rates):
-                return self._replay(graph, key, tensors, rates)
+                return self._replay(graph, key, rows, tensors, rates)
         if case.is_ready.get(settings) is False:
             return None
         if self._credit < _CALLS_PER_TRY:
             return self._run(key, tensors)
         if settings not in case.is_ready:
             self._credit -= _CALLS_PER_TRY * (1 + len(case.is_ready))  # They may never repeat.
-            return self._watch(case, key, tensors)
+            return self._watch(case, key, rows, tensors)
         graph = self._capture(case, key, tensors)
         self._credit -= _CALLS_PER_TRY  # A refusal is free, so that it never ends.
-        return self._replay(graph, key, tensors, rates)
+        return self._replay(graph, key, rows, tensors, rates)
 
-    def _replay(self, graph: Graph, key: _Key, tensors: list[Any], rates: list[float]) -> Any:
+    def _replay(
+        self, graph: Graph, key: _Key, rows: int | None, tensors: list[Any], rates: list[float]
+    ) -> Any:
         self._recent[graph] = self._recent.pop(graph)
         if graph.overlaps(tensors):
             return self._run(key, tensors)
@@ -167,7 +170,7 @@ class GraphedFunction:
         if _old_gradients is None:
             self._forget(list(self._cases))  # Those of the store are now their keeper's.
             return self._run(key, tensors)
-        return graph.replay(tensors, key.size and _rows.count_rows(tensors), rates)
+        return graph.replay(tensors, rows, rates)
 
     def _run(self, key: _Key, tensors: list[Any], rows: int | None = None) -> Any:
         """Eagerly. A result may be a view of the function's state, so it is copied even so."""
@@ -194,9 +197,8 @@ class GraphedFunction:
             case = self._recent.pop(graph)
             case.graphs = [pair for pair in case.graphs if pair[1] is not graph]
 
-    def _watch(self, case: _Case, key: _Key, tensors: list[Any]) -> Any:
-        before, recorder = (*case.read(), case.reach.epochs()), Recorder()
-        rows, inputs = key.size and _rows.count_rows(tensors), tensors
+    def _watch(self, case: _Case, key: _Key, rows: int | None, tensors: list[Any]) -> Any:
+        before, recorder, inputs = (*case.read(), case.reach.epochs()), Recorder(), tensors
         if rows and key.size and rows != key.size:
             inputs = [_rows.pad(t, key.size) if _rows.has_rows(t, rows) else t for t in tensors]
         for optimiser in case.reach.optimisers:

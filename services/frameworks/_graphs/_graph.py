@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -105,7 +106,7 @@ class Graph:
             (rates == self._rates or bool(self._rate_tensors))
             and not self._freed
             and self.gradients.are_in_place()
-            and all(torch.equal(tensor, copy) for tensor, copy in self._on_cpu)
+            and all(itertools.starmap(torch.equal, self._on_cpu))
         )
 
     def overlaps(self, tensors: list[Any]) -> bool:

@@ -14,12 +14,12 @@ _SMALL = 32  # Up to here, a doubling costs too little to be worth more graphs.
 def count_rows(tensors: list[Any]) -> int:
     """A tensor with no dimension, or with one row beside larger ones, is for every row."""
     sizes = {tensor.shape[0] for tensor in tensors if tensor.dim()}
-    if len(sizes - {1}) > 1:
+    if len(others := sizes - {1}) > 1:
         raise ValueError(
             f"pad_rows needs tensors with the same number of rows, and these have {sorted(sizes)}. "
             "Have the function reach what is not part of the batch, and leave it out of the call."
         )
-    return int(max(sizes - {1}, default=1))
+    return int(others.pop()) if others else 1
 
 
 def round_up(rows: int) -> int:

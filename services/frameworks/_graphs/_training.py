@@ -159,7 +159,7 @@ class Gradients:
             torch._foreach_copy_(stored, made)
 
     def are_in_place(self) -> bool:
-        return all(leaf.grad.data_ptr() == address for leaf, address in self._read)
+        return not self._read or all(leaf.grad.data_ptr() == at for leaf, at in self._read)
 
     def attach(self) -> list[Any] | None:
         return self._store.attach(self._made) if self._made else []
