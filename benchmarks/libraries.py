@@ -38,8 +38,8 @@ class Ours:
 
 
 class Cupy:
-    def __init__(self, cupy):
-        self.upload, self.zeros, self.lend = cupy.asarray, cupy.zeros, lambda array: array
+    def __init__(self, cupy, lend=lambda array: array):
+        self.upload, self.zeros, self.lend = cupy.asarray, cupy.zeros, lend
         self.module = cupy.RawModule(code=SOURCE)
 
     def kernel(self, name, n):
@@ -93,7 +93,9 @@ def lending(bench):
         sides = {
             OURS: Ours(gpu, cupy.from_dlpack),
             "by asarray": Ours(gpu, cupy.asarray),
+            "by a kept view": Ours(gpu, functools.lru_cache(2)(cupy.from_dlpack)),
             "CuPy": Cupy(cupy),
+            "CuPy lending to itself": Cupy(cupy, cupy.from_dlpack),
         }
         for row, solver in (table.LENT_TO_CUFFT, split_step), (table.LENT_TO_CUBLAS, relaxation):
             answers = {}
