@@ -438,7 +438,7 @@ def is_backward_thread() -> bool:
 def identities(
     containers: list[Any], dicts: list[Any], keys: list[Any], tensors: list[Any], /
 ) -> bytes:
-    """The ids of what the containers hold and the dicts have at the keys; the tensors' addresses."""
+    """The ids of what the containers hold and the dicts have at the keys, and tensor addresses."""
 
 def learn_tensors(tensor: type, parameter: type, exchange: object, /) -> None: ...
 def learn_versions(increment: Callable[[tuple[Any]], object], /) -> None: ...

@@ -182,6 +182,17 @@ def test_a_tensor_that_takes_the_place_of_none_is_noticed(rand):
     add.check(x)
 
 
+@pytest.mark.parametrize("kind", [torch.Tensor, nn.Parameter, type("Own", (torch.Tensor,), {})])
+@torch.no_grad()
+def test_other_memory_under_the_same_tensor_is_noticed(rand, kind):
+    whole, x = rand(8), rand(4)
+    shift = whole[:4].as_subclass(kind)
+    add = Counted(lambda x: (x + shift).as_subclass(torch.Tensor))
+    for memory in whole[:4], whole[4:], rand(4):
+        shift.data = memory
+        add.check(x)
+
+
 def test_layouts_and_dtypes_count(rand):
     double = Counted(lambda x: x * 2)
     for x in rand(4, 4), rand(4, 4).T, rand(4, 8)[:, ::2], rand(4).expand(4, 4), rand(4, 4).int():

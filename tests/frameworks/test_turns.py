@@ -26,7 +26,7 @@ class Clock:
             self.now = began + taking
             if beside_another:
                 _turns._booked_until = self.now + TURN
-            _turns.note_replay(began)
+            _turns.end_call(began)
         return self.slept
 
 
@@ -41,7 +41,7 @@ def clock(monkeypatch):
 
 def test_a_loop_waits_once_for_each_turn_of_many_replays(clock):
     assert clock.replay(LONG_RUN) == pytest.approx(TURN)
-    assert clock.replay(19) == 0
+    assert clock.replay(18) == 0
     assert clock.replay(2) == pytest.approx(TURN)
 
 
@@ -50,14 +50,19 @@ def test_a_loop_alone_never_waits(clock):
 
 
 def test_a_thread_that_does_much_else_never_waits(clock):
+    assert clock.replay(1000, after=TURN / 10) == 0
+
+
+def test_short_bursts_never_wait(clock):
     for _ in range(100):
-        assert clock.replay(1, after=TURN) + clock.replay(LONG_RUN - 2) == 0
+        assert clock.replay(1, after=2 * TURN) + clock.replay(LONG_RUN - 2) == 0
 
 
 def test_a_long_run_is_expected_again_only_once(clock):
     clock.replay(LONG_RUN)
-    assert clock.replay(1, after=TURN) + clock.replay(8) > 0
-    assert clock.replay(1, after=TURN) + clock.replay(8) == 0
+    assert clock.replay(1, after=2 * TURN) == 0
+    assert clock.replay(8) > 0
+    assert clock.replay(1, after=2 * TURN) + clock.replay(8) == 0
 
 
 def test_slow_replays_book_little_of_the_time(clock):

@@ -25,7 +25,7 @@ from ._graph import Graph, as_result, changed, copy_back, split_result
 from ._reach import Reach
 from ._recorder import Recorder, running, storage_id, user_line
 from ._trees import Outline, call, flatten, overwrite, rebuild
-from ._turns import note_replay
+from ._turns import end_call
 
 _precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 MAX_GRAPHS = 128
@@ -106,7 +106,7 @@ class GraphedFunction:
                 if outcome is not None:
                     for name, value in outcome[1].items():
                         overwrite(args[name] if type(name) is int else kwargs[name], value)
-                    note_replay(began)
+                    end_call(began)
                     return outcome[0]
         return self._function(*args, **kwargs)
 

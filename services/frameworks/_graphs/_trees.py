@@ -24,16 +24,16 @@ _NEVER_COPIED = torch.optim.Optimizer, torch.Generator, View, enum.Enum, type(to
 def flatten(value: Any, tensors: list[Any], opaque: list[Any]) -> Outline:
     """Append its tensors, each once, and the objects that count by identity, such as models."""
     kind = type(value)
+    if kind is tuple or kind is list:
+        return kind, tuple([flatten(item, tensors, opaque) for item in value])
+    if kind is dict:
+        return kind, tuple([(key, flatten(item, tensors, opaque)) for key, item in value.items()])
     if isinstance(value, torch.Tensor):
         for index, known in enumerate(tensors):
             if known is value:
                 return _TENSOR, index
         tensors.append(value)
         return _TENSOR, len(tensors) - 1
-    if kind is tuple or kind is list:
-        return kind, tuple([flatten(item, tensors, opaque) for item in value])
-    if kind is dict:
-        return kind, tuple([(key, flatten(item, tensors, opaque)) for key, item in value.items()])
     if kind in _SCALARS:
         return _AS_IS, (kind, value)
     if kind is float:
