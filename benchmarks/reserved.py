@@ -17,7 +17,7 @@ import gpuactors as ga
 RESERVED, PRODUCTS_PER_CALL = 16, 4
 VOCABULARY, WIDTH, LAYERS = 1000, 256, 6
 LENGTHS = 16, 32, 64
-PAUSE = 0.002  # Between an answer and the next request.
+PAUSE, LONG_PAUSE = 0.002, 0.03  # Between an answer and the next request.
 
 
 class Small:
@@ -76,7 +76,7 @@ def seconds_of(function, *arguments):
     return function(*arguments), time.perf_counter() - start
 
 
-def side_by_side(small, large, requests, seconds):
+def side_by_side(small, large, requests, seconds, pause=PAUSE):
     """Milliseconds for the median answer, and for a product meanwhile."""
     stop, answers = threading.Event(), []
 
@@ -93,7 +93,7 @@ def side_by_side(small, large, requests, seconds):
             for tokens, wanted in itertools.cycle(requests):
                 if answers and time.perf_counter() > end:
                     break
-                time.sleep(PAUSE)
+                time.sleep(pause)
                 answer, took = seconds_of(small, tokens)
                 np.testing.assert_allclose(answer, wanted, atol=0.02)
                 answers.append(took)
@@ -132,6 +132,9 @@ def beside_products(bench):
         for _ in range(1 + bench.scaled(3)):  # The first warms up.
             for name, pair in contenders.items():
                 found[name].append(side_by_side(*pair, requests, bench.scaled(0.25)))
+        for name, pair in contenders.items():
+            latency, _ = side_by_side(*pair, requests, bench.scaled(0.5), LONG_PAUSE)
+            bench.add(f"{table.BESIDE_PRODUCTS}, asked every 30 ms", name, latency, "ms")
         alone = [seconds_of(contenders[table.EXECUTORS][1])[1] for _ in range(bench.scaled(7))]
     for name, rounds in found.items():
         latency, product = np.median(rounds[1:], axis=0)

@@ -9,6 +9,9 @@ namespace {
 constexpr Nanos kRunnerSpin = 200 * kMicro;
 // Users choose an own runner for quick answers, and waking it adds a fifth to a small model's time.
 constexpr Nanos kOwnRunnerSpin = 2 * kMilli;
+// Whoever gives up part of a card for quick answers will spend a core on them too, down to 50
+// requests a second. Beside other work, a sleep doubles a replayed model's time.
+constexpr Nanos kReservedRunnerSpin = 20 * kMilli;
 
 bool passes(const Message& later, const Message& earlier) {
   return later.priority && earlier.priority && *later.priority > *earlier.priority;
@@ -304,8 +307,9 @@ void Mailbox::idle(Nanos deadline) {
   if (!taken_.empty() && taken_.back()->is_item && !taken_.back()->is_awaited)
     return wakeup_.sleep(deadline - now(), has_mail);
   if (spinner_.spin(std::min(kRunnerSpin, deadline - now()), has_mail)) return;
+  Nanos longest = reserved ? kReservedRunnerSpin : kOwnRunnerSpin;
   if (independent &&
-      spin_on_spare_core(long_spinner_, std::min(kOwnRunnerSpin, deadline - now()), has_mail))
+      spin_on_spare_core(long_spinner_, std::min(longest, deadline - now()), has_mail))
     return;
   wakeup_.sleep(deadline - now(), has_mail);
 }

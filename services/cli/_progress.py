@@ -57,6 +57,8 @@ class Progress:
             self._counts[end.outcome] += 1
         where = f" on {','.join(job.devices) or 'no GPU'} after {format_duration(end.seconds)}"
         self._log(job, end.attempt, describe_outcome(end.outcome, end.status) + where)
+        if end.will_retry and end.error:  # The report has only the last attempt's.
+            self.note(end.error)
 
     def set_occupied(self, holders: Mapping[str, str], advice: str = "") -> None:
         """Name the GPUs that jobs are waiting for, each with the other program that holds it."""

@@ -62,7 +62,7 @@ def logs(name: str, follow: bool) -> None:
     if sys.stdout is None:
         raise BadInput("standard output is closed.")
     decoder = codecs.getincrementaldecoder("utf-8")("replace") if sys.stdout.isatty() else None
-    offset, is_last_look = 0, not follow
+    offset, is_last_look, ended = 0, not follow, None
     while True:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
             # A job that has cut its log short, as `> /dev/stdout` does, has begun it again.
@@ -72,8 +72,10 @@ def logs(name: str, follow: bool) -> None:
             offset = log.tell()
         sys.stdout.flush()
         if is_last_look:
+            _say(_describe_failure(job) for job in ended or () if job["outcome"] == "waiting")
             return
-        is_last_look = ask("wait", names=[str(number)], seconds=_FOLLOW_SECONDS) is not None
+        ended = ask("wait", names=[str(number)], seconds=_FOLLOW_SECONDS)
+        is_last_look = ended is not None
 
 
 def wait(names: list[str]) -> int:

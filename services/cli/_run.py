@@ -121,12 +121,14 @@ class FileRun:
         advice = " --no-wait would start jobs beside it." if self._options.wait else ""
         try:
             self._announce()
+            has_devices = False
             self._offer(list(self._folder.jobs.values()))
             while True:
                 with scheduler.lock:
                     is_done, holders = not scheduler.sent, scheduler.waiting_for()
                 if not self._take_appended_lines(is_done) and is_done:
                     break
+                has_devices = self._note_devices(has_devices)
                 self._progress.set_occupied(holders, advice)
                 self._show(notes)
                 self._progress.refresh()
@@ -173,6 +175,12 @@ class FileRun:
         if not self._output.finish(lambda: self._signal is not None):
             # The jobs have gone and the store is closed. Python's exit would wait for the reader.
             os._exit(128 + (self._signal or 0))
+
+    def _note_devices(self, had_any: bool) -> bool:
+        has_any = bool(self._pools.main and self._pools.main.devices)
+        if had_any and not has_any:
+            self._progress.note("no worker is left. The jobs wait for one to join.")
+        return has_any
 
     def _announce(self) -> None:
         assert self._pools.main is not None

@@ -125,7 +125,7 @@ class Job(ScheduledJob):
         self.result_copies: dict[object, ResultCopy] = {}  # For the jobs whose argument it is.
 
     def __str__(self) -> str:
-        return f"the job {self.name}"
+        return f"the job {self.name}" if self.listener is None else self.name  # As in "job 7".
 
     @property
     def identity(self) -> int:

@@ -41,10 +41,10 @@ def connect(scheduler: str) -> Any:
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except Exception as error:
-        reason = str(error.__cause__ or "") or str(error)
+        reason = (str(error.__cause__ or "") or str(error)).rpartition(">: ")[2]
         raise BadInput(
             f"cannot reach a Dask scheduler at {address}: {reason}. "
-            "Check that `dask scheduler` runs there, and its TLS settings."
+            "Give the address that `dask scheduler` printed, and check the TLS settings."
         ) from None
 
 

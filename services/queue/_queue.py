@@ -80,6 +80,7 @@ class Queue(Scheduler):
             owner = f"{self.store.path.parent} {self.store.identity}"
             self.pools.use(pool).watch_gpus(self.store.setting("wait", True), owner)
             self.no_devices = None
+            self._offer_refused()
         if earlier is not None:
             close_pool(earlier)
 
@@ -144,9 +145,8 @@ class Queue(Scheduler):
                 self.pause(self.is_paused)
                 self.offer(self.store.with_outcome("waiting"))
         if self.pools.main and self._devices != (devices := set(self.pools.main.devices.values())):
-            self._devices, was_refusing = devices, bool(self.refusals)
-            self.refusals.clear()  # A worker may have brought what was lacking.
-            self.offer(self.store.with_outcome("waiting") if was_refusing else ())
+            self._devices = devices
+            self._offer_refused()  # A worker may have brought what was lacking.
         if self._imminent and time.monotonic() > self._burst_end:
             with contextlib.suppress(Failure):
                 self._declare_imminent([])
@@ -164,6 +164,11 @@ class Queue(Scheduler):
         self.changed.wait_for(
             lambda: all(self.sent.get(one.job.number) is not one for one in collecting), MOMENT
         )
+
+    def _offer_refused(self) -> None:
+        if self.refusals:
+            self.refusals.clear()
+            self.offer(self.store.with_outcome("waiting"))
 
     def pause(self, is_paused: bool) -> None:
         self.is_paused = is_paused

@@ -140,6 +140,8 @@ class Requests:
         queue, store = self._queue, self._store
 
         def is_done() -> bool:
+            if queue.is_cut_off and any(store.with_outcome("waiting", 1)):
+                return False
             return not (queue.sent or queue.trouble or any(store.with_outcome("suspended", 1)))
 
         if not queue.changed.wait_for(is_done, _LONGEST_WAIT):
@@ -210,7 +212,7 @@ class Requests:
     def _is_settled(self, job: QueuedJob) -> bool:
         if job.outcome != "waiting" or job.number in self._queue.sent:
             return job.outcome not in UNFINISHED
-        is_refused = Shape.of(job) in self._queue.refusals
+        is_refused = Shape.of(job) in self._queue.refusals and not self._queue.is_cut_off
         return is_refused or self._store.lost_cause(job.number) is not None
 
     def _await(

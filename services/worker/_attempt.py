@@ -133,7 +133,7 @@ class Attempt:
             self.cancel()
             raise CancelledError("no work came")
         self._has_begun, (spec, self._job.relay) = True, self._given._value
-        self._job.spec = spec
+        self._job.spec, self._job.name = spec, spec.name
         check_folder(spec.environment.folder)  # Here, since a network's file system may stall.
 
     def _post(self, action: Any) -> None:

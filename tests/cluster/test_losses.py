@@ -153,7 +153,8 @@ def test_the_queue_goes_on_when_its_scheduler_is_back(cluster, unconfigured):
     queue.add("touch ran")
     assert "scheduler.json" in queue("status")
     file.write_text(json.dumps({"address": cluster.address}))
-    until(Path("ran").exists)
+    queue("wait")
+    assert Path("ran").exists()
 
 
 def test_closing_the_client_ends_every_call_and_job(cluster, make):
@@ -162,7 +163,7 @@ def test_closing_the_client_ends_every_call_and_job(cluster, make):
     running, waiting = pool.command(held.argv("x")), pool.command(held.argv("y"))
     _, pid = held.started("x")
     cluster.client.close()
-    assert "client had closed" in str(running.exception(PATIENCE))
+    assert "client been closed" in str(running.exception(PATIENCE))
     assert isinstance(waiting.exception(PATIENCE), ga.ClosedError)
     until(lambda: held.is_gone(pid))
 
@@ -193,6 +194,19 @@ def test_a_frozen_runs_jobs_are_stopped_and_do_not_succeed(cluster, start, monke
     until(lambda: held.is_gone(pid))
     run.send_signal(signal.SIGCONT)
     assert outcomes(run) == [("failed", 1)]
+
+
+def test_a_run_says_why_it_retries_and_that_it_waits_for_a_worker(cluster, start, capfd):
+    cluster.add("a")
+    Path("jobs.txt").write_text(f"bash -c '{held.line('x')}'")
+    run, said = start("--retries", "1"), []
+    held.started("x")
+    cluster.workers["a"].kill()
+    until(lambda: said.append(capfd.readouterr().err) or "no worker is left" in "".join(said))
+    held.release("x")
+    cluster.add("b")
+    assert outcomes(run) == [("succeeded", 2)]
+    assert "-a left before job 1 had ended" in "".join(said) + capfd.readouterr().err
 
 
 def test_signals_to_a_run_reach_its_jobs(cluster, start):

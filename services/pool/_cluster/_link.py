@@ -87,7 +87,7 @@ class Link:
         if self._loss is not None:
             return self._loss
         if self._client.status in ("closing", "closed"):
-            self._lose("was cut off, as the Dask client had closed,")
+            self._lose("was cut off, as the scheduler had gone or its client been closed,")
         elif time.monotonic() > self._heard_at + self._patience + _TIME_TO_KILL:
             self._lose(f"was out of touch for {self._patience:g} s")
         return self._loss

@@ -68,7 +68,8 @@ def find_devices(
             raise DeviceNotFoundError(
                 f'"all" means every GPU, and none was found; {visible_devices()}. '
                 "Check the driver with nvidia-smi, "
-                'or run on the CPU by naming host devices: Pool(["host:0", "host:1"]).'
+                'or run on the CPU by naming host devices: Pool(["host:0", "host:1"]), '
+                "or --device host:0,host:1."
             )
     return list(dict.fromkeys(chosen))
 
