@@ -62,7 +62,8 @@ def logs(name: str, follow: bool) -> None:
     if sys.stdout is None:
         raise BadInput("standard output is closed.")
     decoder = codecs.getincrementaldecoder("utf-8")("replace") if sys.stdout.isatty() else None
-    offset, is_last_look, ended = 0, not follow, None
+    offset, is_last_look = 0, not follow
+    ended: list[dict[str, Any]] | None = None
     while True:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
             # A job that has cut its log short, as `> /dev/stdout` does, has begun it again.

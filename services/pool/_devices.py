@@ -177,9 +177,7 @@ class Devices:
     def none_left(self, what: object) -> BaseException:
         """The error of a job whose every device is out of use."""
         if self._cluster is not None and self._cluster.is_closed:
-            return ClosedError(
-                f"the Dask scheduler went, or its client was closed, before {what} ran"
-            )
+            return ClosedError(f"the Dask scheduler or its client had gone before {what} ran")
         lost = {name: one for name, one in self.report().items() if one.reason is not None}
         message = f"no device is left for {what}. "
         if self._cluster is not None and self.in_use():
