@@ -13,11 +13,13 @@ SIMULATED = VARIABLE in os.environ
 TWO_CARDS = "TWO_CARDS_DRIVER" in os.environ
 _OWN_MACHINE = pytest.StashKey[Machine]()
 
+if SIMULATED:  # pytest has put a finder of its own first, and a conftest may import the compiler.
+    sys.modules["sitecustomize"].install()
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "simulated: uses the fixture `machine` or `simulate`")
     if SIMULATED:
-        sys.modules["sitecustomize"].install()  # pytest has put a finder of its own first.
         # Each of xdist's workers gets a machine, so that its tests see only their own processes.
         folder = Path(os.environ[VARIABLE], f"pytest-{os.getpid()}")
         machine = config.stash[_OWN_MACHINE] = Machine(folder)
