@@ -23,7 +23,9 @@ from ...actors.lowlevel import (
 )
 
 _POLL = 0.05
-_AHEAD = 4  # Of items that are copied. With none, each would cost two more wake-ups.
+# Of items that are copied. With none, each would cost two more wake-ups. A worker process runs as
+# many ahead again.
+_AHEAD = 2
 _ENDED = object()
 
 

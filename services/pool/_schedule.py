@@ -35,6 +35,7 @@ class DeviceCapacity:
         self.is_taken = False  # Whether jobs must wait for another program to leave it.
         self.card: str | None = None  # The UUID by which jobs claim it, if they do.
         self.is_claimed = False  # Whether it is the turn of another run or queue.
+        self.is_opening = False  # If so it is not in use yet, and a job that asks for it waits.
         self.ready = True  # False while its worker restarts.
         self.rests_until = 0.0  # Until then it takes only jobs that ask for it.
         self.last_start = -1  # Of equally busy devices, the one that started a job first is next.
@@ -134,7 +135,7 @@ class Schedule(Generic[J]):
     def add(self, job: J) -> bool:
         """Queue it, unless no device is left that could run it."""
         if not (devices := self.candidates(job)):
-            if job.pin is not None or not self._can_grow:
+            if not self._can_grow or (job.pin is not None and not job.pin.is_opening):
                 return False
             devices = _STILL_TO_COME
         if job.number < 0:

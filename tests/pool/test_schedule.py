@@ -286,3 +286,26 @@ def test_jobs_of_any_size_all_start_though_small_ones_keep_coming(chance, slots)
         assert all(place.free_slots >= 0 and place.free_memory >= 0 for place in places)
         schedule.finish(running.pop(0))
     assert not waiting
+
+
+def test_a_job_waits_for_its_device_while_that_opens():
+    device, schedule = DeviceCapacity("late", 1, 0), Schedule(can_grow=True)
+    device.is_opening = True
+    assert schedule.add(job := ScheduledJob(pin=device))
+    assert schedule.take(0) == []
+    device.is_opening = False
+    assert (schedule.use([device]), schedule.take(0)) == ([], [job])
+
+
+def test_a_job_of_several_devices_holds_those_of_one_machine():
+    devices = [DeviceCapacity(name, 1, 0) for name in ("a0", "a1", "b0", "b1")]
+    for device in devices:
+        device.machine = device.name[0]
+    schedule, running = Schedule(devices), [ScheduledJob(pin=one) for one in devices[::2]]
+    for job in *running, (pair := ScheduledJob(count=2)), (small := ScheduledJob()), ScheduledJob():
+        schedule.add(job)
+    assert schedule.take(0) == [*running, small]
+    (kept,) = [job for job in running if job.pin.machine != small.devices[0].machine]
+    schedule.finish(kept)
+    assert schedule.take(0) == [pair]
+    assert [device.machine for device in pair.devices] == [kept.pin.machine] * 2
