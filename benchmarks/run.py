@@ -218,7 +218,7 @@ def main():
     add("--json", type=Path, metavar="FILE", help="write every figure and traceback here")
     add("--graph", type=Path, metavar="FILE", help="an edge list; by default a generated grid")
     add("--quick", action="store_true", help="tiny sizes, to see that the benchmarks work")
-    add("--time-limit", type=float, default=60, metavar="SECONDS", help="for each group")
+    add("--time-limit", type=float, default=180, metavar="SECONDS", help="for each group")
     add("--total-limit", type=float, default=math.inf, metavar="SECONDS", help="for all groups")
     options = parser.parse_args()
     if options.graph and not options.graph.is_file():
