@@ -44,7 +44,7 @@ def fail(listener):
 def connect(tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
     folder = background.private_folder(str(tmp_path / ("long" * 40)))
-    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    variables = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
     return lambda entry="serve", **options: background.connect(
         folder, f"server:{entry}", what="the server", variables=variables, **options
     )

@@ -170,12 +170,12 @@ def _check_order(line: ShellLine, first: str, *, is_alone: bool, is_last: bool) 
 
 def _only_changes_state(commands: list[SimpleCommand]) -> bool:
     """Whether it changes its shell's state, and then runs nothing that could depend on that."""
-    changed = False
+    changed = is_in_loop = False  # A loop's body is its work, also after `||`.
     for _, words, scope, is_fallback in commands:
         if _CHANGES_STATE.match(words):
-            changed = changed or scope == "own"
+            changed, is_in_loop = changed or scope == "own", words.startswith("for ")
         elif changed and not (
-            _ENDS_SHELL.match(words) or (is_fallback and _COMPLAINS.match(words))
+            _ENDS_SHELL.match(words) or (is_fallback and not is_in_loop and _COMPLAINS.match(words))
         ):
             return False
     return changed and not any("$?" in command.text for command in commands[1:])

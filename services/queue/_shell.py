@@ -168,7 +168,8 @@ class ShellLine:
 
     def _command(self, scope: Scope) -> None:
         start = self.end
-        keyword = self._take(_KEYWORD)
+        if (keyword := self._take(_KEYWORD)) == "((" and not self._is_arithmetic():
+            keyword, self.end = "(", start + 1
         if not keyword:
             self._simple_command(scope)
             if self.end == start:
@@ -194,6 +195,13 @@ class ShellLine:
             self.commands.append(SimpleCommand(keyword, "function", scope))
             self._skip_blanks()
             self._command("inner")
+
+    def _is_arithmetic(self) -> bool:
+        """After `((`: whether both close together. Otherwise they begin two subshells."""
+        trial = ShellLine("\n\n")
+        trial._source, trial.end = self._source, self.end
+        trial._parentheses(1)
+        return self._source[trial.end] == ")"
 
     def _simple_command(self, scope: Scope) -> None:
         start, assigns, is_fallback = self.end, False, self.last_separator == "||"

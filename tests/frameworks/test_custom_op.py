@@ -155,6 +155,8 @@ def test_a_backward_pass_in_a_call_may_use_buffers(service):
 @pytest.mark.parametrize("where", ["default stream", "side stream", "service"])
 def test_launches_hold_no_more_memory_than_pytorchs_own_operations(where):
     slow_copy, size = Kernels(ga.open(0)).slow_copy, 1 << 20
+    # A process's first tensor is read by Python, and let go on another thread a moment later.
+    slow_copy.launch(0, 4, *torch.ones(2, 4, device="cuda"), **ONE).result()
 
     def peak(_=None):
         x = torch.ones(size // 4, device="cuda")

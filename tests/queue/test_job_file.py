@@ -2,11 +2,12 @@
 
 import codecs
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from gpuactors.services.queue import _job_file
@@ -313,6 +314,8 @@ commands = st.recursive(
 
 @seeded
 @given(commands, st.sampled_from(["", " # it's \\", ";"]))
+@example(f"{SAY}a || for i in 1 2; do false; done", "")
+@example(f"((false) | {SAY}a) | cat", "")
 def test_any_whole_command_runs_as_under_bash_with_pipefail(command, end):
     (line,) = read(f"{command}{end}\n")
     assert bash("-c", line.argv[-1]) == bash("-o", "pipefail", "jobs.txt")
@@ -332,6 +335,8 @@ pieces = st.sampled_from(
 @settings(seeded, max_examples=4 * seeded.max_examples)
 @given(st.lists(pieces, max_size=8))
 def test_any_file_is_refused_or_prints_what_bash_would(parts):
+    # An `exit` that continues a job's line ends that job, as it is meant to.
+    assume(not re.search(r"(&& |\|\| |\\)(\s|\\\n|#.*)*\nexit", "".join(parts)))
     try:
         lines = read(f"{SAY}first{''.join(parts)}\n{SAY}$v $PWD\n")
     except BadInput:
