@@ -76,6 +76,20 @@ def make():
         yield make
 
 
+@pytest.fixture
+def start_run():
+    """Starts `gpuactors run --json` in a process of its own, and kills it after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start_run(*words, **options):
+            argv = [sys.executable, "-m", "gpuactors", "run", "--json", *words]
+            process = stack.enter_context(subprocess.Popen(argv, stdout=subprocess.PIPE, **options))
+            stack.callback(process.kill)
+            return process
+
+        yield start_run
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

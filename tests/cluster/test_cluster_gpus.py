@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -27,21 +25,13 @@ def add(cluster, simulate):
 
 
 @pytest.fixture
-def start():
-    processes = []
-
+def start(start_run):
     def start(name, lines, *options, env=None):
         Path(name).write_text("\n".join(lines))
-        argv = [sys.executable, "-m", "gpuactors", "run", name, "--json", *options]
         with open(f"{name}.err", "w") as errors:
-            streams = {"stdout": subprocess.PIPE, "stderr": errors}
-            processes.append(subprocess.Popen(argv, env=os.environ | (env or {}), **streams))
-        return processes[-1]
+            return start_run(name, *options, env=os.environ | (env or {}), stderr=errors)
 
-    yield start
-    for process in processes:
-        with process:
-            process.kill()
+    return start
 
 
 def report(process):

@@ -1,9 +1,8 @@
 """Workers and submitters that die, freeze and join."""
 
+import functools
 import json
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -28,20 +27,9 @@ def short_lease():
 
 
 @pytest.fixture
-def start(cluster):
-    """Start `gpuactors run` on the cluster, in a process of its own."""
-    processes = []
-
-    def start(*options):
-        argv = [sys.executable, "-m", "gpuactors", "run", "jobs.txt", "--json", *options]
-        argv += ["--scheduler", cluster.address, "--device", "host:0"]
-        processes.append(subprocess.Popen(argv, stdout=subprocess.PIPE))
-        return processes[-1]
-
-    yield start
-    for process in processes:
-        with process:
-            process.kill()
+def start(cluster, start_run):
+    place = "--scheduler", cluster.address, "--device", "host:0"
+    return functools.partial(start_run, "jobs.txt", *place)
 
 
 def outcomes(process):
