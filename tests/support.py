@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 import gpuactors as ga
+from gpuactors.actors._core import _notifier
 from gpuactors.services.pool._spec import JobSpec, Program, current_environment
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,6 +57,12 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.001)
     return value
+
+
+def free_unused():
+    """Before objects are counted. The notifier may still have references to drop."""
+    _notifier.catch_up(PATIENCE)
+    gc.collect()
 
 
 def finish_drops():

@@ -10,7 +10,7 @@ import trio
 
 import gpuactors as ga
 from gpuactors.actors._core import _as_completed
-from support import PATIENCE, finish_drops, held, in_threads, until
+from support import PATIENCE, finish_drops, free_unused, held, in_threads, until
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_polling_keeps_nothing_of_earlier_polls(gated):
         for _ in range(times):
             with pytest.raises(TimeoutError):
                 next(ga.as_completed(calls, timeout=0))
-        gc.collect()
+        free_unused()
         return len(gc.get_objects())
 
     before = poll(10)

@@ -10,14 +10,14 @@ import pytest
 
 import gpuactors as ga
 from gpuactors.actors._core._notifier import MOST_UNWRITTEN
-from support import PATIENCE, held, until
+from support import PATIENCE, free_unused, held, until
 
 STEPS = 100_000
-REPEATS = 3000  # The interpreter's own caches vary by several hundred blocks.
+REPEATS = 3000
 
 
 def blocks():
-    gc.collect()
+    free_unused()
     return sys.getallocatedblocks()
 
 
@@ -86,7 +86,8 @@ def test_failures_that_outrun_the_log_are_counted_and_not_kept(handle, monkeypat
         for _ in range(times):
             handle.submit(lambda _: 1 / 0)
         handle.submit_blocking(nothing)
-        return blocks()
+        gc.collect()  # The notifier is stuck in the handler, so it cannot be waited for.
+        return sys.getallocatedblocks()
 
     try:
         before = fail(2 * MOST_UNWRITTEN)

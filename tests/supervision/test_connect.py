@@ -1,7 +1,6 @@
 """One service for many processes. What every handle promises is in tests/contract."""
 
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -19,7 +18,7 @@ from supervision.specimens import Diary, Picky, Versioned, Worker
 
 import gpuactors as ga
 from gpuactors import _background
-from support import PATIENCE, ROOT, until
+from support import PATIENCE, ROOT, free_unused, until
 
 PRELUDE = f"""
 import os, pathlib, signal, sys, time
@@ -246,7 +245,7 @@ def test_a_client_does_not_keep_every_batched_function(connected):
     for number in range(400):
         sent.add(add := ga.batched(4)(lambda _, items, *, n=number: [one + n for one in items]))
         assert model.submit_blocking(add, 1) == number + 1
-    gc.collect()
+    free_unused()
     assert len(sent) < 200
 
 
