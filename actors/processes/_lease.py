@@ -14,7 +14,7 @@ class Lease:
     """One thread renews it. Times are `time.monotonic`'s.
 
     Attributes:
-        path: Where the template reads the time. With no such file, the lease has run out.
+        path: The file that has the time. A template opens it once, with its first child.
     """
 
     def __init__(self, until: float) -> None:
@@ -33,7 +33,7 @@ class Lease:
 
     def close(self) -> None:
         """Once its template has gone."""
-        self._until = -math.inf
+        self._write(-math.inf)
         del self._file
 
     def _write(self, until: float) -> None:

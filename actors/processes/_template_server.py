@@ -111,7 +111,7 @@ class TemplateServer:
         self._poller.register(self._requests, select.POLLIN)
         self._prctl = ctypes.CDLL(None).prctl
         self._adopts_orphans = False
-        self._lease: str | None = None
+        self._lease: int | None = None  # Its file.
 
     def serve(self) -> Callable[[], None]:
         """Returns only in a fork, with what that is to do."""
@@ -150,10 +150,9 @@ class TemplateServer:
         """Leave if it has run out. Otherwise say in how many milliseconds to look again."""
         if self._lease is None:
             return None
-        with contextlib.suppress(OSError), open(self._lease, "rb") as file:
-            if (left := struct.unpack("d", file.read())[0] - time.monotonic()) > 0:
-                return float(left * 1000)
-        self._leave()
+        if (left := struct.unpack("d", os.pread(self._lease, 8, 0))[0] - time.monotonic()) <= 0:
+            self._leave()
+        return float(left * 1000)
 
     def _kept(self) -> list[Kept]:
         return [child for child in self._by_channel.values() if isinstance(child, Kept)]
@@ -275,7 +274,8 @@ class TemplateServer:
                     file.seek(0)
                     data = file.read()
             request = StartRequest(*pickle.loads(data))
-            self._lease = request.lease
+            if self._lease is None and request.lease is not None:
+                self._lease = os.open(request.lease, os.O_RDONLY)
             if self._refusal is not None:
                 raise self._refusal
             if request.argv is None:
@@ -392,7 +392,7 @@ class TemplateServer:
     def _become_child(self, request: StartRequest) -> None:
         signal.set_wakeup_fd(-1)
         restore_defaults(_CAUGHT)
-        close_all(self._signals)
+        close_all(self._signals if self._lease is None else (*self._signals, self._lease))
         self._requests.close()
         for child in self._by_channel.values():
             child.close()

@@ -216,3 +216,9 @@ def test_a_worker_with_a_long_job_does_not_look_idle(pair, make):
     held.release("x")
     call.result()
     until(lambda: not any(pair.client.processing().values()))
+
+
+def test_a_machine_that_is_not_there_is_named_even_beside_one_that_is(pair, make, caplog):
+    pool = make(pair, [pair.device("a"), "elsewhere/host:0"])
+    until(lambda: "no worker is that of elsewhere/host:0" in caplog.text)
+    assert pool.devices == [pair.device("a")]

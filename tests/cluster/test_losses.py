@@ -5,6 +5,7 @@ import json
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import gpuactors as ga
@@ -237,3 +238,18 @@ def test_a_late_worker_of_another_release_is_named_and_left_out(cluster, make, c
     cluster.add("b", before="import gpuactors._background as b; b.RELEASE = '0.0.9'")
     until(lambda: "0.0.9" in caplog.text)
     assert pool.devices == [cluster.device("a")]
+
+
+def test_a_template_that_can_open_no_file_keeps_its_jobs(cluster, make):
+    cluster.add("a")
+    pool = make(cluster, "host:0", jobs_per_device=2)
+    first, second = (pool.command(held.argv(name)) for name in "xy")
+    held.started("x")
+    template = psutil.Process(held.started("y")[1]).parent()
+    used = {int(path.name) for path in Path(f"/proc/{template.pid}/fd").iterdir()}
+    limits = template.rlimit(psutil.RLIMIT_NOFILE)
+    template.rlimit(psutil.RLIMIT_NOFILE, (min(set(range(max(used) + 2)) - used), limits[1]))
+    held.release("x")  # Its end wakes the template, which then looks at the lease.
+    first.result(PATIENCE)
+    held.release("y")
+    second.result(PATIENCE)

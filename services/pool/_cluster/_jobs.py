@@ -123,15 +123,18 @@ class JobCluster(Cluster):
         self._reported = {*self._links.values()}.intersection([*self._reported, *refused])
         names = {link.name for link in self._links.values()}
         strangers = [n for n in self.names if "/" in n and n.partition("/")[0] not in names]
-        if self._is_first and strangers and names and not self._executors:
-            words = f"no worker is that of {strangers[0]}. They are {', '.join(sorted(names))}."
-            self.refusal = DeviceNotFoundError(words)
+        if self._is_first and strangers and names:
+            known = ", ".join(sorted(names))
+            words = f"no worker is that of {', '.join(strangers)}. They are {known}."
+            if self._executors:
+                _warn(f"{words} Jobs go to the other devices, unless such a worker joins.")
+            else:
+                self.refusal = DeviceNotFoundError(words)
         for error in (_located(link.refusal, link) for link in refused if link.refusal):
             if self._is_first and not (self._executors and type(error) is DeviceNotFoundError):
                 self.refusal = self.refusal or error
             else:
-                words = f"{text_of(error)} It gets no jobs."
-                notifier.defer(functools.partial(notifier.log.warning, "%s", words))
+                _warn(f"{text_of(error)} It gets no jobs.")
 
     async def _introduce(self, link: Link, greeting: Greeting) -> Settings | None:
         name = greeting.host
@@ -160,6 +163,10 @@ class JobCluster(Cluster):
 
     def _live_link(self, name: str) -> Link | None:
         return next((k for k in self._links.values() if k.name == name and not k.is_lost), None)
+
+
+def _warn(words: str) -> None:
+    notifier.defer(functools.partial(notifier.log.warning, "%s", words))
 
 
 def _located(error: BaseException, link: Link) -> BaseException:
