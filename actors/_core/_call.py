@@ -106,20 +106,20 @@ class Call(CallBase, Generic[T_co]):
         import concurrent.futures
 
         future: concurrent.futures.Future[T_co] = concurrent.futures.Future()
-
-        def copy(call: Call[T_co]) -> None:
-            if call._never_started():
-                future.cancel()
-            if not future.set_running_or_notify_cancel():
-                return
-            if (error := call.exception()) is None:
-                future.set_result(call._value)
-            else:
-                future.set_exception(error)
-
         future.add_done_callback(lambda _: future.cancelled() and self.cancel())
-        self.add_done_callback(copy)
+        self.add_done_callback(lambda call: call._copy_to(future))
         return future
+
+    def _copy_to(self, future: concurrent.futures.Future[Any]) -> None:
+        """Once it has ended."""
+        if self._never_started():
+            future.cancel()
+        if not future.set_running_or_notify_cancel():
+            return
+        if (error := self.exception()) is None:
+            future.set_result(self._value)
+        else:
+            future.set_exception(error)
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if not self._inherited:

@@ -179,6 +179,11 @@ def log_failure(what: str, error: BaseException) -> None:
         _unwritten.write(MOST_UNWRITTEN)
 
 
+def warn(text: str) -> None:
+    """Log it on the notifier, so that no handler holds this thread up."""
+    defer(lambda: log.warning(text))
+
+
 def _schedule_logs() -> None:
     if not _unwritten.is_scheduled:
         _unwritten.is_scheduled = True

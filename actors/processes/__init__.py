@@ -13,6 +13,7 @@ from .._core._clock import CLOCK_TICK as CLOCK_TICK
 from .._core._clock import running_time as running_time
 from ._family import HELPERS_PATIENCE as HELPERS_PATIENCE
 from ._family import Family as Family
+from ._family import boot_id as boot_id
 from ._family import new_tag as new_tag
 from ._imports import Environment as Environment
 from ._imports import fork_hooks as fork_hooks

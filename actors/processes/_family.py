@@ -60,6 +60,12 @@ def _is_stopped(pid: int) -> bool:
     return stat_of(pid)[:1] in ([b"T"], [b"t"])
 
 
+def boot_id() -> str:
+    """It differs between machines, and after a restart, which no process outlives."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
 def new_tag() -> int:
     return 1 << 61 | int.from_bytes(os.urandom(7))
 

@@ -28,7 +28,7 @@ from ..wire._exceptions import pack_outcome
 from ..wire._logs import forward_logs
 from ..wire._packets import Packet, Receiver, receive_payload, send_payload
 from ..wire._payload import Payload
-from ._client import Link
+from ._client import BrokerLink
 from ._protocol import Op, Setup
 from ._relay import Relay, SharedEntry
 from ._session import TICK
@@ -48,7 +48,7 @@ class Broker:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._clients: dict[Link, None] = {}
+        self._clients: dict[BrokerLink, None] = {}
         self._entry: SharedEntry | None = None
         self._lock, self._building = threading.Lock(), threading.Lock()
         self._is_ending, self._has_ended = False, os.eventfd(0, os.EFD_CLOEXEC)
@@ -63,9 +63,9 @@ class Broker:
                     os.eventfd_read(self._has_ended)
                     return
                 if (stream := self._listener.accept()) is not None:
-                    self._admit(Link(stream))
+                    self._admit(BrokerLink(stream))
 
-    def _admit(self, link: Link) -> None:
+    def _admit(self, link: BrokerLink) -> None:
         try:
             self._clients[link] = None
             _notifier.start_thread(functools.partial(self._attend, link), "requests")
@@ -73,7 +73,7 @@ class Broker:
             del self._clients[link]
             link.stop()
 
-    def _attend(self, link: Link) -> None:
+    def _attend(self, link: BrokerLink) -> None:
         close = connection = None
         try:
             link.stream.settimeout(_PATIENCE)
@@ -99,7 +99,7 @@ class Broker:
                 if connection is not None:
                     connection.shutdown(socket.SHUT_RDWR)  # Its answers may be stuck there.
 
-    def _relay(self, link: Link, connection: socket.socket) -> Packet | None:
+    def _relay(self, link: BrokerLink, connection: socket.socket) -> Packet | None:
         """Until the client has gone, or asks to close, which is returned."""
         if (setup := receive_payload(connection)) is None:
             return None
@@ -141,7 +141,7 @@ class Broker:
             raise ConnectionError
         relays[0].notify(Op.LOG, record)
 
-    def _close_service(self, link: Link, close: Packet | None) -> BaseException | None:
+    def _close_service(self, link: BrokerLink, close: Packet | None) -> BaseException | None:
         if (entry := self._entry) is None:
             return None
         entry.closes_at_exit = close is None or Payload.of(close.payload().load()[-1][0][1]).load()
@@ -163,7 +163,7 @@ def _start(setup: Setup) -> SharedEntry:
     return SharedEntry(stand_in, setup.device, (), **options)
 
 
-def _is_alive(link: Link) -> bool:
+def _is_alive(link: BrokerLink) -> bool:
     """A fork of a client that has died may hold its sockets open. One in a container has no id."""
     return not link.has_ended() and (not link.pid or _family.is_alive(link.pid))
 

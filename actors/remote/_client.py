@@ -36,7 +36,7 @@ from ..wire._payload import Payload
 from ._entry import RemoteEntry
 from ._marks import CLIENT_ROWS, Marks, RemoteCall, Terms
 from ._protocol import MOST_BATCHED_FUNCTIONS, Op, State
-from ._session import Session
+from ._session import ChildSession
 from ._supervisor import Supervisor
 from ._window import Request, Window, quiet_task, remote
 
@@ -53,7 +53,7 @@ def address_of(service_id: ServiceId) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:24]
 
 
-class Link:
+class BrokerLink:
     """The socket on which the broker greeted this client. Either end closes it by ending."""
 
     def __init__(self, stream: socket.socket) -> None:
@@ -83,7 +83,7 @@ class Dialer:
     address: str
     what: str
 
-    def start(self, descriptors: Sequence[int], is_wanted: Callable[[], bool]) -> Link:
+    def start(self, descriptors: Sequence[int], is_wanted: Callable[[], bool]) -> BrokerLink:
         root = os.environ.get("GPUACTORS_SERVICES") or f"/tmp/gpuactors-{os.geteuid()}"
         try:
             if os.path.islink(root) and os.lstat(root).st_uid != os.geteuid():
@@ -99,7 +99,7 @@ class Dialer:
             raise Error(str(error)) from None
         with contextlib.suppress(ConnectionError):  # The supervisor will find it lost.
             socket.send_fds(stream, [b"."], descriptors[:1], socket.MSG_NOSIGNAL)
-        return Link(stream)
+        return BrokerLink(stream)
 
     def close(self) -> None:
         pass
@@ -206,12 +206,12 @@ class ClientSupervisor(Supervisor):
         requests = *self._window.unsent, *self._window.sent.values()
         return any(not task.call._done() for request in requests for task in request.tasks)
 
-    def _adopt(self, session: Session) -> None:
+    def _adopt(self, session: ChildSession) -> None:
         self.direct.begin = lambda _: None  # Its packets would lack what the broker needs.
         self._brokers_restarts = 0
         super()._adopt(session)
 
-    def _take_notice(self, session: Session, packet: Packet) -> None:
+    def _take_notice(self, session: ChildSession, packet: Packet) -> None:
         if packet.op != Op.STATE:
             super()._take_notice(session, packet)
             return

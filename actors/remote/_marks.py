@@ -67,9 +67,9 @@ class Marks:
 
     def take_rows(self, count: int) -> list[Row]:
         numbers: list[int] = []
-        lease = Lease(self, numbers)  # First, so that a shortage gives back those that were taken.
+        hold = RowHold(self, numbers)  # First, so that a shortage gives back those that were taken.
         numbers.extend(self.take_row() for _ in range(count))
-        return [Row(self, number, lease) for number in numbers]
+        return [Row(self, number, hold) for number in numbers]
 
     def close(self) -> None:
         """Free its descriptors. A thread that is late with a cancel may still write to it."""
@@ -92,7 +92,7 @@ class Marks:
         return (expires := self.expires[row]) > 0 and time.monotonic_ns() >= expires
 
 
-class Lease:
+class RowHold:
     """The parent's hold on some rows, which are reused only once no thread has this object."""
 
     __slots__ = ("indices", "marks")
@@ -105,11 +105,11 @@ class Lease:
 
 
 class Row(NamedTuple):
-    """With no lease, it is a client's."""
+    """With no hold, it is a client's."""
 
     marks: Marks
     number: int
-    lease: Lease | None = None
+    hold: RowHold | None = None
 
     @property
     def started(self) -> int:
@@ -128,7 +128,7 @@ class Terms:
 
     Attributes:
         is_total: Whether the limit covers all the steps together. They have `spent` so much.
-        home: The `Session` of the child that has the generator.
+        home: The `ChildSession` of the child that has the generator.
     """
 
     run_limit: float = math.inf

@@ -43,7 +43,7 @@ _MOST_CLIENTS = 1024
 
 
 @attrs.define(eq=False)
-class Stream:
+class RelayedGenerator:
     """A client's generator. In the entry's `feeds`, it keeps a replaced instance alive."""
 
     key: int
@@ -58,7 +58,7 @@ class Stream:
 
 
 class RelayedCall(RemoteCall):
-    """Its result is an outcome, or a `Stream`.
+    """Its result is an outcome, or a `RelayedGenerator`.
 
     Attributes:
         serial: Its request's, and `stream_key` its generator's, in the client.
@@ -159,8 +159,8 @@ class SharedEntry(RemoteEntry):
                 task.call._fail(self.refusal())
         self._supervisor.note_mail(max(t.priority if t.is_ranked else -math.inf for t in tasks))
 
-    def new_stream(self, key: int | None, terms: Terms) -> Stream:
-        stream: Any = Stream(key or next(self._window.serials), terms)
+    def new_stream(self, key: int | None, terms: Terms) -> RelayedGenerator:
+        stream: Any = RelayedGenerator(key or next(self._window.serials), terms)
         self.feeds[stream] = None
         return stream  # type: ignore[no-any-return]
 
@@ -185,7 +185,7 @@ class Relay:
         self.rows = entry.take_rows(self)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._unanswered: dict[int, set[RelayedCall]] = {}  # By serial.
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, RelayedGenerator] = {}
         self._counted: Sequence[int] = ()
         self._has_left = False
         _notifier.start_thread(self._write, "answers")
@@ -284,7 +284,7 @@ class Relay:
         # The client counts a batch once, though several of its requests may have shared it.
         numbers = _UNCOUNTED if first.numbers is self._counted else first.numbers
         self._counted = first.numbers
-        if type(first._value) is Stream:
+        if type(first._value) is RelayedGenerator:
             self._streams[first.serial] = first._value
             self._send(NONE, Op.KEPT, first.serial, numbers)
         else:

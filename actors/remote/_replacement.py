@@ -22,7 +22,7 @@ from ..wire._logs import LogRelay
 from ..wire._packets import Packet, send_payload
 from ._marks import Marks
 from ._protocol import Op
-from ._session import TICK, Session
+from ._session import TICK, ChildSession
 
 
 class ChildOwner(Protocol):
@@ -34,7 +34,9 @@ class ChildOwner(Protocol):
     why_killed: str | None
 
     def wake(self) -> None: ...
-    def start_child(self, change: Blueprint, is_wanted: Callable[[], bool]) -> Session | None: ...
+    def start_child(
+        self, change: Blueprint, is_wanted: Callable[[], bool]
+    ) -> ChildSession | None: ...
 
 
 class Replacement:
@@ -60,8 +62,8 @@ class Replacement:
         self.call._name, self.call._place = "replace", entry.service_id
         self.released: Call[None] = Call()
         self.finished: Call[None] = Call()
-        self.new: Session | None = None
-        self.old: Session | None = None
+        self.new: ChildSession | None = None
+        self.old: ChildSession | None = None
         self.change, self.on_switch = change, on_switch
         self._entry, self._supervisor = entry, supervisor
         self._marks, self._close_limit = marks, close_limit
@@ -126,7 +128,7 @@ class Replacement:
             return CancelledError("the replacement was cancelled while it was being built")
         return self._entry.refusal()
 
-    def _await_build(self, new: Session) -> None:
+    def _await_build(self, new: ChildSession) -> None:
         while not new.is_built:
             if not self._is_wanted():
                 raise self._why_unwanted()
@@ -135,7 +137,7 @@ class Replacement:
                     new.await_exit(self._is_wanted)  # For its own status.
                 raise new.loss or new.stop(self._entry)
 
-    def _close(self, old: Session) -> None:
+    def _close(self, old: ChildSession) -> None:
         supervisor, deadline = self._supervisor, running_time() + self._close_limit
         if not old.is_built or supervisor.why_over is not None:
             return
@@ -152,7 +154,7 @@ class Replacement:
         if failure is not None:
             raise failure
 
-    def _read(self, session: Session) -> list[Packet] | None:
+    def _read(self, session: ChildSession) -> list[Packet] | None:
         """Wait a moment for a packet, and return it if it is an answer. None if none can come."""
         poller = select.poll()
         poller.register(session.fd, select.POLLIN)

@@ -39,7 +39,7 @@ class Starts(Protocol):
     def close(self) -> None: ...
 
 
-class Session:
+class ChildSession:
     """One thread at a time uses it.
 
     Attributes:

@@ -40,7 +40,7 @@ from ._direct import DirectCalls
 from ._marks import RemoteCall, Terms
 from ._protocol import Op, Setup
 from ._replacement import Replacement
-from ._session import TICK, Session, Starts
+from ._session import TICK, ChildSession, Starts
 from ._window import Request, Window, quiet_task
 
 E = TypeVar("E", bound=BaseException)
@@ -93,8 +93,8 @@ class Supervisor:
         self.replacements: dict[Replacement, None] = {}
         self._starter = starter
         self._most_restarts, self._start_limit = most_restarts, start_limit
-        self.session: Session | None = None
-        self._newest: Session | None = None  # It differs only while a replaced one has requests.
+        self.session: ChildSession | None = None
+        self._newest: ChildSession | None = None  # Differs while a replaced one has requests.
         self._closing: RemoteCall | None = None  # The service's own close, once that is due.
         self._quick_losses = self._failed_builds = 0
         self._start_at = self._tick_at = 0.0
@@ -141,7 +141,7 @@ class Supervisor:
         if (latest := self._last_fault) is not None and self.cause is latest[0]:
             self.ready.add_done_callback(lambda _: once(*latest))
 
-    def start_child(self, change: Blueprint, is_wanted: Callable[[], bool]) -> Session | None:
+    def start_child(self, change: Blueprint, is_wanted: Callable[[], bool]) -> ChildSession | None:
         """Start one that builds the service with that change, unless it stops being wanted."""
         if (setup := self.setup) is None:
             return None
@@ -149,7 +149,7 @@ class Supervisor:
         send_payload(pair.socket, pack(setup.changed(change), "the setup"))
         with pair.far_end as far_end:
             child = self._starter.start((far_end.fileno(), marks.file.fd), is_wanted)
-        return None if child is None else Session(child, pair, self._start_limit)
+        return None if child is None else ChildSession(child, pair, self._start_limit)
 
     # For the runner.
 
@@ -195,7 +195,7 @@ class Supervisor:
             self._serve(0)
         return task
 
-    def _sleep(self, session: Session, due: float) -> None:
+    def _sleep(self, session: ChildSession, due: float) -> None:
         """Until there is mail, a packet, or news of the child's end."""
         self._listens = True
         if self.on_tick() or self._mailbox.size() or session.child.is_known_ended:
@@ -262,21 +262,21 @@ class Supervisor:
             self._turn_to(session)
         return None if session is None else session.pair.socket
 
-    def _turn_to(self, session: Session | None) -> None:
+    def _turn_to(self, session: ChildSession | None) -> None:
         if self.session is not None:
             self._poller.unregister(self.session.fd)
         self.session = session
         if session is not None:
             self._poller.register(session.fd, select.POLLIN)
 
-    def _adopt(self, session: Session) -> None:
+    def _adopt(self, session: ChildSession) -> None:
         """From now on, calls go to that child."""
         session.successes, session.calls = self._window.successes, self._entry.calls
         self._newest = session
         if not self._window.sent:
             self._turn_to(session)
 
-    def _note_built(self, session: Session, cause: BaseException | None = None) -> None:
+    def _note_built(self, session: ChildSession, cause: BaseException | None = None) -> None:
         self.utilities, self.cause = session.utilities, cause
         self.on_change()
         self.ready._resolve(None)
@@ -348,7 +348,7 @@ class Supervisor:
             )
             self._give_up(why, detach(error))
 
-    def _read(self, session: Session, most: float = math.inf) -> bool:
+    def _read(self, session: ChildSession, most: float = math.inf) -> bool:
         """Take the packets that are waiting, and say whether more can come."""
         count = 0
         while count < most:
@@ -367,7 +367,7 @@ class Supervisor:
             count += 1
         return True
 
-    def _take_notice(self, session: Session, packet: Packet) -> None:
+    def _take_notice(self, session: ChildSession, packet: Packet) -> None:
         self._idle_nanos = _SHORTEST_IDLE
         if packet.op == Op.CLOSING:
             self._entry.begin_close()
@@ -410,7 +410,7 @@ class Supervisor:
         if (session := self.start_child(Blueprint(), self._is_wanted)) is not None:
             self._adopt(session)
 
-    def _stop(self, session: Session) -> BaseException:
+    def _stop(self, session: ChildSession) -> BaseException:
         """Kill the child that has the requests, take its last answers, and say how it ended."""
         if session is self._newest:
             self._newest = None
@@ -420,7 +420,7 @@ class Supervisor:
             self._read(session)
         return lost
 
-    def _lose(self, session: Session, late: Request | None = None) -> None:
+    def _lose(self, session: ChildSession, late: Request | None = None) -> None:
         if not isinstance(session.loss, DeviceFaultError | TimeoutError):
             session.await_exit(self._is_spared)  # For its own status, and its atexit handlers.
         was_replaced = session is not self._newest

@@ -30,7 +30,7 @@ from ..wire._codec import pack
 from ..wire._exceptions import load_outcome
 from ..wire._packets import Packet, send_payload
 from ..wire._payload import NONE, Payload
-from ._marks import LOADING, ROWS, Lease, Marks, RemoteCall, Row, Terms
+from ._marks import LOADING, ROWS, Marks, RemoteCall, Row, RowHold, Terms
 from ._protocol import Op
 
 # The child's socket is full, or the child has gone and its loss is about to be seen.
@@ -252,7 +252,7 @@ class Window:
     def adopt(self, task: Task, serial: int, row: int) -> None:
         """Follow a call that its caller has sent, while the window was empty."""
         call = remote(task)
-        call.row = Row(self.marks, row, Lease(self.marks, [row]))
+        call.row = Row(self.marks, row, RowHold(self.marks, [row]))
         if call.wants_cancel:
             call.row.cancel()
         self._epoch, self.lowest = self.marks.epoch[0], task.priority

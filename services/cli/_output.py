@@ -12,7 +12,7 @@ _PIECE = 64 << 10  # Characters, so that a slow reader can be told from one that
 _PATIENCE = 2.0
 
 
-class Output:
+class OutputWriter:
     """Writes in order, on a thread of its own, so that `| less` or Ctrl-S holds up nothing else.
 
     Attributes:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from ..pool._events import JobEnded, JobStarted
 from ..queue._job import Outcome, QueuedJob
-from ._output import Output
+from ._output import OutputWriter
 from ._text import describe_counts, describe_outcome, format_duration, printable
 
 REFRESH = 0.2  # Seconds between redraws.
@@ -23,7 +23,7 @@ _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 class Progress:
     """A line for each start and end. On a terminal, a live list of jobs replaces the starts."""
 
-    def __init__(self, output: Output, stream: TextIO | None) -> None:
+    def __init__(self, output: OutputWriter, stream: TextIO | None) -> None:
         self._output, self._stream = output, stream
         self._is_live = stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
         self._total = 0

@@ -33,7 +33,7 @@ from ..queue._journal import Journal
 from ..queue._pools import NoGpu, Pools, open_pool
 from ..queue._run_folder import RunFolder, is_public
 from ..queue._scheduler import Scheduler
-from ._output import Output
+from ._output import OutputWriter
 from ._progress import REFRESH, Progress
 from ._report import json_report, text_report
 from ._text import printable
@@ -106,7 +106,7 @@ class FileRun:
         self._scheduler = Scheduler(folder.store, pools, folder.path)
         self._scheduler.on_event, self._scheduler.on_problem = self._on_event, self._on_problem
         self._journal = Journal(folder.path, folder.store.mode)
-        self._output = Output()
+        self._output = OutputWriter()
         self._progress = Progress(self._output, sys.stderr)
         self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._signal: int | None = None

@@ -29,21 +29,12 @@ class _JobFuture(concurrent.futures.Future[T]):
         self._call = call
 
     def cancel(self) -> bool:
-        return not self.running() and self._call.cancel() and super().cancel()
+        never_starts = self._call._never_started() or (not self.running() and self._call.cancel())
+        return never_starts and super().cancel()
 
     def running(self) -> bool:
         job = self._call._owner
         return not self.done() and (bool(job.devices) if job else not self._call._never_started())
-
-    def copy_outcome(self, call: Call[T]) -> None:
-        if call._never_started():
-            super().cancel()
-        if not self.set_running_or_notify_cancel():
-            return
-        if (error := call.exception()) is None:
-            self.set_result(call.result())
-        else:
-            self.set_exception(error)
 
 
 class PoolExecutor(concurrent.futures.Executor):
@@ -61,7 +52,7 @@ class PoolExecutor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         self._unfinished.add(future := _JobFuture(call := spawn(_WithoutGpu(fn), *a, **k)))
         future.add_done_callback(lambda _: self._unfinished.discard(future))
-        call.add_done_callback(future.copy_outcome)
+        call.add_done_callback(lambda call: call._copy_to(future))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -15,7 +15,7 @@ from ..cuda._usage import PeakMemory
 from ._events import Listener
 from ._generators import JobFeed
 from ._schedule import ScheduledJob
-from ._spec import JobOptions, JobSpec, Keeping, Relay
+from ._spec import JobOptions, JobRelay, JobSpec, Keeping
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -74,7 +74,7 @@ class Job(ScheduledJob):
     refusal: BaseException | None = None  # Why it could not be copied.
     spec: JobSpec | None = None  # If it runs in processes of its own.
     keeping: Keeping | None = None  # If those outlive this one.
-    relay: Relay | None = None  # If they run for a pool on another machine.
+    relay: JobRelay | None = None  # If they run for a pool on another machine.
     batching: Batching | None = None  # If the pool gathers it into a batch.
     expires_at = 0  # Until its first attempt has ended, if it has an `expires_in`.
 

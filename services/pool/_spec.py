@@ -106,7 +106,7 @@ class Keeping:
 
 
 @attrs.frozen(kw_only=True)
-class Relay:
+class JobRelay:
     """What a job needs whose pool is on another machine. Nothing that it sends is loaded here.
 
     Attributes:

@@ -182,11 +182,10 @@ class Worker:
             iterators = sum(other.feed is not None for other in self._devices.running())
             if iterators == pool.width < len(pool.jobs):
                 feed.has_warned = True
-                warning = (
+                notifier.warn(
                     f"iterators hold every slot of {pool}, and the items of {job} are going "
                     "unread, so no other job can start. Read or close it, or raise jobs_per_device."
                 )
-                notifier.defer(lambda: notifier.log.warning(warning))
 
     def _adopt(self, job: Job) -> JobFeed:
         """Make an iterator the result of the job's call, and give the job a new call."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ._job import QueuedJob
 
 
-class Room(NamedTuple):
+class Occupancy(NamedTuple):
     """A device with no job of the queue's on it, and the jobs that are."""
 
     slots: int
@@ -16,7 +16,7 @@ class Room(NamedTuple):
     jobs: Sequence[QueuedJob]
 
 
-def victims(urgent: QueuedJob, devices: Iterable[Room]) -> list[QueuedJob] | None:
+def victims(urgent: QueuedJob, devices: Iterable[Occupancy]) -> list[QueuedJob] | None:
     """The fewest jobs, of the lowest priorities, that make room for it. None if none would."""
     ways = [way for device in devices if (way := _way_onto(urgent, device)) is not None]
     ways.sort(
@@ -27,7 +27,7 @@ def victims(urgent: QueuedJob, devices: Iterable[Room]) -> list[QueuedJob] | Non
     return list({job.number: job for way in ways[: urgent.gpus] for job in way}.values())
 
 
-def _way_onto(urgent: QueuedJob, device: Room) -> list[QueuedJob] | None:
+def _way_onto(urgent: QueuedJob, device: Occupancy) -> list[QueuedJob] | None:
     lower = [job for job in device.jobs if job.priority < urgent.priority and not job.refusal]
     slots = device.slots - len(device.jobs)
     memory = device.memory - sum(job.memory for job in device.jobs)

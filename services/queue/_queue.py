@@ -20,7 +20,7 @@ from pathlib import Path
 
 import attrs
 
-from ...actors.processes import new_tag
+from ...actors.processes import boot_id, new_tag
 from ..pool._events import JobEnded, JobStarted
 from ..pool._fresh._kept import is_running, remove_records
 from ..pool._job import Job
@@ -59,7 +59,7 @@ class Queue(Scheduler):
         self._devices: Set[object] = set()
         self._burst_end = 0.0
         self._records = str(folder / "running")
-        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._boot = boot_id()
         self._surroundings = functools.lru_cache(64)(self.store.surroundings)
         for path in self.logs, Path(self._records):
             path.mkdir(0o700, exist_ok=True)
@@ -280,7 +280,7 @@ class Queue(Scheduler):
             ]
             if device.reason is None and not device.is_taken and (own or not device.is_claimed):
                 rooms.append(
-                    _preemption.Room(device.slots, device.memory - device.others_memory, own)
+                    _preemption.Occupancy(device.slots, device.memory - device.others_memory, own)
                 )
         waiting = [one for one in self.urgent.values() if one.job.outcome == "waiting"]
         for one in sorted(waiting, key=lambda one: (-one.job.priority, one.job.number)):

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import attrs
 
 from ...actors import DeviceId
-from ._spans import Span, Stream, Thread
+from ._spans import Span, StreamId, Thread
 
 Event = dict[str, Any]
 Row = dict[str, int]
@@ -51,14 +51,14 @@ def write(file: TextIO, timeline: Timeline) -> None:
 
 def _events(timeline: Timeline) -> Iterator[Event]:
     began = timeline.began
-    rows: dict[int | Stream, Row] = {}
+    rows: dict[int | StreamId, Row] = {}
     yield from _lay_out(timeline, rows)
     last = began
     for number, span in enumerate(_one_at_a_time(timeline.spans), 1):
         start, last = max(span.start, began), max(last, span.end)
         details = {"service": span.service, "outcome": span.outcome}
         args: Event = {key: value for key, value in details.items() if value}
-        kind = "command" if isinstance(span.place, Stream) else "call"
+        kind = "command" if isinstance(span.place, StreamId) else "call"
         work = _slice(span.name, kind, rows[span.place], start - began, span.end - start)
         if span.sent >= began:
             send = _slice(f"send {span.name}", "send", rows[span.sender], span.sent - began, 0)
@@ -75,13 +75,13 @@ def _slice(name: str, kind: str, row: Row, start: int, length: int) -> Event:
     return {"ph": "X", "name": name, "cat": kind, **row, "ts": start / 1000, "dur": length / 1000}
 
 
-def _lay_out(timeline: Timeline, rows: dict[int | Stream, Row]) -> Iterator[Event]:
+def _lay_out(timeline: Timeline, rows: dict[int | StreamId, Row]) -> Iterator[Event]:
     """Fill `rows` and name them: the callers as one process, then each device as another."""
     places = {span.place for span in timeline.spans}
     places |= {span.sender for span in timeline.spans if span.sent >= timeline.began}
     groups: dict[DeviceId | None, list[tuple[bool, int, str]]] = {}
     for place in places:
-        if isinstance(place, Stream):
+        if isinstance(place, StreamId):
             name = _STREAM_NAMES.get(place.number, f"stream {place.number}")
             groups.setdefault(place.device, []).append((True, place.number, name))
         else:
@@ -97,7 +97,7 @@ def _lay_out(timeline: Timeline, rows: dict[int | Stream, Row]) -> Iterator[Even
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
         for is_stream, number, name in sorted(groups[device]):
             row = {"pid": pid, "tid": next(numbers)}
-            rows[Stream(device, number) if is_stream and device else number] = row
+            rows[StreamId(device, number) if is_stream and device else number] = row
             yield {"ph": "M", "name": "thread_name", **row, "args": {"name": name}}
 
 
@@ -106,9 +106,9 @@ def _one_at_a_time(spans: list[Span]) -> Iterator[Span]:
 
     So a command that seems to begin before the last on its stream had ended is moved, whole.
     """
-    free_at: dict[Stream, int] = {}
+    free_at: dict[StreamId, int] = {}
     for span in sorted(spans, key=lambda span: span.start):
-        if isinstance(stream := span.place, Stream):
+        if isinstance(stream := span.place, StreamId):
             if (early := free_at.get(stream, 0) - span.start) > 0:
                 span = span._replace(start=span.start + early, end=span.end + early)
             free_at[stream] = span.end + 1

@@ -11,7 +11,7 @@ from ...actors import ClosedError, Error
 from ...actors.lowlevel import wait
 from ..gpu import _server
 from ..gpu._context._context import DeviceContext
-from ._spans import Span, Spans, Stream
+from ._spans import Span, Spans, StreamId
 
 _HANDOVER_SECONDS = 5  # For a closing device to store what it has already taken.
 _GLANCE_SECONDS = 0.1  # What each device gets once another has used up the time.
@@ -31,7 +31,7 @@ class _Tap:
             return None
         context.client.trace(0)
         rows, dropped = context.client.take_trace()
-        streams = {row[2]: Stream(context.device_id, row[2]) for row in rows}
+        streams = {row[2]: StreamId(context.device_id, row[2]) for row in rows}
         return [
             Span(name, sender, streams[stream], sent, start, end)
             for name, sender, stream, sent, _, start, end in rows

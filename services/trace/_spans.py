@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...actors import DeviceId
 
 
-class Stream(NamedTuple):
+class StreamId(NamedTuple):
     device: DeviceId
     number: int
 
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
     name: str
     sender: int
-    place: int | Stream  # The thread or the stream that ran it.
+    place: int | StreamId  # The thread or the stream that ran it.
     sent: int
     start: int
     end: int

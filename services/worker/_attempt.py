@@ -17,11 +17,11 @@ from gpuactors._native import CallBase
 
 from ...actors import CancelledError
 from ...actors.wire import dump_error
-from ..pool._cluster._messages import End, Progress, Work, dumps
+from ..pool._cluster._messages import AttemptEnd, AttemptProgress, AttemptWork, dumps
 from ..pool._control import JobControl
 from ..pool._events import JobEnded, JobStarted
 from ..pool._executors._base import FINISHED, INTERRUPTED, NOT_BEGUN, TIMED_OUT
-from ..pool._spec import Environment, JobOptions, JobSpec, Program, Relay, RelayedFailure
+from ..pool._spec import Environment, JobOptions, JobRelay, JobSpec, Program, RelayedFailure
 
 _UNUSED_SECONDS = 2.0  # For which devices are held for work that does not come.
 _GATHER_SECONDS, _MOST_GATHERINGS = 0.25, 8
@@ -59,7 +59,7 @@ class Attempt:
         self._records: collections.deque[Any] = collections.deque()
         self._ended: JobEnded | None = None
         self._has_begun = self._is_done = self._is_closed = False
-        self._latest: tuple[int, asyncio.Task[Progress]] | None = None
+        self._latest: tuple[int, asyncio.Task[AttemptProgress]] | None = None
         # A job that asks for its device counts for nothing against that device's health here.
         pin = devices[0] if len(devices) == 1 else None
         options = JobOptions(gpus=len(devices), memory=memory, device=pin)
@@ -81,7 +81,7 @@ class Attempt:
         await wait_for(self._turn_or_end, seconds)
         return self.has_turn and not self.is_over
 
-    def start(self, work: Work, worker: Any) -> bool:
+    def start(self, work: AttemptWork, worker: Any) -> bool:
         """False if it has given up its turn already."""
         spec, variables = work.spec, dict(os.environ)
         for name in _SET_BY_NANNY if worker.nanny else ():
@@ -95,13 +95,13 @@ class Attempt:
             self._pipes[source] = bytearray()
             os.set_blocking(source, False)
             self._loop.add_reader(source, self._read, source)
-        relay = Relay(
+        relay = JobRelay(
             outputs=self._outputs, log_settings=work.log_settings, on_record=self._records.append
         )
         self.has_work = self._given._settle((spec, relay), None)
         return self.has_work
 
-    async def progress(self, number: int) -> Progress:
+    async def progress(self, number: int) -> AttemptProgress:
         """The same again, unless the number is a new one."""
         if self._latest is None or number > self._latest[0]:
             self._latest = number, self._loop.create_task(self._gather())
@@ -155,7 +155,7 @@ class Attempt:
             self._loop.remove_reader(source)
             self._has_news.set()
 
-    async def _gather(self) -> Progress:
+    async def _gather(self) -> AttemptProgress:
         for _ in range(_MOST_GATHERINGS):
             await wait_for(self._has_news, _GATHER_SECONDS)
             if self._is_done or self._records or any(self._pipes.values()):
@@ -169,11 +169,11 @@ class Attempt:
         records = [self._records.popleft() for _ in range(len(self._records))]
         if not self._is_done:
             self._has_news.clear()
-            return Progress(outputs, records, None)
+            return AttemptProgress(outputs, records, None)
         self._close_pipes()
-        return Progress(outputs, records, self._end())
+        return AttemptProgress(outputs, records, self._end())
 
-    def _end(self) -> End:
+    def _end(self) -> AttemptEnd:
         call, ended = self._job.call, self._ended
         value, error = call._value, call.exception()
         if type(error) is RelayedFailure:
@@ -184,8 +184,8 @@ class Attempt:
             outcome = pickle.dumps((None, dump_error(failure, "on its worker")))
         if ended is None:
             result = FINISHED if self._has_begun else NOT_BEGUN
-            return End(INTERRUPTED if call._cancel_requested else result, None, outcome)
-        return End(_RESULTS.get(ended.outcome, FINISHED), ended.status, outcome)
+            return AttemptEnd(INTERRUPTED if call._cancel_requested else result, None, outcome)
+        return AttemptEnd(_RESULTS.get(ended.outcome, FINISHED), ended.status, outcome)
 
     def _close_pipes(self) -> None:
         while self._pipes:

@@ -9,13 +9,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from pathlib import Path
 from typing import Any
 
-from ...actors.processes import Lease
+from ...actors.processes import Lease, boot_id
 from ...actors.wire import dump_error
 from ..pool._claims import Listing
-from ..pool._cluster._messages import SILENCE, Obstacle, Offer, Progress, Renewal, Settings, Work
+from ..pool._cluster._messages import (
+    SILENCE,
+    AttemptProgress,
+    AttemptWork,
+    Obstacle,
+    Offer,
+    Renewal,
+    SessionSettings,
+)
 from ..pool._control import JobControl
 from ..pool._pool import Pool
 from ._attempt import Attempt, check_folder, wait_for
@@ -31,7 +38,7 @@ class Session:
 
     _control: JobControl
 
-    def __init__(self, worker: Any, earlier: list[Session], settings: Settings) -> None:
+    def __init__(self, worker: Any, earlier: list[Session], settings: SessionSettings) -> None:
         self.worker, self._settings = worker, settings
         self._lease = Lease(time.monotonic() + settings.patience)
         self._ending = asyncio.Event()
@@ -70,7 +77,7 @@ class Session:
 
     # Verbs.
 
-    async def open(self, settings: Settings) -> float:
+    async def open(self, settings: SessionSettings) -> float:
         """The time here. Opening may take longer than a lease lasts, so it is not waited for."""
         return time.monotonic()
 
@@ -106,7 +113,7 @@ class Session:
             self._wanted_at = time.monotonic()
         return False
 
-    async def follow(self, key: int, number: int, work: Work | None) -> Progress:
+    async def follow(self, key: int, number: int, work: AttemptWork | None) -> AttemptProgress:
         """The attempt's progress of that number. The first comes with the work, and starts it."""
         attempt = self._attempts.get(key)
         if work is not None and not (attempt and attempt.has_work):
@@ -163,7 +170,7 @@ class Session:
         control = self._control = JobControl(pool)
         control.bind(self._lease)
         control.watch_gpus(wait=False)
-        boot, listing = Path("/proc/sys/kernel/random/boot_id").read_text(), Listing()
+        boot, listing = boot_id(), Listing()
         infos = [one.executor.config.infos[name] for name, one in control.devices.items()]
         return [Offer(info, info.uuid and boot + listing.key(info.uuid)) for info in infos]
 

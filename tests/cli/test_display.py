@@ -4,7 +4,7 @@ import termios
 
 import pytest
 
-from gpuactors.services.cli._output import Output
+from gpuactors.services.cli._output import OutputWriter
 from gpuactors.services.cli._progress import Progress
 from gpuactors.services.cli._report import json_report, text_report
 from gpuactors.services.cli._text import format_duration
@@ -34,7 +34,7 @@ def end_of(job):
 
 @pytest.fixture
 def output():
-    output = Output()
+    output = OutputWriter()
     yield output
     assert output.finish(lambda: True)
 

@@ -566,7 +566,7 @@ def test_a_run_says_what_it_waits_for_and_starts_when_that_is_free(
             Path("told").touch()
             others["GPU-0"] = 0
 
-    monkeypatch.setattr(_output.Output, "write", leave_when_told)
+    monkeypatch.setattr(_output.OutputWriter, "write", leave_when_told)
     run(["test -e told"], "--device", "0", *options)
 
 

@@ -17,7 +17,7 @@ import pytest
 from gpuactors.services.cuda._usage import GpuUsage
 from gpuactors.services.queue import _status
 from gpuactors.services.queue._job import QueuedJob
-from gpuactors.services.queue._preemption import Room, victims
+from gpuactors.services.queue._preemption import Occupancy, victims
 from simulated.machine import GIB, Card, Process
 from support import PATIENCE, gpu_count, until
 
@@ -300,16 +300,18 @@ def test_victims_are_the_fewest_and_lowest_that_make_room():
         found = victims(job(9, 5, **needs), rooms)
         return found and sorted(one.number for one in found)
 
-    shared = Room(3, 80, [job(1, memory=30), job(2, 1, memory=30), job(3, memory=10)])
+    shared = Occupancy(3, 80, [job(1, memory=30), job(2, 1, memory=30), job(3, memory=10)])
     assert [chosen([shared], memory=size) for size in (0, 50, 80, 81)] == [
         [3],
         [1, 3],
         [1, 2, 3],
         None,
     ]
-    assert chosen([shared, Room(1, 80, [])]) == []
-    assert chosen([Room(1, 80, [job(1, refusal="NCCL")]), Room(1, 80, [job(2, 4)])]) == [2]
-    assert chosen([Room(1, 80, [job(1)]), Room(1, 80, [job(2, 5)])], gpus=2) is None
+    assert chosen([shared, Occupancy(1, 80, [])]) == []
+    assert chosen([Occupancy(1, 80, [job(1, refusal="NCCL")]), Occupancy(1, 80, [job(2, 4)])]) == [
+        2
+    ]
+    assert chosen([Occupancy(1, 80, [job(1)]), Occupancy(1, 80, [job(2, 5)])], gpus=2) is None
 
 
 def test_a_mistyped_program_is_refused_unless_an_earlier_job_may_install_it(queue):

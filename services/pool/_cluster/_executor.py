@@ -23,7 +23,7 @@ from .._fresh._run import open_log
 from .._job import Job
 from .._spec import Environment, Program, RelayedFailure
 from ._link import Link
-from ._messages import End, Obstacle, Progress, Work
+from ._messages import AttemptEnd, AttemptProgress, AttemptWork, Obstacle
 
 _POLL_SECONDS = 0.1
 _KILL_PATIENCE = 1.0  # For the worker to confirm it. One that is frozen loses its lease instead.
@@ -120,7 +120,7 @@ class RemoteExecutor(Executor):
             stack.callback(link.running.discard, key)
             link.running.add(key)
             logs = None if isinstance(spec.work, Program) else log_settings()
-            end, log_error = self._relay(job, key, Work(_names(job), spec, logs), outputs)
+            end, log_error = self._relay(job, key, AttemptWork(_names(job), spec, logs), outputs)
         if end is None:
             if self._is_cancelled(job) or self._is_stopped:
                 return (
@@ -144,8 +144,8 @@ class RemoteExecutor(Executor):
         self._link.ask("end")
 
     def _relay(
-        self, job: Job, key: int, work: Work | None, outputs: list[int]
-    ) -> tuple[End | None, OSError | None]:
+        self, job: Job, key: int, work: AttemptWork | None, outputs: list[int]
+    ) -> tuple[AttemptEnd | None, OSError | None]:
         """Its end, unless the worker is lost first; and why its output could not be written."""
         link, records, log_error = self._link, LogRelay(self.name), None
         cancelling: concurrent.futures.Future[bool] | None = None
@@ -158,7 +158,7 @@ class RemoteExecutor(Executor):
 
         for number in itertools.count():
             asked, work = link.ask("follow", key, number, work), None
-            progress: Progress | None = self._await(asked, pass_cancel_on)
+            progress: AttemptProgress | None = self._await(asked, pass_cancel_on)
             if progress is None:
                 break
             for descriptor, data in zip(outputs, progress.outputs, strict=False):
@@ -182,7 +182,7 @@ class RemoteExecutor(Executor):
         self.check()
         return _answer(asked) if asked.done() else None
 
-    def _load(self, job: Job, end: End) -> tuple[Any, BaseException | None]:
+    def _load(self, job: Job, end: AttemptEnd) -> tuple[Any, BaseException | None]:
         value, dumped = pickle.loads(end.outcome)
         error, notes = None if dumped is None else load_error(dumped), list[str]()
         if type(value) is RelayedFailure:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import math
 import time
 from typing import Any
@@ -17,7 +16,7 @@ from .._executors._base import DeviceConfig, Executor
 from .._executors._cluster import PATIENCE, Cluster
 from ._executor import RemoteExecutor
 from ._link import Link
-from ._messages import Greeting, Settings
+from ._messages import Greeting, SessionSettings
 
 _OPENING_REFRESH = 0.02
 
@@ -127,16 +126,16 @@ class JobCluster(Cluster):
             known = ", ".join(sorted(names))
             words = f"no worker is that of {', '.join(strangers)}. They are {known}."
             if self._executors:
-                _warn(f"{words} Jobs go to the other devices, unless such a worker joins.")
+                notifier.warn(f"{words} Jobs go to the other devices, unless such a worker joins.")
             else:
                 self.refusal = DeviceNotFoundError(words)
         for error in (_located(link.refusal, link) for link in refused if link.refusal):
             if self._is_first and not (self._executors and type(error) is DeviceNotFoundError):
                 self.refusal = self.refusal or error
             else:
-                _warn(f"{text_of(error)} It gets no jobs.")
+                notifier.warn(f"{text_of(error)} It gets no jobs.")
 
-    async def _introduce(self, link: Link, greeting: Greeting) -> Settings | None:
+    async def _introduce(self, link: Link, greeting: Greeting) -> SessionSettings | None:
         name = greeting.host
         if greeting.name is not None:
             name = greeting.name if name in greeting.name else f"{name}-{greeting.name}"
@@ -152,7 +151,7 @@ class JobCluster(Cluster):
             return None
         self.variables = theirs if self.variables is None else self.variables & theirs
         config = self._config
-        return Settings(
+        return SessionSettings(
             devices,
             config.slots,
             self._preload,
@@ -163,10 +162,6 @@ class JobCluster(Cluster):
 
     def _live_link(self, name: str) -> Link | None:
         return next((k for k in self._links.values() if k.name == name and not k.is_lost), None)
-
-
-def _warn(words: str) -> None:
-    notifier.defer(functools.partial(notifier.log.warning, "%s", words))
 
 
 def _located(error: BaseException, link: Link) -> BaseException:

@@ -29,7 +29,7 @@ from ._messages import (
     Obstacle,
     Offer,
     Renewal,
-    Settings,
+    SessionSettings,
     dumps,
 )
 
@@ -38,7 +38,7 @@ _TIME_TO_KILL = 0.5
 _RETRY_SECONDS = 0.2
 _HANDLER = "gpuactors.services.worker._handler"  # It makes pools, so it is in a layer above.
 
-Introduce = Callable[["Link", Greeting], Awaitable[Settings | None]]
+Introduce = Callable[["Link", Greeting], Awaitable[SessionSettings | None]]
 
 
 class Link:
@@ -184,7 +184,7 @@ class Link:
         there = {"workers": [self.address], "hash": False, "direct": False}
         return await self._client.scatter(0, timeout=_KNOCK_SECONDS, **there)
 
-    async def _keep_open(self, settings: Settings, presence: Any) -> None:
+    async def _keep_open(self, settings: SessionSettings, presence: Any) -> None:
         try:
             since, stand_in = await self._ask("open", pickle.dumps([settings])), None
             self._heard_at = time.monotonic()

@@ -28,7 +28,7 @@ class Greeting(NamedTuple):
     variables: Sequence[str]  # Their names.
 
 
-class Settings(NamedTuple):
+class SessionSettings(NamedTuple):
     """Of a session. `patience` is how long its jobs may run with no word from the pool."""
 
     devices: list[Any]
@@ -77,7 +77,7 @@ class Obstacle(NamedTuple):
     fault: bytes | None = None
 
 
-class Work(NamedTuple):
+class AttemptWork(NamedTuple):
     """The spec has none of the pool's process's variables."""
 
     devices: tuple[str, ...]
@@ -85,7 +85,7 @@ class Work(NamedTuple):
     log_settings: object
 
 
-class End(NamedTuple):
+class AttemptEnd(NamedTuple):
     """How an attempt ended. `outcome` is a pickle of its value and its dumped error."""
 
     result: AttemptResult
@@ -93,12 +93,12 @@ class End(NamedTuple):
     outcome: bytes
 
 
-class Progress(NamedTuple):
-    """What an attempt has done since it was last asked. `outputs` are as in `Relay`."""
+class AttemptProgress(NamedTuple):
+    """What an attempt has done since it was last asked. `outputs` are as in `JobRelay`."""
 
     outputs: list[bytes]
     records: list[Any]
-    end: End | None
+    end: AttemptEnd | None
 
 
 def dumps(value: object, what: str) -> bytes:

@@ -89,7 +89,7 @@ class DaskExecutor(Executor):
         key = f"{job.name}-{uuid.uuid4().hex}"
         request = key, pickle.dumps(job.payload), self._must_release_memory(job)
         reply = self._ask(_dask_worker.attempt, *request, job=job)
-        if not isinstance(reply, _dask_worker.Reply):
+        if not isinstance(reply, _dask_worker.JobReply):
             if not job.call._cancel_requested:
                 return None, self._lost(job), reply
             return None, CancelledError(f"{job} was cancelled: it was asked to stop"), FINISHED

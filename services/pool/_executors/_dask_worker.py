@@ -25,7 +25,7 @@ _attempts: dict[str, asyncio.Event] = {}
 
 
 @attrs.frozen
-class Reply:
+class JobReply:
     result: AttemptResult
     outcome: bytes
     fault: bytes | None  # What has put the worker's device out of use.
@@ -54,7 +54,7 @@ def knows(token: str, dask_worker: Any) -> bool:
 
 async def attempt(
     token: str, key: str, data: bytes, releases_memory: bool, dask_worker: Any
-) -> Reply | AttemptResult:
+) -> JobReply | AttemptResult:
     from distributed import utils, worker
 
     if (executor := _executors.get((token, dask_worker.id))) is None:
@@ -62,7 +62,7 @@ async def attempt(
     executor.ran_out_of_memory |= releases_memory
     ended = _attempts[key] = asyncio.Event()
 
-    def run() -> Reply:
+    def run() -> JobReply:
         # `get_worker` and `get_client` look in one of these places, depending on Dask's version.
         if (current := getattr(worker, "_worker_cvar", None)) is not None:
             current.set(dask_worker)
@@ -76,7 +76,7 @@ async def attempt(
         ended.set()
 
 
-def _run(executor: ThreadExecutor, data: bytes) -> Reply:
+def _run(executor: ThreadExecutor, data: bytes) -> JobReply:
     payload, name, result = pickle.loads(data), "a job", FINISHED
     try:
         # The worker's other threads run other jobs. Those of a service need its own classes.
@@ -92,7 +92,7 @@ def _run(executor: ThreadExecutor, data: bytes) -> Reply:
         outcome = pickle.dumps(pack_outcome(name, value, error, payload))
     except Exception as failure:  # It holds a descriptor, which cannot leave this machine.
         outcome = pickle.dumps(pack_outcome(name, None, failure))
-    return Reply(result, outcome, _dumped(executor.fault()))
+    return JobReply(result, outcome, _dumped(executor.fault()))
 
 
 async def stand_in(key: bytes) -> None:

@@ -22,7 +22,7 @@ from ....actors.wire import (
     receive_payload,
     send_payload,
 )
-from .._spec import Relay, RelayedFailure
+from .._spec import JobRelay, RelayedFailure
 from ._run import JobRun
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class _Rank:
     """
 
     def __init__(
-        self, child: Child, pair: SocketPair, name: str, device: str, relay: Relay | None
+        self, child: Child, pair: SocketPair, name: str, device: str, relay: JobRelay | None
     ) -> None:
         self.child, self.socket, self.device = child, pair.socket, device
         self.state, self.is_open = "", True

@@ -27,7 +27,7 @@ from ....actors.processes import (
 )
 from ...cuda._usage import PeakMemory
 from ...gpu._devices import DeviceInfo
-from .._spec import JobSpec, Relay, current_environment
+from .._spec import JobRelay, JobSpec, current_environment
 from ._placement import Placement, reserved_port
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class JobRun(abc.ABC):
         relay: Set it before `perform`, if the job has one.
     """
 
-    relay: Relay | None = None
+    relay: JobRelay | None = None
 
     def __init__(
         self,
@@ -240,14 +240,14 @@ class JobRun(abc.ABC):
             used = sum(one.cpu_seconds for one in left)
             cpu_seconds = min(cpu_seconds, used)
             if left and all(one.is_daemon for one in left) and now - ended_at >= HELPERS_PATIENCE:
-                self._warn(f"left {names} running as a daemon, which was killed")
+                notifier.warn(f"{self} left {names} running as a daemon, which was killed")
                 break
             if left and not self._is_stopping and now - since >= max(self._grace, 1):
                 if used - cpu_seconds < _BUSY_SHARE * (now - since):
                     self._fail_for(f"{names} idle in the background, which was stopped")
                 elif not has_warned:
                     has_warned = True
-                    self._warn(f"has ended, and waits for what it left at work: {names}")
+                    notifier.warn(f"{self} has ended, and waits for what it left at work: {names}")
                 since, cpu_seconds = now, used
             self._wait((), pause := min(2 * pause, 4 * _POLL_SECONDS))
         for child in self._children:
@@ -271,10 +271,6 @@ class JobRun(abc.ABC):
         with self._resources:
             for child in self._children:
                 child.stop()
-
-    def _warn(self, what: str) -> None:
-        text = f"{self} {what}"
-        notifier.defer(lambda: notifier.log.warning("%s", text))
 
 
 class CommandRun(JobRun):
