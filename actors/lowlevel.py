@@ -33,6 +33,7 @@ from ._core._feed import closing as closing
 from ._core._functions import check_function as check_function
 from ._core._functions import check_result as check_result
 from ._core._functions import is_generator_function as is_generator_function
+from ._core._future import CallFuture as CallFuture
 from ._core._inspection import add_note as add_note
 from ._core._inspection import as_call_failure as as_call_failure
 from ._core._inspection import detach as detach

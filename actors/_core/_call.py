@@ -12,6 +12,7 @@ from .._errors import CancelledError, ClosedError
 from . import _loops, _notifier, _waits
 from ._failures import StoredError, error_of, record_failure
 from ._functions import check_function
+from ._future import CallFuture
 from ._inspection import as_call_failure, is_for_this_thread, type_name
 
 if TYPE_CHECKING:
@@ -103,23 +104,7 @@ class Call(CallBase, Generic[T_co]):
 
     def as_future(self) -> concurrent.futures.Future[T_co]:
         """A `concurrent.futures.Future` of it. Cancelling that calls `cancel()`."""
-        import concurrent.futures
-
-        future: concurrent.futures.Future[T_co] = concurrent.futures.Future()
-        future.add_done_callback(lambda _: future.cancelled() and self.cancel())
-        self.add_done_callback(lambda call: call._copy_to(future))
-        return future
-
-    def _copy_to(self, future: concurrent.futures.Future[Any]) -> None:
-        """Once it has ended."""
-        if self._never_started():
-            future.cancel()
-        if not future.set_running_or_notify_cancel():
-            return
-        if (error := self.exception()) is None:
-            future.set_result(self._value)
-        else:
-            future.set_exception(error)
+        return CallFuture(self)
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if not self._inherited:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
 import functools
 import operator
@@ -83,10 +84,11 @@ class _Unread(NamedTuple):
     source: Any
     is_reused: bool
     split: Callable[[Any], list[Any]]
+    copy: Callable[[Any], Any] | None = None
 
     def rows(self) -> list[Any]:
         source = self.source.result() if is_instance(self.source, Call) else self.source
-        return self.split(_copy_of(source) if self.is_reused else source)
+        return self.split((self.copy or _copy_of)(source) if self.is_reused else source)
 
 
 def run_alone(
@@ -210,8 +212,12 @@ def _call_method(batching: Method, service: object, tasks: list[Task]) -> list[A
                 rows = _Unread(returned, is_kept, split)
             else:
                 rows = split(_copy_of(returned) if is_kept else returned)
+        elif not (views := _views_of_kept(rows := split(returned))):
+            pass
+        elif all(map(_is_on_host, views.values())):
+            rows = _Unread(rows, True, split, functools.partial(_with_copies, views))
         else:
-            rows = split(returned)
+            rows = _with_copies(views, rows)
     finally:
         _running.tasks = outer
     for given, items in zip(lists, columns, strict=True):
@@ -246,10 +252,50 @@ def _is_on_host(array: Any) -> bool:
         return False
 
 
-def _shares_base(array: object) -> bool:
-    """Whether it is a view of an array that something else refers to."""
-    base, only_here = getattr(array, "base", getattr(array, "_base", None)), object()
-    return base is not None and sys.getrefcount(base) > sys.getrefcount(only_here) + 1
+def _base_of(array: object) -> object:
+    return getattr(array, "base", getattr(array, "_base", None))
+
+
+def _shares_base(array: object, views: int = 1) -> bool:
+    """Whether it is a view of an array that something refers to, besides that many views."""
+    base, only_here = _base_of(array), object()
+    own = views if hasattr(array, "base") else 1  # PyTorch's views share one reference.
+    return base is not None and sys.getrefcount(base) > sys.getrefcount(only_here) + own
+
+
+def _views_of_kept(rows: list[Any]) -> dict[int, Any]:
+    """By id: those of the rows, or of their members, that are views of an array that is kept."""
+    parts = rows
+    if not (kinds := set(map(type, rows))).isdisjoint((tuple, list, dict)):
+        parts = [part for row in rows for part in _members(row)]
+        kinds = set(map(type, parts))
+    if not (arrays := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
+        return {}
+    by_base = collections.defaultdict[int, dict[int, Any]](dict)
+    for part in parts:
+        if type(part) in arrays:
+            by_base[id(_base_of(part))][id(part)] = part
+    kept = [one for one in by_base.values() if _shares_base(next(iter(one.values())), len(one))]
+    return {key: view for views in kept for key, view in views.items()}
+
+
+def _members(row: Any) -> Any:
+    """A list is taken to hold one kind, since a long one of numbers is the usual row."""
+    if type(row) is list:
+        return row if row and hasattr(type(row[0]), "__dlpack__") else ()
+    return row.values() if type(row) is dict else row if type(row) is tuple else (row,)
+
+
+def _with_copies(views: dict[int, Any], rows: list[Any]) -> list[Any]:
+    def copied(part: Any) -> Any:
+        return _copy_of(part) if id(part) in views else part
+
+    def rebuilt(row: Any) -> Any:
+        if type(row) is dict:
+            return {key: copied(part) for key, part in row.items()}
+        return type(row)(map(copied, row)) if type(row) in (tuple, list) else copied(row)
+
+    return list(map(rebuilt, rows))
 
 
 def _copy_of(array: Any) -> Any:

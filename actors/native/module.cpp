@@ -145,6 +145,10 @@ void bind_notifier(nb::module_& m) {
 
 void bind_packets(nb::module_& m) {
   m.def("memory_fence", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
+  m.def("store_when_done", [](nb::handle call, std::uintptr_t address, std::int64_t value) {
+    auto* word = reinterpret_cast<std::int64_t*>(address);
+    state_of(call).watch([=](CallState&) { __atomic_store_n(word, value, __ATOMIC_RELEASE); });
+  });
   m.def(
       "is_plain", [](nb::handle value, Py_ssize_t room) { return is_plain(value, room); },
       nb::arg().none(), nb::arg());

@@ -142,6 +142,7 @@ class Reply:
                 responder.issued[self] = True
                 if not has_next:  # Otherwise the next answer says as much.
                     responder.send(Op.ISSUED, NONE, self.serial)
+                responder.marks.finish_with(last, self._started_at)
                 last._notify(self.send_issued)
                 return
         if last is not None:

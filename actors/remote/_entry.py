@@ -342,6 +342,8 @@ class RemoteEntry(Supervised):
         call = _IterableRemoteCall() if type(local) is IterableCall else RemoteCall()
         call._name, call._place = task.name, self.service_id
         call.terms = self._terms if task.run_limit is None else Terms(task.run_limit)
+        if task.batching is not None and (copy.version or call.terms != self._terms):
+            task.group = task.group, copy.version, call.terms.run_limit
         if task.role is EXCLUSIVE:
             call.op = Op.EXCLUSIVE
         task.forget()
@@ -438,7 +440,8 @@ class RemoteEntry(Supervised):
 
     def begin_exit(self) -> None:
         """Refuse outside threads, and replace a lost child only for a call."""
-        self.device.begin_drain("is closed: the process is exiting.")
+        why = "the process is exiting" if _exit.is_draining() else "its pool is closing"
+        self.device.begin_drain(f"is closed: {why}.")
         self._supervisor.wake()
 
     def is_idle(self) -> bool:

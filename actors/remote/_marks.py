@@ -10,6 +10,7 @@ reverse. At least one of them sees the other, so a cancel that saw no start is f
 from __future__ import annotations
 
 import collections
+import ctypes
 import errno
 import math
 import mmap
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from gpuactors._native import memory_fence
+from gpuactors._native import CallBase, memory_fence, store_when_done
 
 from .._core._call import Call
 from ..wire._descriptors import Descriptor, shared_file
@@ -35,6 +36,7 @@ class Marks:
 
     Attributes:
         epoch: One number. The child starts no request that was sent with another.
+        finished: One time. Calls that had started by then have ended, with their device work.
         expires: For each row 0, or the `time.monotonic_ns()` from which it must not start.
         started: For each row 0, then LOADING, then the `time.monotonic_ns()` of its start.
     """
@@ -42,11 +44,11 @@ class Marks:
     def __init__(self, file: Descriptor | None = None, size: int = ROWS) -> None:
         if file is None:
             file = shared_file("marks")
-            os.ftruncate(file.fd, 8 * (3 * size + 1))
+            os.ftruncate(file.fd, 8 * (3 * size + 2))
         self.file = file
         words = memoryview(mmap.mmap(file.fd, 0)).cast("q")
-        self.epoch, self.started, self.cancelled = words[:1], words[1::3], words[2::3]
-        self.expires = words[3::3]
+        self.epoch, self.finished = words[:1], words[1:2]
+        self.started, self.cancelled, self.expires = words[2::3], words[3::3], words[4::3]
         self.free_rows: list[int] = []
         self._fresh_rows = iter(range(ROWS))
 
@@ -74,7 +76,7 @@ class Marks:
     def close(self) -> None:
         """Free its descriptors. A thread that is late with a cancel may still write to it."""
         unshared: Any = collections.defaultdict(int)
-        self.epoch = self.started = self.cancelled = self.expires = unshared
+        self.epoch = self.finished = self.started = self.cancelled = self.expires = unshared
         del self.file
 
     def start(self, row: int) -> bool:
@@ -87,6 +89,12 @@ class Marks:
             self.started[row] = 0
             return False
         return not self.cancelled[row]
+
+    def finish_with(self, call: CallBase, started_at: int) -> None:
+        """In the child: set `finished` as that ends, even if a later call has the GIL by then."""
+        store_when_done(
+            call, ctypes.addressof(ctypes.c_char.from_buffer(self.finished)), started_at
+        )
 
     def has_expired(self, row: int) -> bool:
         return (expires := self.expires[row]) > 0 and time.monotonic_ns() >= expires

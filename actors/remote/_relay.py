@@ -219,7 +219,7 @@ class Relay:
                 call.key, call.stream_key, terms = stream.key, key, stream.terms
             tasks.append(task := quiet_task(self.entry, call, op, terms, name, Payload.of(item)))
             task.priority, task.is_ranked = priority or 0, priority is not None
-            task.batching, task.group, task.cost = batching, group, cost
+            task.batching, task.group, task.cost = batching, (group, run_limit), cost
             call._notify(functools.partial(self._outbox.put, call))
         if op == Op.REPLACE:
             self._replace(call, *tasks[0].args[0].load())

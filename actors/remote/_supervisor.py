@@ -411,23 +411,24 @@ class Supervisor:
             self._adopt(session)
 
     def _stop(self, session: ChildSession) -> BaseException:
-        """Kill the child that has the requests, take its last answers, and say how it ended."""
+        """Kill the child that has the requests, take its last answers, and give its `loss`."""
         if session is self._newest:
             self._newest = None
         self._turn_to(self._newest)
         with session.pair.socket:
             lost = session.stop(self._entry)
             self._read(session)
-        return lost
+        session.loss = session.loss or lost
+        return session.loss
 
     def _lose(self, session: ChildSession, late: Request | None = None) -> None:
         if not isinstance(session.loss, DeviceFaultError | TimeoutError):
             session.await_exit(self._is_spared)  # For its own status, and its atexit handlers.
         was_replaced = session is not self._newest
-        window, lost = self._window, self._stop(session)
+        window, loss = self._window, self._stop(session)
         if self.why_killed is not None or (self._closing is not None and self._closing._done()):
             return
-        loss, child = session.loss or lost, self.restarts
+        child = self.restarts
 
         def error_for(request: Request) -> BaseException:
             if late is not None and request is not late:

@@ -10,7 +10,6 @@ import bisect
 import errno
 import itertools
 import math
-import operator
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -23,11 +22,11 @@ from .._core._clock import running_time
 from .._core._feed import Continued
 from .._core._functions import nothing
 from .._core._task import INTERNAL, Role, Task
-from .._errors import CancelledError
+from .._errors import CancelledError, WorkerLostError
 from .._runtime._batch_policy import MOST_PASSES
 from .._runtime._entry import ServiceEntry
 from ..wire._codec import pack
-from ..wire._exceptions import load_outcome
+from ..wire._exceptions import load_outcome, summary_of
 from ..wire._packets import Packet, send_payload
 from ..wire._payload import NONE, Payload
 from ._marks import LOADING, ROWS, Marks, RemoteCall, Row, RowHold, Terms
@@ -38,7 +37,6 @@ _TRY_LATER = errno.EAGAIN, errno.ETOOMANYREFS, errno.ENOBUFS, errno.EPIPE, errno
 # However small its limit, a call whose turn has come gets this long to be loaded and start.
 _LEAST_TIME_TO_START = 1.0
 _SHORTEST_UNCHECKED = 0.005
-_CALL, _RUN_LIMIT = operator.attrgetter("call"), operator.attrgetter("terms.run_limit")
 
 
 class Request:
@@ -54,9 +52,7 @@ class Request:
 
     def __init__(self, tasks: list[Task], serial: int, is_batch: bool) -> None:
         first = tasks[0]
-        self.call = remote(first)
-        if is_batch:  # The tightest limit holds.
-            self.call = min(map(_CALL, tasks), key=_RUN_LIMIT)
+        self.call = remote(first)  # A batch's calls have one limit.
         self.tasks, self.serial, self.name = tasks, serial, first.name
         self.op = Op.BATCH if is_batch else self.call.op
         self.priority = first.priority if first.is_ranked else math.inf
@@ -76,6 +72,13 @@ class Request:
 
 def remote(task: Task) -> RemoteCall:
     return task.call  # type: ignore[return-value]
+
+
+def _loss_of_generator(step: Request) -> BaseException | None:
+    if (home := step.call.terms.home) is None or not home.is_stopped:
+        return None
+    words = f"{step.name} was lost with its process, between two items: {summary_of(home.loss)}"
+    return WorkerLostError(words)
 
 
 class _QuietTask(Task):
@@ -124,7 +127,7 @@ class Window:
         self._mailbox = entry.runner.mailbox
         self._busy: dict[int, Request] = {}  # The sent ones whose functions have not returned.
         self._busy_batches = 0
-        self._epoch = 0
+        self._epoch = self._finished = 0  # As last read from the marks.
         self._answered_at: dict[int, float] = {}  # By thread.
 
     # From the mailbox to the child.
@@ -200,7 +203,10 @@ class Window:
             if (lets_pass and self._is_passed(request)) or (connection := route(request)) is None:
                 return
             try:
-                self._send(connection, request)
+                if request.op in (Op.STEP, Op.STEPS) and (loss := _loss_of_generator(request)):
+                    self._fail(request.tasks[0], loss)
+                else:
+                    self._send(connection, request)
             except (OSError, MemoryError) as error:
                 for task in request.tasks:
                     remote(task).row = None
@@ -385,9 +391,15 @@ class Window:
     # Limits and losses.
 
     def overdue(self, now: float) -> Request | None:
-        """Each thread's oldest request is on the clock. Later ones only wait their turn."""
+        """Each thread's oldest unfinished request is on the clock. Later ones wait their turn."""
         self.check_at, threads = math.inf, set()
-        for request in self.sent.values():
+        requests, finished = list(self.sent.values()), self.marks.finished[0]
+        # The answer of one that has finished cannot leave while the next call has the GIL.
+        while len(requests) > 1 and 0 < requests[0].started() <= finished:
+            thread = requests.pop(0).call.terms.thread
+            if finished != self._finished:
+                self._finished, self._answered_at[thread] = finished, now
+        for request in requests:
             terms = request.call.terms
             is_oldest = terms.thread not in threads
             threads.add(terms.thread)

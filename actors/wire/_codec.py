@@ -266,6 +266,11 @@ class ServiceCopy:
         frozen._seen = None, self._assignments()
         return frozen
 
+    @property
+    def version(self) -> int:
+        """Of the script's changes, as the last call brought them. A batch can have only one."""
+        return max(one[2] for one in changes) + 1 if (changes := self._seen[1]) else 0
+
     def _look(self) -> Snapshot:
         # The snapshot must not hold this object, whose payload would then wait for a collection.
         compared = functools.partial(_to_compare, self.payload.classes, self.reducers)

@@ -213,6 +213,9 @@ def is_plain(value: object, room: int, /) -> bool:
 def memory_fence() -> None:
     """No later read of shared memory moves ahead of an earlier write."""
 
+def store_when_done(call: CallBase, address: int, value: int, /) -> None:
+    """Write the 64-bit number as the call ends, without the GIL. The memory must last till then."""
+
 def receive_now(fd: int, most: int, most_descriptors: int, /) -> tuple[bytes, bytes] | None:
     """A packet and its descriptors' numbers, as C ints. None if the socket is empty."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from ...actors import Call
-from ...actors.lowlevel import check_function, name_of
+from ...actors.lowlevel import CallFuture, check_function, name_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,16 +21,11 @@ class _WithoutGpu:
         return self._fn(*a, **k)
 
 
-class _JobFuture(concurrent.futures.Future[T]):
+class _JobFuture(CallFuture[T]):
     """It can be cancelled exactly while its job has not started."""
 
-    def __init__(self, call: Call[T]) -> None:
-        super().__init__()
-        self._call = call
-
     def cancel(self) -> bool:
-        never_starts = self._call._never_started() or (not self.running() and self._call.cancel())
-        return never_starts and super().cancel()
+        return not self.running() and self._call.cancel() and super().cancel()
 
     def running(self) -> bool:
         job = self._call._owner
@@ -50,9 +45,8 @@ class PoolExecutor(concurrent.futures.Executor):
         check_function(fn, "a job")
         if (spawn := self._spawn) is None:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        self._unfinished.add(future := _JobFuture(call := spawn(_WithoutGpu(fn), *a, **k)))
+        self._unfinished.add(future := _JobFuture[T](spawn(_WithoutGpu(fn), *a, **k)))
         future.add_done_callback(lambda _: self._unfinished.discard(future))
-        call.add_done_callback(lambda call: call._copy_to(future))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -150,6 +150,10 @@ class Sender:
                 job.batching, task.priority, task.entry = batching, job.priority, _NOWHERE
         if self._kind.copies:
             copy_job(job, config.copy, function)
+            if job.batching is not None and config.copy is not None:
+                copy = config.copy if function is None else function.service or config.copy
+                if copy.version or self.options.run_limit:
+                    task.group = task.group, copy.version, self.options.run_limit
             if self._kind.is_fresh:
                 job.spec = self._spec(job, job.payload, environment or current_environment())
         return job

@@ -296,3 +296,32 @@ def test_rows_outlast_an_array_that_the_next_batch_reuses(library, length):
     rows = ga.join_all([handle.spawn(Reusing.echo, n) for n in range(4)]).result(PATIENCE)
     assert [row.tolist() for row in rows] == [[0], [1], [2], [3]]
     assert np.asarray(handle.submit_blocking(Reusing.fresh, 0)).ctypes.data == made[0]
+
+
+ROWS_OF_VIEWS = {
+    "views": (list, lambda row: row),
+    "tuples": (lambda out: list(zip(out, range(4), strict=True)), lambda row: row[0]),
+    "dicts": (lambda out: [{"y": view} for view in out], lambda row: row["y"]),
+    "lists": (lambda out: [[view] for view in out], lambda row: row[0]),
+}
+
+
+@pytest.mark.parametrize(("rows_of", "view_in"), ROWS_OF_VIEWS.values(), ids=ROWS_OF_VIEWS)
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.frameworks)])
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_views_among_the_rows_are_copied_only_if_their_array_is_kept(
+    channel, library, rows_of, view_in, is_kept
+):
+    arrays = pytest.importorskip(library)
+    kept, made = arrays.zeros((4, 1)), []
+
+    @ga.batched(4, max_wait=PATIENCE)
+    def fill(_, items):
+        out = kept if is_kept else arrays.zeros((4, 1))
+        out[:, 0] = arrays.asarray(items)
+        made.append(np.from_dlpack(out).ctypes.data)
+        return rows_of(out)
+
+    rows = ga.join_all([channel.spawn(fill, n) for n in range(8)]).result(PATIENCE)
+    assert [int(view_in(row)[0]) for row in rows] == list(range(8))
+    assert (np.from_dlpack(view_in(rows[0])).ctypes.data != made[0]) == is_kept

@@ -1,4 +1,5 @@
 import concurrent.futures
+import queue
 import threading
 
 import pytest
@@ -125,3 +126,18 @@ def test_join_all_waits_for_every_call_and_groups_the_failures(channel, busy, ca
     assert list(map(type, caught.value.exceptions)) == [ZeroDivisionError, IndexError]
     channel.flush_queue()
     assert not caplog.records
+
+
+def test_a_futures_callback_can_wait_for_another_future(channel):
+    gate, got = threading.Event(), queue.Queue()
+
+    def then(_):
+        good, bad = (
+            channel.spawn(lambda _: 2).as_future(),
+            channel.spawn(lambda _: 1 / 0).as_future(),
+        )
+        got.put((good.result(), type(bad.exception())))
+
+    channel.spawn(lambda _: gate.wait(PATIENCE)).as_future().add_done_callback(then)
+    gate.set()
+    assert got.get(timeout=PATIENCE) == (2, ZeroDivisionError)

@@ -268,3 +268,19 @@ def test_replace_refuses_what_it_cannot_do(make):
     pool.close()
     with pytest.raises(ga.ClosedError):
         pool.replace()
+
+
+@each_isolation
+@pytest.mark.parametrize(
+    "method",
+    [lambda pool: pool.spawn(Model.which), lambda pool: pool.spawn(Model.eager, "x")],
+    ids=["plain", "batched"],
+)
+def test_a_method_that_the_new_class_lacks_fails(isolation, method):
+    class Bare(ga.DeviceService):
+        version = "v2"
+
+    with ga.Pool("host:0", service=Model, isolation=isolation) as pool:
+        pool.replace(Bare).result(PATIENCE)
+        with pytest.raises(AttributeError, match="Bare"):
+            method(pool).result(PATIENCE)

@@ -282,3 +282,15 @@ def test_closing_a_lost_one_does_not_wait_for_the_next_child(in_a_child, tmp_pat
         list(items)
     until(lambda: handle.stats().health == "restarting")
     assert handle.stats().restarts == 1
+
+
+@pytest.mark.parametrize("start", [ga.supervise, ga.connect])
+def test_a_reader_learns_how_its_generators_process_ended(start):
+    def tokens(_):
+        yield from itertools.count()
+
+    with start(ga.DeviceService, "host:0") as service:
+        next(items := service.iterate(tokens))
+        service.spawn(lambda _: os._exit(7)).exception(PATIENCE)
+        with pytest.raises(ga.WorkerLostError, match=r"tokens was lost .* exited with status 7"):
+            list(items)

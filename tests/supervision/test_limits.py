@@ -1,5 +1,6 @@
 """Time limits, shortages, misbehaving objects, and what a handle may keep."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -223,3 +224,18 @@ def test_answers_past_the_limit_on_descriptors_fail_alone_and_say_why():
             del calls
             assert handle.submit_blocking(lambda _: 1) == 1
     """)
+
+
+def test_a_finished_call_is_off_the_clock_while_the_next_has_the_gil(supervised):
+    def brief(service):
+        time.sleep(0.05)  # So that the next is waiting by its end.
+        service.gpu.zeros(1 << 24, "int32").fill(1)
+
+    def hold_the_gil(_):
+        return ctypes.PyDLL(None).sleep(2)
+
+    service = supervised(ga.GpuService, restarts=0)
+    service.submit_blocking(brief)
+    first = service.options(run_limit=1).spawn(brief)
+    assert service.options(run_limit=PATIENCE).spawn(hold_the_gil).result(PATIENCE) == 0
+    assert first.result(PATIENCE) is None

@@ -57,12 +57,9 @@ class ProcessExecutor(Executor):
 
     def start_batch(self, batch: Batch, jobs: list[Job], slot: int) -> list[Call[Any]]:
         assert self._child is not None
-        self._release_memory(
-            batch, slot
-        )  # If the child is lost meanwhile, the next runs the batch.
+        self._release_memory(batch, slot)  # If that loses the child, the next runs the batch.
         items = [(job.payload, job.expires_at) for job in jobs if job.payload is not None]
-        limit = min(filter(None, [job.options.run_limit for job in jobs]), default=None)
-        calls, returned = self._child.send_packed_batch(items, batch.name, limit)
+        calls, returned = self._child.send_packed_batch(items, batch.name, batch.options.run_limit)
         return self._await_return(jobs, calls, returned)
 
     def outcome(self, job: Job, call: Call[Any]) -> Attempt:

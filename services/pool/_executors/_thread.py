@@ -73,8 +73,11 @@ class ThreadExecutor(Executor, tasks.TaskPlace):
     def _current(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """A method of a replaced class stands for the new one's method of that name."""
         assert self._handle is not None
-        name = self._old_methods.get(fn) if type(fn) is FunctionType else None
-        return fn if name is None else getattr(self._handle.service_id.service_type, name, fn)
+        if type(fn) is not FunctionType or (name := self._old_methods.get(fn)) is None:
+            return fn
+        service = self._handle.service_id.service_type
+        # One that it lacks must fail as a call, and not on the worker that sends a batch.
+        return getattr(service, name, lambda *_, **__: getattr(service, name))
 
     def _release_memory(self, job: Job) -> None:
         assert self._gpu is not None
