@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
+import linecache
 import os
+import re
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Mapping
 from typing import NamedTuple
+
+_MAIN_GUARD = re.compile(r"""if __name__ *== *['"]__main__['"]""")
 
 fork_hooks: list[str] = []
 """Modules for every template that imports anything. Each has three functions with no result.
@@ -49,7 +56,24 @@ def module_files() -> dict[str, str | None]:
     for name in list(files):
         while (name := name.rpartition(".")[0]) and name not in files:
             files[name] = None
+    if script := _guarded_script():
+        files["__main__"] = script
     return files
+
+
+@functools.cache
+def _guarded_script() -> str | None:
+    """This program's script, if it had reached its guard by its first child.
+
+    Importing any other would start that child again.
+    """
+    main = vars(sys.modules["__main__"])
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    lines = [n for one, n in traceback.walk_stack(frame) if one.f_globals is main] if frame else []
+    if not lines or main.get("__spec__") is not None:
+        return None
+    path: str = main.get("__file__", "")
+    return path if any(map(_MAIN_GUARD.match, linecache.getlines(path)[: lines[-1]])) else None
 
 
 class ParentsModules:
@@ -60,6 +84,8 @@ class ParentsModules:
 
     def install(self) -> None:
         sys.meta_path.append(self)
+        if script := self._files.get("__main__"):  # For what multiprocessing's `spawn` starts.
+            sys.modules["__main__"].__file__ = script
         if "__mp_main__" in self._files:
             # The parent's script, as multiprocessing names it. Its import takes that name here too.
             importlib.import_module("multiprocessing")

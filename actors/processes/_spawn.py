@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import resource
@@ -21,6 +22,10 @@ _BASH_WORDS = frozenset(
     typeset ulimit umask unalias unset until wait while""".split()  # noqa: SIM905
 )
 _ALIKE_WITHOUT_OPTIONS = "echo", "true", "false"  # Builtins, as their programs are.
+_SCRIPT_FAULTS = {
+    errno.ENOENT: "The interpreter on its #! line is missing, or that line ends in CRLF",
+    errno.ENOEXEC: "It is no program for this machine, and has no #! line",
+}
 _CHANGE_BASH = "BASH_ENV", "BASHOPTS", "SHELLOPTS", "POSIXLY_CORRECT", "EXECIGNORE"
 
 
@@ -57,6 +62,11 @@ def spawn(
             if path := _program_of_line(argv, variables, folder):
                 return start(argv[3].split(), {**variables, "_": path}, path)
         return start(argv, variables)
+    except OSError as error:
+        is_there = "/" in argv[0] and os.path.isfile(os.path.join(folder or "", argv[0]))
+        if is_there and error.errno in _SCRIPT_FAULTS:
+            raise OSError(error.errno, _SCRIPT_FAULTS[error.errno], argv[0]) from None
+        raise
     finally:
         _family.set_tag(None)
 
@@ -86,11 +96,18 @@ def _program_of_line(
 
 
 def _set_limits(nice: int, cores: list[int], resources: list[list[int]]) -> None:
-    """As far as they can still be had."""
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, nice)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, cores)
-    for number, soft, hard in resources:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(number, (soft, hard))
+    """As far as they can still be had. The program's output tells of the rest."""
+    changes: list[tuple[str, Any, Any]] = [
+        ("nice", os.setpriority, (os.PRIO_PROCESS, 0, nice)),
+        ("taskset", os.sched_setaffinity, (0, cores)),
+        *(("ulimit", resource.setrlimit, (number, pair)) for number, *pair in resources),
+    ]
+    refused: dict[str, None] = {}
+    for name, change, args in changes:
+        try:
+            change(*args)
+        except (OSError, ValueError):
+            refused[name] = None
+    if refused:
+        words = f"this job cannot have its own {' or '.join(refused)}, and has that of the queue"
+        os.write(2, f"--- gpuactors: {words}'s process ---\n".encode())

@@ -8,6 +8,7 @@ as its sender has it. It is wrong for the original, and for a service's class, w
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import pickle
 import threading
@@ -23,6 +24,7 @@ from ._descriptors import Descriptor
 from ._payload import INLINE_BYTES, Payload, loading
 from ._reducers import reducers
 
+_CACHED_FUNCTION = type(functools.cache(len))
 _DLPACK_CUDA = 2, 13  # Device memory, and managed memory.
 
 _originals: weakref.WeakSet[type] = weakref.WeakSet()
@@ -107,6 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if kind is types.FunctionType:
             return self._reduce_function(value)
+        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+            return _make_cached_function, (value.__wrapped__, value.cache_parameters())
         if kind is Block or kind is Descriptor:
             self._attached.append(value)
             return _attachment, (len(self._attached) - 1,)
@@ -198,6 +202,14 @@ def _fill_copy(
 
 def _make_script_function(name: str, make: Callable[..., Any], args: Any) -> Any:
     return _put_in_main(name, make(*args))
+
+
+def _make_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    """Its own pickle only names it. The copy begins with an empty cache."""
+    made = _in_main.get(name := function.__qualname__)
+    if getattr(made, "__wrapped__", None) is function:  # A recursive one comes here twice.
+        return made
+    return _put_in_main(name, functools.lru_cache(**parameters)(function))
 
 
 def _put_in_main(name: str, copy: Any) -> Any:

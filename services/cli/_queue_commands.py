@@ -136,8 +136,8 @@ def queue(**settings: Any) -> None:
 
 
 def _describe_failure(job: dict[str, Any]) -> str:
-    if job["outcome"] == "waiting":
-        return f"job {job['job']} cannot start: {job['why']}"
+    if verb := {"waiting": "start", "suspended": "resume"}.get(job["outcome"]):
+        return f"job {job['job']} cannot {verb}: {job['why']}"
     outcome = describe_outcome(job["outcome"], job["status"])
     return f"job {job['job']} {outcome}: {job['error'] or job['command']}"
 

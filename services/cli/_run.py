@@ -208,7 +208,7 @@ class FileRun:
             self._scheduler.offer(jobs)
 
     def _take_appended_lines(self, is_last_look: bool) -> bool:
-        """Whether there were any. One with no line end waits until nothing else is left."""
+        """Whether there were any. An unfinished one waits until nothing else is left."""
         version = _version_of(self._options.file)
         if version in (None, self._version) or self._scheduler.is_stopping:
             return False
@@ -216,14 +216,13 @@ class FileRun:
         jobs, notes = list[QueuedJob](), list[str]()
         try:
             data = read_file(self._options.file)
-            if is_last_look or data.endswith(b"\n"):
-                self._version = version
+            self._version = version
             file = copy.copy(self._file)  # So that refused lines are read again once mended.
             if lines := file.read(data, is_complete=is_last_look):
                 with self._scheduler.lock:
                     jobs, notes = self._folder.add(lines)
                 notes.append(f"{len(jobs):,} added to {file.name}.")
-            self._file = file
+            self._file, self._version = file, None if file.has_more else version
         except Rewritten as error:
             notes = [f"{error} This run keeps to the lines that it has."]
         except (BadInput, Failure) as error:

@@ -55,17 +55,21 @@ class JobFile:
         self._text, self._count = "", 0  # What has been read.
         self._rules: LineRules | None = None
         self._is_one_job = False
+        self.has_more = False  # Whether the last `read` left something for a later one.
 
     def read(self, data: bytes, *, is_complete: bool = True) -> list[JobLine]:
         """The lines that follow those of earlier calls. A refusal changes nothing.
 
         Args:
             data: The whole file.
-            is_complete: With False, a last line with no line end is left for a later call.
+            is_complete: With False, a last line with no end, or a continued one, is left for later.
         """
-        text = re.sub(r"\r\n?", "\n", self._decode(data))
+        text = whole = re.sub(r"\r\n?", "\n", self._decode(data))
         if not is_complete:
-            text = text[: max(text.rfind("\n") + 1, len(self._text))]
+            end = text.rfind("\n") + 1
+            while text.endswith("\\\n", 0, end):
+                end = text.rfind("\n", 0, end - 1) + 1
+            text = text[: max(end, len(self._text))]
         rest = text[len(self._text) :]
         extends_line = rest[:1] not in "\n" and self._text[-1:] not in "\n"
         if not text.startswith(self._text):
@@ -82,6 +86,7 @@ class JobFile:
             raise BadInput(f"{self.name} has no commands. Write one shell command a line.")
         self._check_syntax(lines)
         self._text, self._count, self._rules = text, self._count + len(lines), rules
+        self.has_more = len(whole) > len(text)
         return lines
 
     def read_one(self, text: str) -> JobLine:

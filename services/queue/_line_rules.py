@@ -26,7 +26,8 @@ _SETS_NAMES = re.compile(r"$|\(\(|(?:export|declare|typeset|readonly|let|read|un
 _NAME_SET = re.compile(r"(?<![^\s(])[A-Za-z_]\w*(?=[\s=+\[]|$)")
 _SET_OPTIONS = re.compile(r"set(?:\s+[-+][A-Za-z]+(?:(?<=o)\s+[a-z]+)?)+")
 _SET_OPTION = re.compile(r"([-+])([A-Za-z]+)(?:(?<=o)\s+([a-z]+))?")
-_KEPT_OPTIONS = {"e": "errexit", "u": "nounset", "f": "noglob"}  # These change what a line runs.
+# These change what a line does.
+_KEPT_OPTIONS = {"e": "errexit", "u": "nounset", "f": "noglob", "C": "noclobber"}
 _SHEBANG_OPTIONS = re.compile(r"#!.*sh +(-[A-Za-z]+)")
 _CHANGES_FOLDER = re.compile(r"(?:cd|pushd|popd)(?: +(.*))?")
 _WORD = re.compile(r"[\w./-]+")

@@ -389,6 +389,8 @@ class Queue(Scheduler):
         has_failed = job.outcome not in (*UNFINISHED, "succeeded")
         if has_failed or job.number in self.watched or not self.sent:
             self.changed.notify_all()
+        if job.outcome not in UNFINISHED:
+            self.watched.discard(job.number)
 
     def _left_pool(self, sent: Sent, pool_job: Job) -> None:
         super()._left_pool(sent, pool_job)

@@ -130,7 +130,11 @@ class Requests:
         if not self._await(jobs, self._is_settled, seconds):
             return None
         unsuccessful = [job for job in map(self._fresh, jobs) if job.outcome != "succeeded"]
-        return _status.reports(self._queue, unsuccessful)
+        reports = _status.reports(self._queue, unsuccessful)
+        for report in reports:
+            if (cause := self._store.lost_cause(report["job"])) is not None:
+                report["why"] = _status.advice_to_retry(cause)
+        return reports
 
     def last_wait(self) -> float:
         return float(self._store.setting("waited", 0.0))
@@ -142,11 +146,14 @@ class Requests:
         def is_done() -> bool:
             if queue.is_cut_off and any(store.with_outcome("waiting", 1)):
                 return False
-            return not (queue.sent or queue.trouble or any(store.with_outcome("suspended", 1)))
+            if queue.sent or queue.trouble:
+                return False
+            return all(map(self._is_settled, store.with_outcome("suspended")))
 
         if not queue.changed.wait_for(is_done, _LONGEST_WAIT):
             return None
         jobs = [*store.unsuccessful_since(since), *store.with_outcome("waiting")]
+        jobs += store.with_outcome("suspended")
         return [time.time(), _status.reports(queue, jobs)]
 
     def waited(self, until: float) -> None:
@@ -210,6 +217,8 @@ class Requests:
         return self._find(str(job.number))
 
     def _is_settled(self, job: QueuedJob) -> bool:
+        if job.outcome == "suspended" and job.resumes and not job.wish:
+            return bool(self._queue.missing_devices(job))
         if job.outcome != "waiting" or job.number in self._queue.sent:
             return job.outcome not in UNFINISHED
         is_refused = Shape.of(job) in self._queue.refusals and not self._queue.is_cut_off

@@ -8,7 +8,7 @@ import itertools
 import os
 import secrets
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -91,10 +91,29 @@ class RunFolder:
                     doubts[
                         "will be skipped, though the journal does not say what variables were."
                     ] += 1
+            for job in self._outdated(jobs, dependencies):
+                job.outcome = "waiting"
+                doubts["will run again, because a job that they come after does."] += 1
             self.store.save(job for job in jobs if job.outcome == "waiting")
             self.store.add_dependencies(dependencies)
         self.jobs.update((job.number, job) for job in jobs)
         return jobs, [f"{count:,} that succeeded earlier {text}" for text, count in doubts.items()]
+
+    def _outdated(
+        self, jobs: list[QueuedJob], dependencies: list[tuple[int, int, bool]]
+    ) -> Iterator[QueuedJob]:
+        """Those that were to be skipped, but depend on a job that runs, however indirectly."""
+        skipped = {job.number: job for job in jobs if job.outcome == "skipped"}
+        dependents = collections.defaultdict[int, list[int]](list)
+        for number, earlier, must_succeed in dependencies:
+            if must_succeed:
+                dependents[earlier].append(number)
+        runs = [job for job in (*self.jobs.values(), *jobs) if job.outcome != "skipped"]
+        while runs:
+            for number in dependents.pop(runs.pop().number, ()):
+                if (job := skipped.pop(number, None)) is not None:
+                    runs.append(job)
+                    yield job
 
     def _take(
         self, intake: Intake, lines: Sequence[JobLine], numbers: Sequence[int]

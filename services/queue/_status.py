@@ -45,7 +45,7 @@ class Reasons:
         if (number := queue.store.blocker(job.number)) is not None:
             earlier = queue.store.numbered(number)
             if earlier is not None and earlier.ended is not None:
-                return f"{earlier} {earlier.outcome.replace('_', ' ')}, so retry it"
+                return advice_to_retry(earlier)
             return f"after {earlier}"
         what = {0: "a free core", 1: "a GPU"}.get(job.gpus, f"{job.gpus} GPUs")
         room = f" with {gibibytes(job.memory)} free" if job.memory else ""
@@ -57,6 +57,10 @@ class Reasons:
         usable = job.devices if job.outcome == "suspended" or not job.gpus else self._held
         held = [f" ({name}: {words})" for name, words in self._held.items() if name in usable]
         return f"needs {what}{''.join(held[:1])}"
+
+
+def advice_to_retry(job: QueuedJob) -> str:
+    return f"{job} {job.outcome.replace('_', ' ')}, so retry it"
 
 
 def reports(queue: Queue, jobs: Iterable[QueuedJob]) -> list[dict[str, Any]]:

@@ -649,3 +649,30 @@ def test_a_plain_line_does_what_it_does_under_bash(run, monkeypatch, line, varia
     wanted = subprocess.run([shutil.which("bash"), "-c", "--", line], **streams)
     (job,) = run([line], status=int(wanted.returncode != 0))
     assert (job["status"], Path(job["log"]).read_bytes()) == (wanted.returncode, wanted.stdout)
+
+
+def test_an_appended_line_waits_for_its_continuation(run):
+    Path("more").write_text("\necho marker > taken\necho a >> ran \\\n")
+    line = "cat more >> jobs.txt; until [ -e taken ]; do sleep 0.01; done; echo ' b' >> jobs.txt"
+    assert len(run([line], *TWO)) == 3
+    assert Path("ran").read_text() == "a b\n"
+
+
+def test_a_continued_line_that_is_never_finished_runs_last(run):
+    Path("more").write_text("\necho a >> ran \\\n")
+    run(["cat more >> jobs.txt; sleep 0.3"])
+    assert ran() == ["a"]
+
+
+def test_resume_repeats_what_comes_after_a_job_that_runs_again(run):
+    later = ["cat a > c #ga after=b", "cp a b #ga name=b after=a", "true"]
+    run([*later, "echo 1 > a #ga name=a"][::-1])
+    report = run([*later, "echo 2 > a #ga name=a"][::-1], "--resume")
+    assert column(report, "outcome") == ["succeeded", "skipped", "succeeded", "succeeded"]
+    assert Path("c").read_text() == "2\n"
+
+
+def test_noclobber_holds_for_later_lines(run):
+    Path("precious").write_text("old")
+    run(["set -o noclobber", "echo new > precious"], status=1)
+    assert Path("precious").read_text() == "old"

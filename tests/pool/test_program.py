@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, run_python, until
+from support import PATIENCE, ROOT, run_python, until
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -247,3 +247,39 @@ def test_type_checker_sees_result_types(tmp_path):
         text=True,
     )
     assert checked.returncode == 0, checked.stdout
+
+
+SCRIPT_WITH_WORKERS = """
+import functools, multiprocessing, sys
+import gpuactors as ga
+
+@functools.lru_cache(8)
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+def job(gpu, fn):
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as workers:
+        return workers.map(fn, [10]), fibonacci(50)
+
+def main(fn):
+    with ga.Pool("host:0", isolation=sys.argv[2]) as pool:
+        print(pool.spawn(job, fn).result())
+"""
+
+
+def run_script(path, ending, *args):
+    path.write_text(SCRIPT_WITH_WORKERS + ending)
+    return subprocess.check_output([sys.executable, path, *args], text=True, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("kind", ["job", "process"])
+def test_a_jobs_own_workers_find_the_scripts_functions(tmp_path, method, kind):
+    ending = 'if __name__ == "__main__":\n    main(fibonacci)'
+    assert run_script(tmp_path / "sweep.py", ending, method, kind) == "([55], 12586269025)\n"
+
+
+@pytest.mark.parametrize("guard", ["", '\nif __name__ == "__main__":\n    pass'])
+def test_a_jobs_own_workers_import_no_script_that_would_run_again(tmp_path, guard):
+    printed = run_script(tmp_path / "sweep.py", f"main(abs){guard}", "spawn", "job")
+    assert printed == "([10], 12586269025)\n"

@@ -16,6 +16,7 @@ import pytest
 
 from gpuactors.services.cuda._usage import GpuUsage
 from gpuactors.services.queue import _status
+from gpuactors.services.queue._client import ask, current_surroundings
 from gpuactors.services.queue._job import QueuedJob
 from gpuactors.services.queue._preemption import Occupancy, victims
 from simulated.machine import GIB, Card, Process
@@ -352,3 +353,41 @@ def test_a_job_has_the_limits_of_its_add_whichever_command_started_the_process(q
         number = int(shell(f"{prefix} {command} add --shell '{report}'"))
         queue("wait", number)
         assert queue("logs", number) == shell(f"{prefix} bash -c '{report}'")
+
+
+def test_a_job_that_cannot_have_its_limits_says_so_in_its_log(queue):
+    surroundings = current_surroundings()
+    surroundings["limits"]["cores"] = [100_000]
+    ask(
+        "add",
+        token="t",
+        surroundings=surroundings,
+        needs=[],
+        source=None,
+        work=(["true"], None, ""),
+    )
+    queue("wait")
+    assert "cannot have its own taskset, and" in queue("logs", 1)
+
+
+def test_wait_names_the_job_that_failed_at_the_head_of_a_chain(queue):
+    queue.add("false"), queue.add("true", "--after", 1), queue.add("true", "--after", 2)
+    queue("wait", 3, status=1)
+    assert "job 3 cannot start: job 1 failed, so retry it" in queue.stderr
+
+
+@pytest.mark.parametrize("names", [["a"], []])
+def test_wait_does_not_wait_for_a_job_whose_device_has_left(queue, names):
+    queue.hold("a"), queue.started("a")
+    queue("suspend", "a"), queue("queue", "--device", "host:1"), queue("resume", "a")
+    queue("wait", *names, status=1)
+    assert "job 1 cannot resume: needs host:0" in queue.stderr
+
+
+@pytest.mark.parametrize(("text", "cause"), [(b"#!/bin/sh\r\n", "CRLF"), (b"true\n", "no #! line")])
+def test_a_script_that_cannot_be_executed_fails_with_the_cause(queue, text, cause):
+    Path("script").write_bytes(text)
+    Path("script").chmod(0o700)
+    queue("add", "--", "./script")
+    queue("wait", status=1)
+    assert cause in queue.stderr

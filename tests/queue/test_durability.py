@@ -370,3 +370,33 @@ def test_another_user_gets_nothing_even_past_the_folders_mode(queue):
     assert queue.jobs() == ["running"]
     run_python(code, queue.folder, "socket")
     assert process.is_running()
+
+
+def test_a_job_that_passed_its_limit_with_no_process_to_stop_it_has_its_own_outcome(queue):
+    queue.hold("a", "--run-limit", 3600, "--retries", 1)
+    job = queue.started("a")
+    queue.kill()
+    queue.release("a")
+    queue.until_gone(job)
+    until(lambda: b"ended" in next((queue.folder / "running").iterdir()).read_bytes())
+    edit_jobs(queue, lambda job: job.update(since=job["since"] - 7200))
+    queue("wait")
+    assert queue.jobs("attempts") == [1]
+
+
+def test_the_next_process_does_not_signal_a_job_that_is_stopping_again(queue):
+    Path("saver.py").write_text(
+        "import os, pathlib, signal, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('signal'))\n"
+        "pathlib.Path('a.starts').write_text(str(os.getpid()))\n"
+        "time.sleep(60)"
+    )
+    number = int(queue("add", "--grace", 3600, "--", sys.executable, "saver.py"))
+    queue.started("a")
+    queue("cancel", number)
+    until(lambda: queue("logs", number) and list((queue.folder / "running").glob("*.stopping")))
+    queue.kill()
+    edit_jobs(queue, lambda job: job.update(grace=1))
+    queue.until("cancelled")
+    assert queue("logs", number) == "signal\n"
+    assert os.listdir(queue.folder / "running") == []

@@ -11,6 +11,7 @@ import errno
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ....actors import CancelledError, WorkerLostError
@@ -37,10 +38,9 @@ def is_running(keeping: Keeping) -> bool:
 
 
 def remove_records(keeping: Keeping) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(keeping.record)
-        if keeping.cards:
-            os.unlink(f"{keeping.record}.suspension")
+    for suffix in "", ".stopping", ".suspension":
+        with contextlib.suppress(OSError):
+            os.unlink(keeping.record + suffix)
 
 
 class KeptRun(CommandRun):
@@ -55,6 +55,13 @@ class KeptRun(CommandRun):
 
     def _is_cancelled(self) -> bool:
         return self._keeping.wish == "cancel"
+
+    def _ask_to_stop(self, child: Child) -> None:
+        """Only once, whichever process attends to it: a second signal often means "quit now"."""
+        if not (marker := Path(f"{self._keeping.record}.stopping")).exists():
+            super()._ask_to_stop(child)
+            with contextlib.suppress(OSError):
+                marker.touch()
 
     def _spawn(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
         keeping = self._keeping
@@ -91,7 +98,8 @@ class KeptRun(CommandRun):
         if child.is_known_ended and child.status is None:
             self.interrupted = True
             raise WorkerLostError("the machine went down, or the job's template process was killed")
-        self._time_left -= keeping.seconds + max((keeping.ended or time.time()) - keeping.since, 0)
+        if not child.is_known_ended:  # Otherwise nothing stopped it, and its own status holds.
+            self._time_left -= keeping.seconds + max(time.time() - keeping.since, 0)
         if self._claim:
             child.hold(self._claim)
         if keeping.suspended_bytes is not None or keeping.wish == "cancel":

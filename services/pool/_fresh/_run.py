@@ -171,10 +171,13 @@ class JobRun(abc.ABC):
             for child in self._children:
                 child.pass_on(number)
         while now >= self._signal_at and self._to_signal:
-            self._to_signal.pop().ask_to_stop(self._stop_signal or signal.SIGTERM, self._grace)
+            self._ask_to_stop(self._to_signal.pop())
         if now >= self._kill_at or self._is_killed:
             for child in self._children:
                 child.stop()
+
+    def _ask_to_stop(self, child: Child) -> None:
+        child.ask_to_stop(self._stop_signal or signal.SIGTERM, self._grace)
 
     def _attend(self) -> None:
         """Called between waits."""
