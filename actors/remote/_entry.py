@@ -342,8 +342,9 @@ class RemoteEntry(Supervised):
         call = _IterableRemoteCall() if type(local) is IterableCall else RemoteCall()
         call._name, call._place = task.name, self.service_id
         call.terms = self._terms if task.run_limit is None else Terms(task.run_limit)
-        if task.batching is not None and (copy.version or call.terms != self._terms):
-            task.group = task.group, copy.version, call.terms.run_limit
+        limit = call.terms.run_limit
+        if task.batching is not None and (copy.version or limit != self._terms.run_limit):
+            task.group = task.group, copy.version, limit
         if task.role is EXCLUSIVE:
             call.op = Op.EXCLUSIVE
         task.forget()

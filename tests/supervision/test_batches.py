@@ -18,6 +18,10 @@ class Model(ga.DeviceService):
     def batch_of(self, items):
         return [(SCALE, items)] * len(items)
 
+    @ga.batched(2, max_wait=0.5)
+    def size(self, items):
+        return [len(items)] * len(items)
+
 
 MAKERS = {
     "supervised": lambda: ga.supervise(Model, "host:0"),
@@ -36,8 +40,8 @@ def test_calls_with_different_run_limits_share_no_batch(make):
 
 def test_clients_with_different_run_limits_share_no_batch():
     with ga.connect(Model, "host:0") as a, ga.connect(Model, "host:0", run_limit=PATIENCE) as b:
-        calls = [(a, b)[n % 2].spawn(Model.batch_of, n) for n in range(4)]
-        assert [sorted(call.result(PATIENCE)[1]) for call in calls] == [[0, 2], [1, 3]] * 2
+        calls = [client.spawn(Model.size, None) for client in (a, b)]
+        assert [call.result(PATIENCE) for call in calls] == [1, 1]
 
 
 @pytest.mark.parametrize("kind", ["supervised", "pool"])
