@@ -99,6 +99,8 @@ def run_alone(
     if (outer := this_thread().task) is not None:
         task.call = outer.call
     rows = _call_method(batching, service, [task])
+    if isinstance(rows, _Unread) and rows.copy is not None:
+        rows = rows.source  # The device may still be filling them, and this call is not over.
     (row,) = rows.rows() if isinstance(rows, _Unread) else rows
     if is_instance(row, Exception):
         raise row
@@ -212,12 +214,12 @@ def _call_method(batching: Method, service: object, tasks: list[Task]) -> list[A
                 rows = _Unread(returned, is_kept, split)
             else:
                 rows = split(_copy_of(returned) if is_kept else returned)
-        elif not (views := _views_of_kept(rows := split(returned))):
-            pass
-        elif all(map(_is_on_host, views.values())):
-            rows = _Unread(rows, True, split, functools.partial(_with_copies, views))
-        else:
-            rows = _with_copies(views, rows)
+        elif views := _views_of_kept(rows := split(returned)):
+            # A device's copy is in its stream's order. One on the host has to wait for the device.
+            on_host = {id(view) for view in views if _is_on_host(view)}
+            rows = _with_copies(set(map(id, views)) - on_host, rows)
+            if on_host:
+                rows = _Unread(rows, True, split, functools.partial(_with_copies, on_host))
     finally:
         _running.tasks = outer
     for given, items in zip(lists, columns, strict=True):
@@ -263,20 +265,20 @@ def _shares_base(array: object, views: int = 1) -> bool:
     return base is not None and sys.getrefcount(base) > sys.getrefcount(only_here) + own
 
 
-def _views_of_kept(rows: list[Any]) -> dict[int, Any]:
-    """By id: those of the rows, or of their members, that are views of an array that is kept."""
+def _views_of_kept(rows: list[Any]) -> list[Any]:
+    """Those of the rows, or of their members, that are views of an array that is kept."""
     parts = rows
     if not (kinds := set(map(type, rows))).isdisjoint((tuple, list, dict)):
         parts = [part for row in rows for part in _members(row)]
         kinds = set(map(type, parts))
     if not (arrays := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
-        return {}
+        return []
     by_base = collections.defaultdict[int, dict[int, Any]](dict)
     for part in parts:
-        if type(part) in arrays:
+        if type(part) in arrays and type(_base_of(part)) is not int:  # As a Buffer's address is.
             by_base[id(_base_of(part))][id(part)] = part
     kept = [one for one in by_base.values() if _shares_base(next(iter(one.values())), len(one))]
-    return {key: view for views in kept for key, view in views.items()}
+    return [view for views in kept for view in views.values()]
 
 
 def _members(row: Any) -> Any:
@@ -286,9 +288,9 @@ def _members(row: Any) -> Any:
     return row.values() if type(row) is dict else row if type(row) is tuple else (row,)
 
 
-def _with_copies(views: dict[int, Any], rows: list[Any]) -> list[Any]:
+def _with_copies(ids: set[int], rows: list[Any]) -> list[Any]:
     def copied(part: Any) -> Any:
-        return _copy_of(part) if id(part) in views else part
+        return _copy_of(part) if id(part) in ids else part
 
     def rebuilt(row: Any) -> Any:
         if type(row) is dict:

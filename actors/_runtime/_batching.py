@@ -124,6 +124,13 @@ class Batching:
             )
 
 
+@functools.lru_cache(128)
+def with_globals(batching: Batching, version: int) -> Batching:
+    """For items that bring that version of a script's globals. It counts as another method, so they
+    share no batch with older items, and do not pass them."""
+    return attrs.evolve(batching)
+
+
 class _Decorator(Protocol):
     @overload
     def __call__(

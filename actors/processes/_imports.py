@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
-import linecache
 import os
-import re
 import sys
-import threading
-import traceback
 import types
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_MAIN_GUARD = re.compile(r"""if __name__ *== *['"]__main__['"]""")
+_MAIN_GUARD = "__name__ == '__main__'"
 
 fork_hooks: list[str] = []
 """Modules for every template that imports anything. Each has three functions with no result.
@@ -63,17 +60,27 @@ def module_files() -> dict[str, str | None]:
 
 @functools.cache
 def _guarded_script() -> str | None:
-    """This program's script, if it had reached its guard by its first child.
+    """This program's script, if its first child was started under its guard.
 
     Importing any other would start that child again.
     """
+    import ast  # Here, since every template imports this file, and is to start fast.
+    import linecache
+    import threading
+    import traceback
+
     main = vars(sys.modules["__main__"])
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     lines = [n for one, n in traceback.walk_stack(frame) if one.f_globals is main] if frame else []
     if not lines or main.get("__spec__") is not None:
         return None
     path: str = main.get("__file__", "")
-    return path if any(map(_MAIN_GUARD.match, linecache.getlines(path)[: lines[-1]])) else None
+    with contextlib.suppress(SyntaxError, ValueError):  # It may have been edited since.
+        for block in ast.parse("".join(linecache.getlines(path))).body:
+            is_guard = isinstance(block, ast.If) and ast.unparse(block.test) == _MAIN_GUARD
+            if is_guard and block.lineno <= lines[-1] <= (block.end_lineno or 0):
+                return path
+    return None
 
 
 class ParentsModules:

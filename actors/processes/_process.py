@@ -35,7 +35,7 @@ class Process:
             raise ProcessLookupError(pid)
         self.pid, self.parent = pid, int(stat[1])
         self.cpu_seconds = sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
-        self._start = stat[19]
+        self._start, self.is_stopped = stat[19], stat[0] == b"T"
         self._command = self._read("cmdline")
         self.name = self._read("comm").strip()
         # A script has its own name, and its interpreter's only in the command line.

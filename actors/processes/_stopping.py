@@ -80,14 +80,21 @@ class Stop:
     A shell with a trap is held, by SIGSTOP, until the programs beneath it have ended. So it starts
     nothing more, and its trap neither signals them again nor removes their files while they save.
     Nothing waits for its turn longer than half the grace.
+
+    If an earlier process `has_begun` it, the programs have had the signal, and the held shells not.
     """
 
-    def __init__(self, processes: Callable[[], list[Process]], number: int, grace: float) -> None:
+    def __init__(
+        self, processes: Callable[[], list[Process]], number: int, grace: float, has_begun: bool
+    ) -> None:
         self._number, self._half_time = number, running_time() + grace / 2
+        were_held = {one.pid for one in processes() if one.is_stopped} if has_begun else ()
         tree, reached = self._with_shells_stopped(processes)
         self._held: dict[Process, list[Process]] = {}  # With those that it waits for.
         for process in reached:
-            if tree.is_looked_through(process, number):
+            if process.pid in were_held:
+                self._held[process] = list(tree.reached(number, tree.children(process)))
+            elif tree.is_looked_through(process, number) and not has_begun:
                 beneath = list(tree.reached(number, tree.children(process)))
                 # If it died above a stopped shell, the kernel might send their group SIGHUP.
                 if process.handles(_signal_for(process, number)) or self._held.keys() & beneath:
@@ -100,7 +107,7 @@ class Stop:
         ]
         self._helpers_due = math.inf
         for process in reversed(reached):  # Shells first, so that none sees its program end.
-            if process not in self._held:
+            if process not in self._held and not has_begun:
                 process.send(_signal_for(process, number))
         for process in reversed(tree.processes):
             if process not in self._held:

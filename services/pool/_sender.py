@@ -20,6 +20,7 @@ from ...actors.lowlevel import (
     name_of,
     override_of,
     this_thread,
+    with_globals,
 )
 from . import _generators
 from ._copies import SharedFunction, copy_job
@@ -152,8 +153,10 @@ class Sender:
             copy_job(job, config.copy, function)
             if job.batching is not None and config.copy is not None:
                 copy = config.copy if function is None else function.service or config.copy
-                if copy.version or self.options.run_limit:
-                    task.group = task.group, copy.version, self.options.run_limit
+                if self.options.run_limit:
+                    task.group = task.group, self.options.run_limit
+                if copy.version:
+                    task.batching = with_globals(job.batching, copy.version)
             if self._kind.is_fresh:
                 job.spec = self._spec(job, job.payload, environment or current_environment())
         return job

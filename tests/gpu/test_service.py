@@ -135,3 +135,39 @@ def test_a_call_that_raises_while_writing_fails_the_readers(device, kind):
     written.fill(3)
     assert [b.download().result().item() for b in (read, written)] == [1, 3]
     gpu.fence().result()
+
+
+def test_rows_that_view_pinned_memory_are_copied_only_once_the_device_has_filled_it(device):
+    class OnDevice:
+        """Stands for a view of a kept tensor, whose copy is in its stream's order."""
+
+        def __init__(self, base=None):
+            self._base = base
+
+        def __dlpack__(self): ...
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def clone(self):
+            return OnDevice()
+
+    class Model(ga.GpuService):
+        def __init__(self, device_id):
+            self.values, self.kept = self.gpu.zeros(1 << 22, "int32"), OnDevice()
+            self.pinned = self.gpu.pinned(1 << 22, "int32")
+
+        @ga.batched(1)
+        def rows(self, items):
+            self.values.fill(items[0])
+            self.values.download(self.pinned)
+            return [(self.pinned[-1:], OnDevice(self.kept))]
+
+        def direct(self, item):
+            return self.rows(item)
+
+    with ga.DeviceHandle(Model, device) as model:
+        rows = ga.join_all([model.spawn(Model.rows, n) for n in (1, 2, 3)]).result(PATIENCE)
+        assert [(int(last[0]), other._base) for last, other in rows] == [
+            (n, None) for n in (1, 2, 3)
+        ]
+        assert model.submit_blocking(Model.direct, 4)[0][0] == 4

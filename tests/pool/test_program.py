@@ -279,7 +279,8 @@ def test_a_jobs_own_workers_find_the_scripts_functions(tmp_path, method, kind):
     assert run_script(tmp_path / "sweep.py", ending, method, kind) == "([55], 12586269025)\n"
 
 
-@pytest.mark.parametrize("guard", ["", '\nif __name__ == "__main__":\n    pass'])
-def test_a_jobs_own_workers_import_no_script_that_would_run_again(tmp_path, guard):
-    printed = run_script(tmp_path / "sweep.py", f"main(abs){guard}", "spawn", "job")
+@pytest.mark.parametrize("ending", ["main(abs)", "main(abs)\n{}", "{}\nmain(abs)"])
+def test_a_jobs_own_workers_import_no_script_that_would_run_again(tmp_path, ending):
+    ending = ending.format('if __name__ == "__main__":\n    pass')
+    printed = run_script(tmp_path / "sweep.py", ending, "spawn", "job")
     assert printed == "([10], 12586269025)\n"

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import resource
+import shlex
 import shutil
 import signal
 import sqlite3
@@ -384,19 +385,51 @@ def test_a_job_that_passed_its_limit_with_no_process_to_stop_it_has_its_own_outc
     assert queue.jobs("attempts") == [1]
 
 
-def test_the_next_process_does_not_signal_a_job_that_is_stopping_again(queue):
+@pytest.fixture
+def saver(queue):
+    """A command that prints each SIGTERM, and exits with 0 once it is released as "a"."""
     Path("saver.py").write_text(
         "import os, pathlib, signal, time\n"
         "signal.signal(signal.SIGTERM, lambda *_: print('signal'))\n"
         "pathlib.Path('a.starts').write_text(str(os.getpid()))\n"
-        "time.sleep(60)"
+        "while not os.path.exists('a.go'): time.sleep(0.01)"
     )
-    number = int(queue("add", "--grace", 3600, "--", sys.executable, "saver.py"))
-    queue.started("a")
-    queue("cancel", number)
-    until(lambda: queue("logs", number) and list((queue.folder / "running").glob("*.stopping")))
+    return f"{shlex.quote(sys.executable)} saver.py"
+
+
+def test_the_next_process_does_not_signal_a_job_that_is_stopping_again(queue, saver):
+    queue.add(saver, "--grace", 3600), queue.started("a")
+    queue("cancel", 1)
+    until(lambda: queue("logs", 1))
     queue.kill()
     edit_jobs(queue, lambda job: job.update(grace=1))
     queue.until("cancelled")
-    assert queue("logs", number) == "signal\n"
+    assert queue("logs", 1) == "signal\n"
     assert os.listdir(queue.folder / "running") == []
+
+
+@pytest.mark.parametrize("ends_meanwhile", [True, False])
+def test_the_next_process_lets_a_stopping_jobs_trap_run(queue, saver, ends_meanwhile):
+    queue.add(f"trap 'echo trap; exit 1' TERM; {saver}; true", "--grace", 3600)
+    program = queue.started("a")
+    queue("cancel", 1)
+    until(lambda: queue("logs", 1))
+    queue.kill()
+    if not ends_meanwhile:
+        queue("status")
+    queue.release("a")
+    queue.until_gone(program)
+    queue.until("cancelled")
+    assert queue("logs", 1) == "signal\ntrap\n"
+
+
+def test_a_job_that_saved_at_its_limit_with_no_process_has_timed_out(queue, saver):
+    queue.add(saver, "--run-limit", 3600, "--grace", 3600)
+    program = queue.started("a")
+    queue.kill()
+    edit_jobs(queue, lambda job: job.update(since=job["since"] - 7200))
+    until(lambda: queue("logs", 1))
+    queue.kill()
+    queue.release("a")
+    queue.until_gone(program)
+    queue.until("timed_out")

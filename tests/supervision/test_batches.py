@@ -50,4 +50,6 @@ def test_each_call_sees_the_scripts_globals_as_they_were(kind, monkeypatch):
         calls = [model.spawn(Model.batch_of, 0)]
         monkeypatch.setitem(globals(), "SCALE", 2)
         calls += [model.spawn(Model.batch_of, n) for n in (1, 2)]
+        calls[1].result(PATIENCE)
+        assert calls[0].done(), "a later call passed it"
     assert [call.result() for call in calls] == [(1, [0]), (2, [1, 2]), (2, [1, 2])]

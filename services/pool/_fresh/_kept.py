@@ -50,18 +50,22 @@ class KeptRun(CommandRun):
         super().__init__(*args, **options)
         self._keeping, self._claim = keeping, claim
 
+    @property
+    def _stop_marker(self) -> str:
+        return f"{self._keeping.record}.stopping"
+
     def kill(self) -> None:
         """A pool that fails or closes leaves the program to the next."""
 
     def _is_cancelled(self) -> bool:
         return self._keeping.wish == "cancel"
 
-    def _ask_to_stop(self, child: Child) -> None:
+    def _ask_to_stop(self, child: Child, has_begun: bool = False) -> None:
         """Only once, whichever process attends to it: a second signal often means "quit now"."""
-        if not (marker := Path(f"{self._keeping.record}.stopping")).exists():
-            super()._ask_to_stop(child)
-            with contextlib.suppress(OSError):
-                marker.touch()
+        has_begun = os.path.exists(self._stop_marker)
+        with contextlib.suppress(OSError):  # First, or one that saves and exits may pass for done.
+            Path(self._stop_marker).touch()
+        super()._ask_to_stop(child, has_begun)
 
     def _spawn(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
         keeping = self._keeping
@@ -98,11 +102,14 @@ class KeptRun(CommandRun):
         if child.is_known_ended and child.status is None:
             self.interrupted = True
             raise WorkerLostError("the machine went down, or the job's template process was killed")
-        if not child.is_known_ended:  # Otherwise nothing stopped it, and its own status holds.
-            self._time_left -= keeping.seconds + max(time.time() - keeping.since, 0)
+        # One that has ended, and that nothing had asked to stop, has its own outcome.
+        if (is_stopping := os.path.exists(self._stop_marker)) or not child.is_known_ended:
+            until = keeping.ended or time.time()
+            self._time_left -= keeping.seconds + max(until - keeping.since, 0)
         if self._claim:
             child.hold(self._claim)
-        if keeping.suspended_bytes is not None or keeping.wish == "cancel":
+        # A stop holds shells still, and resuming would let them go on to their next commands.
+        if not is_stopping and (keeping.suspended_bytes is not None or keeping.wish == "cancel"):
             self._resume(was_suspended)
 
     def _resume(self, was_suspended: bool) -> None:

@@ -176,8 +176,8 @@ class JobRun(abc.ABC):
             for child in self._children:
                 child.stop()
 
-    def _ask_to_stop(self, child: Child) -> None:
-        child.ask_to_stop(self._stop_signal or signal.SIGTERM, self._grace)
+    def _ask_to_stop(self, child: Child, has_begun: bool = False) -> None:
+        child.ask_to_stop(self._stop_signal or signal.SIGTERM, self._grace, has_begun)
 
     def _attend(self) -> None:
         """Called between waits."""
