@@ -71,7 +71,7 @@ from ._runtime._batch_policy import BatchPolicy as BatchPolicy
 from ._runtime._batch_run import BatchCall as BatchCall
 from ._runtime._batching import Batching as Batching
 from ._runtime._batching import by_equality as by_equality
-from ._runtime._batching import with_globals as with_globals
+from ._runtime._batching import keep_apart as keep_apart
 from ._runtime._device import OnFull as OnFull
 from ._runtime._entry import ServiceEntry as ServiceEntry
 from ._runtime._locks import holding as holding

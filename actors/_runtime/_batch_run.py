@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextvars
 import functools
 import operator
@@ -20,9 +19,9 @@ from .._core._overrides import override_of
 from .._core._task import Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, DeviceFaultError
+from ._kept_arrays import copy_of, is_on_host, shares_base, views_of_kept, with_copies
 
 _NOT_ROWS: Any = tuple | Mapping | Set | str | bytes | None
-_DLPACK_HOST = 1, 3  # Plain and pinned memory.
 # Waiting this long for the device costs less than having another thread hand out the rows.
 _BRIEF_WORK = 100e-6
 _ARGS = operator.attrgetter("args")
@@ -79,16 +78,19 @@ class BatchCall(Call[Any]):
 
 
 class _Unread(NamedTuple):
-    """Rows that the device may still be writing: a host array, or the Call of a download."""
+    """Rows that the device may still be writing: a host array, views of one, or a download's Call.
+
+    Attributes:
+        copy: Copies the source, if the next batch may reuse it.
+    """
 
     source: Any
-    is_reused: bool
     split: Callable[[Any], list[Any]]
     copy: Callable[[Any], Any] | None = None
 
     def rows(self) -> list[Any]:
         source = self.source.result() if is_instance(self.source, Call) else self.source
-        return self.split((self.copy or _copy_of)(source) if self.is_reused else source)
+        return self.split(source if self.copy is None else self.copy(source))
 
 
 def run_alone(
@@ -99,7 +101,7 @@ def run_alone(
     if (outer := this_thread().task) is not None:
         task.call = outer.call
     rows = _call_method(batching, service, [task])
-    if isinstance(rows, _Unread) and rows.copy is not None:
+    if isinstance(rows, _Unread) and type(rows.source) is list:
         rows = rows.source  # The device may still be filling them, and this call is not over.
     (row,) = rows.rows() if isinstance(rows, _Unread) else rows
     if is_instance(row, Exception):
@@ -150,7 +152,7 @@ def _attempt(
         rows, device_work = whole.perform(me)
         if type(rows) is _Unread:
             if device_work is not None:
-                must_wait = rows.is_reused or any(_notifier.is_thread(t.sender) for t in tasks)
+                must_wait = rows.copy or any(_notifier.is_thread(t.sender) for t in tasks)
                 if not device_work._wait(None if must_wait else _BRIEF_WORK):
                     _end_later(tasks, rows, device_work, me)
                     return None
@@ -204,22 +206,22 @@ def _call_method(batching: Method, service: object, tasks: list[Task]) -> list[A
         returned = batching.method(service, *lists, **tasks[0].kwargs)
         rows: list[Any] | _Unread
         if is_instance(returned, Call):
-            rows = _Unread(returned, False, split)
+            rows = _Unread(returned, split)
         elif hasattr(type(returned), "__dlpack__"):
             # Its rows are views, and the next batch may reuse an array that the service has kept.
             only_here = object()  # Interpreters count references differently, so compare.
             is_kept = sys.getrefcount(returned) > sys.getrefcount(only_here)
-            is_kept = is_kept or _shares_base(returned)
-            if _is_on_host(returned):
-                rows = _Unread(returned, is_kept, split)
+            is_kept = is_kept or shares_base(returned)
+            if is_on_host(returned):
+                rows = _Unread(returned, split, copy_of if is_kept else None)
             else:
-                rows = split(_copy_of(returned) if is_kept else returned)
-        elif views := _views_of_kept(rows := split(returned)):
+                rows = split(copy_of(returned) if is_kept else returned)
+        elif views := views_of_kept(rows := split(returned)):
             # A device's copy is in its stream's order. One on the host has to wait for the device.
-            on_host = {id(view) for view in views if _is_on_host(view)}
-            rows = _with_copies(set(map(id, views)) - on_host, rows)
+            on_host = {id(view) for view in views if is_on_host(view)}
+            rows = with_copies(set(map(id, views)) - on_host, rows)
             if on_host:
-                rows = _Unread(rows, True, split, functools.partial(_with_copies, on_host))
+                rows = _Unread(rows, split, functools.partial(with_copies, on_host))
     finally:
         _running.tasks = outer
     for given, items in zip(lists, columns, strict=True):
@@ -245,64 +247,6 @@ def _split(name: str, count: int, returned: Any) -> list[Any]:
             "Return one for each item, in order."
         )
     return rows
-
-
-def _is_on_host(array: Any) -> bool:
-    try:
-        return array.__dlpack_device__()[0] in _DLPACK_HOST
-    except Exception:  # It is spread over several devices.
-        return False
-
-
-def _base_of(array: object) -> object:
-    return getattr(array, "base", getattr(array, "_base", None))
-
-
-def _shares_base(array: object, views: int = 1) -> bool:
-    """Whether it is a view of an array that something refers to, besides that many views."""
-    base, only_here = _base_of(array), object()
-    own = views if hasattr(array, "base") else 1  # PyTorch's views share one reference.
-    return base is not None and sys.getrefcount(base) > sys.getrefcount(only_here) + own
-
-
-def _views_of_kept(rows: list[Any]) -> list[Any]:
-    """Those of the rows, or of their members, that are views of an array that is kept."""
-    parts = rows
-    if not (kinds := set(map(type, rows))).isdisjoint((tuple, list, dict)):
-        parts = [part for row in rows for part in _members(row)]
-        kinds = set(map(type, parts))
-    if not (arrays := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
-        return []
-    by_base = collections.defaultdict[int, dict[int, Any]](dict)
-    for part in parts:
-        if type(part) in arrays and type(_base_of(part)) is not int:  # As a Buffer's address is.
-            by_base[id(_base_of(part))][id(part)] = part
-    kept = [one for one in by_base.values() if _shares_base(next(iter(one.values())), len(one))]
-    return [view for views in kept for view in views.values()]
-
-
-def _members(row: Any) -> Any:
-    """A list is taken to hold one kind, since a long one of numbers is the usual row."""
-    if type(row) is list:
-        return row if row and hasattr(type(row[0]), "__dlpack__") else ()
-    return row.values() if type(row) is dict else row if type(row) is tuple else (row,)
-
-
-def _with_copies(ids: set[int], rows: list[Any]) -> list[Any]:
-    def copied(part: Any) -> Any:
-        return _copy_of(part) if id(part) in ids else part
-
-    def rebuilt(row: Any) -> Any:
-        if type(row) is dict:
-            return {key: copied(part) for key, part in row.items()}
-        return type(row)(map(copied, row)) if type(row) in (tuple, list) else copied(row)
-
-    return list(map(rebuilt, rows))
-
-
-def _copy_of(array: Any) -> Any:
-    copy = getattr(array, "clone", None) or getattr(array, "copy", None)
-    return array if copy is None else copy()
 
 
 def _identities(items: Any) -> list[int]:

@@ -124,10 +124,18 @@ class Batching:
             )
 
 
+def keep_apart(task: Task, run_limit: float | None, version: int) -> None:
+    """In another process a batch has one run limit, and one version of a script's globals."""
+    assert task.batching is not None
+    if run_limit is not None:
+        task.group = task.group, run_limit
+    if version:
+        task.batching = _with_globals(task.batching, version)
+
+
 @functools.lru_cache(128)
-def with_globals(batching: Batching, version: int) -> Batching:
-    """For items that bring that version of a script's globals. It counts as another method, so they
-    share no batch with older items, and do not pass them."""
+def _with_globals(batching: Batching, version: int) -> Batching:
+    """It counts as another method, so that its items do not pass older ones either."""
     return attrs.evolve(batching)
 
 

@@ -154,7 +154,7 @@ class Child:
         if not self._has_just_had(number):
             pass_on(self.processes(), number)
 
-    def ask_to_stop(self, number: int, grace: float, has_begun: bool = False) -> None:
+    def ask_to_stop(self, number: int, grace: float, has_begun: bool) -> None:
         """Signal its main programs, unless every process has just had such a signal."""
         if not any(map(self._has_just_had, _STOP_SIGNALS)):
             self._stop = Stop(self.processes, number, grace, has_begun)

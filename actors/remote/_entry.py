@@ -28,7 +28,7 @@ from .._ids import DeviceId
 from .._lifecycle import _exit
 from .._lifecycle._drain import Supervised
 from .._registry import FixedOptions
-from .._runtime._batching import Batching, with_globals
+from .._runtime._batching import Batching, keep_apart
 from .._runtime._device import DEFAULT_MAX_PENDING, Device, OnFull
 from .._runtime._runner import CLOSING, Runner
 from .._target import HandleStats
@@ -343,10 +343,8 @@ class RemoteEntry(Supervised):
         call._name, call._place = task.name, self.service_id
         call.terms = self._terms if task.run_limit is None else Terms(task.run_limit)
         if task.batching is not None:
-            if call.terms.run_limit != self._terms.run_limit:
-                task.group = task.group, call.terms.run_limit
-            if copy.version:
-                task.batching = with_globals(task.batching, copy.version)
+            limit = call.terms.run_limit
+            keep_apart(task, None if limit == self._terms.run_limit else limit, copy.version)
         if task.role is EXCLUSIVE:
             call.op = Op.EXCLUSIVE
         task.forget()

@@ -49,6 +49,7 @@ class Marks:
         words = memoryview(mmap.mmap(file.fd, 0)).cast("q")
         self.epoch, self.finished = words[:1], words[1:2]
         self.started, self.cancelled, self.expires = words[2::3], words[3::3], words[4::3]
+        self._finished_address = ctypes.addressof(ctypes.c_char.from_buffer(self.finished))
         self.free_rows: list[int] = []
         self._fresh_rows = iter(range(ROWS))
 
@@ -92,9 +93,7 @@ class Marks:
 
     def finish_with(self, call: CallBase, started_at: int) -> None:
         """In the child: set `finished` as that ends, even if a later call has the GIL by then."""
-        store_when_done(
-            call, ctypes.addressof(ctypes.c_char.from_buffer(self.finished)), started_at
-        )
+        store_when_done(call, self._finished_address, started_at)
 
     def has_expired(self, row: int) -> bool:
         return (expires := self.expires[row]) > 0 and time.monotonic_ns() >= expires

@@ -45,7 +45,8 @@ class PoolExecutor(concurrent.futures.Executor):
         check_function(fn, "a job")
         if (spawn := self._spawn) is None:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        self._unfinished.add(future := _JobFuture[T](spawn(_WithoutGpu(fn), *a, **k)))
+        future: _JobFuture[T] = _JobFuture(spawn(_WithoutGpu(fn), *a, **k))
+        self._unfinished.add(future)
         future.add_done_callback(lambda _: self._unfinished.discard(future))
         return future
 

@@ -17,10 +17,10 @@ from ...actors.lowlevel import (
     by_equality,
     check_function,
     is_generator_function,
+    keep_apart,
     name_of,
     override_of,
     this_thread,
-    with_globals,
 )
 from . import _generators
 from ._copies import SharedFunction, copy_job
@@ -153,10 +153,7 @@ class Sender:
             copy_job(job, config.copy, function)
             if job.batching is not None and config.copy is not None:
                 copy = config.copy if function is None else function.service or config.copy
-                if self.options.run_limit:
-                    task.group = task.group, self.options.run_limit
-                if copy.version:
-                    task.batching = with_globals(job.batching, copy.version)
+                keep_apart(task, self.options.run_limit, copy.version)
             if self._kind.is_fresh:
                 job.spec = self._spec(job, job.payload, environment or current_environment())
         return job

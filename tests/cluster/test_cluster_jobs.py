@@ -174,7 +174,7 @@ def test_priority_memory_and_retries_carry_over(pair, make):
 
 def test_a_missing_folder_or_program_is_named(pair, make):
     pool = make(pair, [pair.device("a")])
-    with pytest.raises(FileNotFoundError, match="has no folder /no/such/folder"):
+    with pytest.raises(FileNotFoundError, match=r"(?s)has no folder /no/such/folder.*worker \S+-a"):
         pool.command(["true"], cwd="/no/such/folder").result()
     with pytest.raises(FileNotFoundError, match="no-such-program"):
         pool.command(["no-such-program"]).result()

@@ -60,12 +60,12 @@ class KeptRun(CommandRun):
     def _is_cancelled(self) -> bool:
         return self._keeping.wish == "cancel"
 
-    def _ask_to_stop(self, child: Child, has_begun: bool = False) -> None:
-        """Only once, whichever process attends to it: a second signal often means "quit now"."""
+    def _record_stop(self) -> bool:
+        """The next process must not signal again, since that often means "quit now"."""
         has_begun = os.path.exists(self._stop_marker)
         with contextlib.suppress(OSError):  # First, or one that saves and exits may pass for done.
             Path(self._stop_marker).touch()
-        super()._ask_to_stop(child, has_begun)
+        return has_begun
 
     def _spawn(self, argv: Sequence[str], place: Environment, outputs: Sequence[int]) -> Child:
         keeping = self._keeping

@@ -171,13 +171,15 @@ class JobRun(abc.ABC):
             for child in self._children:
                 child.pass_on(number)
         while now >= self._signal_at and self._to_signal:
-            self._ask_to_stop(self._to_signal.pop())
+            number = self._stop_signal or signal.SIGTERM
+            self._to_signal.pop().ask_to_stop(number, self._grace, has_begun=self._record_stop())
         if now >= self._kill_at or self._is_killed:
             for child in self._children:
                 child.stop()
 
-    def _ask_to_stop(self, child: Child, has_begun: bool = False) -> None:
-        child.ask_to_stop(self._stop_signal or signal.SIGTERM, self._grace, has_begun)
+    def _record_stop(self) -> bool:
+        """Called just before the signal. Says whether an earlier process has sent it already."""
+        return False
 
     def _attend(self) -> None:
         """Called between waits."""
