@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -11,9 +12,10 @@ import pytest
 
 import gpuactors as ga
 from gpuactors.actors.processes import _family
+from gpuactors.actors.processes._template import Template
 from gpuactors.services.pool._control import JobControl
 from gpuactors.services.pool._fresh import _placement
-from support import python_command, until
+from support import PATIENCE, python_command, until
 
 
 def sh(text, *args):
@@ -189,6 +191,26 @@ def test_a_cancelled_program_may_save_after_its_shell_has_died(pool, tmp_path, h
     until(lambda: is_gone(pid_in(tmp_path / "shell")))
     (tmp_path / "go").touch()
     assert type(call.exception()) is ga.CancelledError
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("how", ["cancel", "signal"])
+def test_a_program_that_is_stopped_before_its_start_is_known_may_save(
+    pool, tmp_path, monkeypatch, how
+):
+    await_start, is_stopped = Template.await_start, threading.Event()
+
+    def await_late(*args):
+        assert is_stopped.wait(PATIENCE)
+        return await_start(*args)
+
+    monkeypatch.setattr(Template, "await_start", await_late)
+    (tmp_path / "go").touch()
+    call = pool.command(saves_on("SIGTERM", tmp_path))
+    pid_in(tmp_path / "pid")
+    call.cancel() if how == "cancel" else JobControl(pool).stop_jobs(signal.SIGTERM)
+    is_stopped.set()
+    assert call.exception() is not None
     assert (tmp_path / "saved").exists()
 
 

@@ -141,7 +141,7 @@ class JobRun(abc.ABC):
             self._check_wanted()
             self._request_children(port)
             for child in self._children:
-                self._template.await_start(child, self._check_wanted)
+                self._template.await_start(child, self._check_start)
         except BaseException:
             while self._children:
                 self._children.pop().stop()
@@ -152,6 +152,10 @@ class JobRun(abc.ABC):
         if self._is_stopping:
             raise self._reason or self._cancellation()
         return True
+
+    def _check_start(self) -> bool:
+        """Raises if the processes that were asked for should be killed, not waited for."""
+        return self._check_wanted()
 
     # Running.
 
@@ -310,6 +314,11 @@ class CommandRun(JobRun):
             self._raise_if_unfinished(subprocess.CalledProcessError(self.status, argv))
         self._raise_if_unfinished(None)
         return subprocess.CompletedProcess(argv, 0)
+
+    def _check_start(self) -> bool:
+        """A program runs before the template tells of it, so it is owed its signal and grace."""
+        self._check_limits()
+        return (running_time() < self._kill_at and not self._is_killed) or self._check_wanted()
 
     def _request_children(self, port: int) -> None:
         program, placement = self._spec.work, self._placement
