@@ -68,3 +68,6 @@ class DeviceService:
     def _invoke(self, work: Callable[[], T]) -> tuple[T, Call[Any] | None]:
         """Run a call or `close`. If a Call is returned too, the call ends when that does."""
         return work(), None
+
+    def _await_work(self) -> None:
+        """Inside a call: wait for the device work that it has begun so far."""

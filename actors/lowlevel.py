@@ -74,6 +74,7 @@ from ._runtime._batching import by_equality as by_equality
 from ._runtime._batching import keep_apart as keep_apart
 from ._runtime._device import OnFull as OnFull
 from ._runtime._entry import ServiceEntry as ServiceEntry
+from ._runtime._kept_arrays import kept_view_finders as kept_view_finders
 from ._runtime._locks import holding as holding
 from ._target import Kind as Kind
 

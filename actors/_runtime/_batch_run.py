@@ -19,7 +19,8 @@ from .._core._overrides import override_of
 from .._core._task import Task
 from .._core._waits import ThreadState, this_thread
 from .._errors import CancelledError, DeviceFaultError
-from ._kept_arrays import copy_of, is_on_host, shares_base, views_of_kept, with_copies
+from .._service import DeviceService
+from ._kept_arrays import copy_of, is_on_host, views_of_kept, with_copies
 
 _NOT_ROWS: Any = tuple | Mapping | Set | str | bytes | None
 # Waiting this long for the device costs less than having another thread hand out the rows.
@@ -101,8 +102,8 @@ def run_alone(
     if (outer := this_thread().task) is not None:
         task.call = outer.call
     rows = _call_method(batching, service, [task])
-    if isinstance(rows, _Unread) and type(rows.source) is list:
-        rows = rows.source  # The device may still be filling them, and this call is not over.
+    if isinstance(rows, _Unread) and rows.copy and isinstance(service, DeviceService):
+        service._await_work()
     (row,) = rows.rows() if isinstance(rows, _Unread) else rows
     if is_instance(row, Exception):
         raise row
@@ -211,7 +212,7 @@ def _call_method(batching: Method, service: object, tasks: list[Task]) -> list[A
             # Its rows are views, and the next batch may reuse an array that the service has kept.
             only_here = object()  # Interpreters count references differently, so compare.
             is_kept = sys.getrefcount(returned) > sys.getrefcount(only_here)
-            is_kept = is_kept or shares_base(returned)
+            is_kept = is_kept or bool(views_of_kept([returned]))
             if is_on_host(returned):
                 rows = _Unread(returned, split, copy_of if is_kept else None)
             else:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import collections
-import sys
+from collections.abc import Callable
 from typing import Any
 
 _DLPACK_HOST = 1, 3  # Plain and pinned memory.
+# Each picks, from some arrays, those whose memory another array has too.
+kept_view_finders: list[Callable[[list[Any]], list[Any]]] = []
 
 
 def is_on_host(array: Any) -> bool:
@@ -16,31 +17,16 @@ def is_on_host(array: Any) -> bool:
         return False
 
 
-def _base_of(array: object) -> object:
-    return getattr(array, "base", getattr(array, "_base", None))
-
-
-def shares_base(array: object, views: int = 1) -> bool:
-    """Whether it is a view of an array that something refers to, besides that many views."""
-    base, only_here = _base_of(array), object()
-    own = views if hasattr(array, "base") else 1  # PyTorch's views share one reference.
-    return base is not None and sys.getrefcount(base) > sys.getrefcount(only_here) + own
-
-
 def views_of_kept(rows: list[Any]) -> list[Any]:
     """Those of the rows, or of their members, that are views of an array that is kept."""
     parts = rows
     if not (kinds := set(map(type, rows))).isdisjoint((tuple, list, dict)):
         parts = [part for row in rows for part in _members(row)]
         kinds = set(map(type, parts))
-    if not (arrays := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
+    if not (kinds := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
         return []
-    by_base = collections.defaultdict[int, dict[int, Any]](dict)
-    for part in parts:
-        if type(part) in arrays and type(_base_of(part)) is not int:  # As a Buffer's address is.
-            by_base[id(_base_of(part))][id(part)] = part  # A name for it would count as a keeper.
-    kept = [one for one in by_base.values() if shares_base(next(iter(one.values())), len(one))]
-    return [view for views in kept for view in views.values()]
+    arrays = [part for part in parts if type(part) in kinds]
+    return [view for find in kept_view_finders for view in find(arrays)]
 
 
 def _members(row: Any) -> Any:

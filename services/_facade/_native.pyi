@@ -387,6 +387,8 @@ class View:
     _nbytes: int
     _kind: int
     _kept: Any
+    _block: int  # The same for all views of one allocation.
+    _views: int  # How many buffers and loans have that, or 0 if it is not ours.
     _freed: bool
     _writable: bool
     def __getitem__(self, key: int | slice | tuple[int | slice, ...], /) -> Self: ...

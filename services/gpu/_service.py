@@ -179,6 +179,11 @@ class GpuService(DeviceService):
         finally:
             client.leave_service()
 
+    def _await_work(self) -> None:
+        is_in_call = "gpu" in vars(self) and self.gpu._context.client.is_in_service()
+        if is_in_call and (work := self._mark(time.monotonic_ns(), None)) is not None:
+            work.result()
+
     def _mark(self, began: int, keep: object) -> Call[None] | None:
         """A call that ends with the work of this one, and holds the arguments until then."""
         context = self.gpu._context

@@ -289,7 +289,7 @@ def test_rows_outlast_an_array_that_the_next_batch_reuses(library, length):
 
         @ga.batched(max_size=1, max_wait=0)
         def fresh(self, _):
-            made.append(np.asarray(rows := arrays.zeros((1, 1))).ctypes.data)
+            made.append(np.from_dlpack(rows := arrays.zeros((1, 1))).ctypes.data)
             return rows
 
     handle = ga.DeviceHandle(Reusing, "test:0")

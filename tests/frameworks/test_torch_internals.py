@@ -25,6 +25,7 @@ def test_pytorch_declares_the_private_functions_as_they_are_called():
     assert parameters("_cuda_getCurrentStream") == ["device"]
     assert parameters("_cuda_getCurrentRawStream") == ["device"]
     assert parameters("_has_Standard_Deleter") == ["storage_ptr"]
+    assert parameters("_storage_Use_Count") == ["storage_ptr"]
     trees = Path(spec.origin).with_name("_inductor").joinpath("cudagraph_trees.py").read_text()
     assert '_stash_obj_in_tls("tree_manager_containers"' in trees
     assert "self.tree_manager = " in trees

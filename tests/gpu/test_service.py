@@ -142,7 +142,7 @@ def test_rows_that_view_pinned_memory_are_copied_only_once_the_device_has_filled
         """Stands for a view of a kept tensor, whose copy is in its stream's order."""
 
         def __init__(self, base=None):
-            self._base = base
+            self.base = base
 
         def __dlpack__(self): ...
         def __dlpack_device__(self):
@@ -162,12 +162,41 @@ def test_rows_that_view_pinned_memory_are_copied_only_once_the_device_has_filled
             self.values.download(self.pinned)
             return [(self.pinned[-1:], OnDevice(self.kept))]
 
-        def direct(self, item):
-            return self.rows(item)
+        @ga.batched(1)
+        def whole(self, items):
+            self.rows.__wrapped__(self, items)
+            return self.pinned[-1:]
+
+        def direct(self):
+            return [self.rows(4)[0][0], self.whole(5), self.rows(6)[0][0]]
 
     with ga.DeviceHandle(Model, device) as model:
         rows = ga.join_all([model.spawn(Model.rows, n) for n in (1, 2, 3)]).result(PATIENCE)
-        assert [(int(last[0]), other._base) for last, other in rows] == [
+        assert [(int(last[0]), other.base) for last, other in rows] == [
             (n, None) for n in (1, 2, 3)
         ]
-        assert model.submit_blocking(Model.direct, 4)[0][0] == 4
+        assert model.submit_blocking(Model.direct) == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "rows_of", [lambda out: out[:1], lambda out: [out[0]]], ids=["one", "list"]
+)
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_views_of_a_buffer_are_copied_only_if_it_is_kept(device, rows_of, is_kept):
+    made = []
+
+    class Model(ga.GpuService):
+        def __init__(self, device_id):
+            self.kept = self.gpu.zeros((2, 1), "int32")
+
+        @ga.batched(1)
+        def echo(self, items):
+            out = self.kept if is_kept else self.gpu.zeros((2, 1), "int32")
+            out.fill(items[0])
+            made.append(out.address)
+            return rows_of(out)
+
+    with ga.DeviceHandle(Model, device) as model:
+        rows = ga.join_all([model.spawn(Model.echo, n) for n in (1, 2, 3)]).result(PATIENCE)
+        assert [row.item() for row in rows] == [1, 2, 3]
+        assert (rows[0].address != made[0]) == is_kept

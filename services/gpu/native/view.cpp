@@ -136,6 +136,8 @@ PyGetSetDef properties[] = {
     GA_FIELD("_base", v.block().address.load()),
     GA_FIELD("_kind", int(v.block().kind)),
     GA_FIELD("_kept", nb::handle(v.block().kept() ? v.block().kept() : Py_None)),
+    GA_FIELD("_block", reinterpret_cast<std::uintptr_t>(&v.block())),
+    GA_FIELD("_views", v.block().kind == Block::kOwned ? v.owner.use_count() : 0),
     GA_FIELD("_freed", v.block().freed.load()),
     GA_FIELD("_writable", v.is_writable()),
     {}};
