@@ -32,6 +32,8 @@ _SETTLE_NS = 2_000_000_000
 _CHECKSUM_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(image|[0-9a-f]{16}\.part)")
 
+Built = tuple[Image, Iterable[Path] | None]
+
 _building: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_building.clear)
 
@@ -46,12 +48,12 @@ def cache_dir() -> Path | None:
     return None
 
 
-def cached(key: Sequence[str], build: Callable[[], tuple[Image, Iterable[Path]]]) -> Image:
+def cached(key: Sequence[str], build: Callable[[], Built]) -> Image:
     """The image stored under `key` if its headers are unchanged, else a newly built one.
 
     `key` holds the text, the options, the folders and the compiler's identity. `build` also returns
     the headers it read, and may add paths with no file: one appearing there is a change too.
-    Threads that want the same key share one build.
+    With None for those, nothing is stored. Threads that want the same key share one build.
     """
     folder = cache_dir()
     if folder is None:
@@ -68,9 +70,10 @@ def cached(key: Sequence[str], build: Callable[[], tuple[Image, Iterable[Path]]]
             return image
         started = time.time_ns()
         image, headers = build()
-        with contextlib.suppress(OSError, RecursionError):
-            _store(entry, image, headers, started)
-            _trim(folder)
+        if headers is not None:
+            with contextlib.suppress(OSError, RecursionError):
+                _store(entry, image, headers, started)
+                _trim(folder)
         return image
 
 

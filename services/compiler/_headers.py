@@ -15,6 +15,9 @@ from ._source import NOT_TEXT, Source, decode, encode, include_line, printable
 # Definitions count too, since `#include MACRO` takes its file name from one.
 _DIRECTIVE = re.compile(r"#[ \t]*(?:include|define|if|elif).*")
 _FILE = re.compile(r'"([^"\n]+)"|<([\w./+-]+)>')
+_COMPUTED_INCLUDE = re.compile(rb"#[ \t]*include[ \t]+\w")
+_MOST_ENTRIES = 5000  # Of the folders that are searched for a header whose name is computed.
+_MOST_HEADER_BYTES = 1 << 20
 
 
 def header_candidates(source: Source) -> list[Path]:
@@ -24,6 +27,29 @@ def header_candidates(source: Source) -> list[Path]:
     notices a new header that shadows an old one.
     """
     return list(_scan(source))
+
+
+def possible_headers(source: Source) -> list[Path] | None:
+    """`header_candidates`, for a compiler that does not tell what it read. None if too many.
+
+    Macros can make any name, so after `#include MACRO` every small file in the folders counts.
+    """
+    found = _scan(source)
+    paths, entries = list(found), 0
+    if any(map(_COMPUTED_INCLUDE.search, filter(None, [encode(source.text), *found.values()]))):
+        for top in source.include_dirs:
+            for folder, folders, files in os.walk(top, followlinks=True):
+                folders[:] = [name for name in folders if not name.startswith(".")]
+                if (entries := entries + len(folders) + len(files)) > _MOST_ENTRIES:
+                    return None
+                paths += filter(_is_small, (Path(folder, name) for name in files))
+    return paths
+
+
+def _is_small(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size <= _MOST_HEADER_BYTES
+    return False
 
 
 @contextlib.contextmanager

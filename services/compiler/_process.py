@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...actors import CompileError
 from ._source import STRING_NAME, Source, encode
+
+HEADER_VARIABLES = "CPATH", "CPLUS_INCLUDE_PATH"
 
 
 @contextlib.contextmanager
@@ -49,3 +52,9 @@ def run_compiler(
         )
     except OSError as error:
         raise CompileError(f"Cannot run {command[0]}: {error.strerror}. {remedy}") from error
+
+
+def headers_in_rule(rule: Path) -> tuple[Path, ...]:
+    """The files that `-MD` has listed, but for the temporary ones, whose paths are relative."""
+    words = re.findall(r"(?:\\ |[^\s\\])+", os.fsdecode(rule.read_bytes()))
+    return tuple(Path(word.replace("\\ ", " ")) for word in words if word.startswith("/"))

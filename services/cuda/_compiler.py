@@ -12,9 +12,9 @@ from pathlib import Path
 import attrs
 
 from ...actors import CompileError
-from ..compiler._cache import cached, fingerprint
+from ..compiler._cache import Built, cached, fingerprint
 from ..compiler._diagnosis import lacks_implied_names
-from ..compiler._headers import header_candidates, with_readable_headers
+from ..compiler._headers import header_candidates, possible_headers, with_readable_headers
 from ..compiler._signature import Image
 from ..compiler._source import Source
 from ._describe import ATTEMPTS, DebugBuild, debug_build, describe
@@ -69,7 +69,7 @@ def _nvrtc_options(given: Iterable[str]) -> list[str]:
     return [_REFUSE_UNDEFINED if _RELOCATABLE.fullmatch(one) else one for one in kept]
 
 
-def _with_nvrtc(source: Source, arch: int) -> tuple[Image, Iterable[Path]]:
+def _with_nvrtc(source: Source, arch: int) -> Built:
     try:
         return _compile(run_nvrtc, source, arch, _nvrtc_options, (*header_dirs(), SHIMS))
     except CompileError as error:
@@ -89,7 +89,7 @@ def _compile(
     arch: int,
     translate: Callable[[Iterable[str]], list[str]],
     system: Sequence[Path],
-) -> tuple[Image, Iterable[Path]]:
+) -> Built:
     """The image, and the headers that it depends on. `system` has the last folders to search."""
     target, is_ptx = choose_target(source, arch)
     with with_readable_headers(source) as readable:
@@ -103,6 +103,8 @@ def _compile(
         image = describe(readable, real, debug)
     if is_ptx:
         image = attrs.evolve(image, code=real.ptx.encode())
+    if not real.headers:
+        return image, possible_headers(source)
     # The clean copies of headers are gone by now, and their originals are among the candidates.
     return image, [*header_candidates(source), *filter(Path.exists, real.headers)]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 
 from ...actors import CompileError
-from ..compiler._process import build_folder, run_compiler
+from ..compiler._process import HEADER_VARIABLES, build_folder, headers_in_rule, run_compiler
 from ..compiler._source import Source, encode
 from ._unit import PRELUDE, Output, translation_unit
 
@@ -25,7 +25,7 @@ INSTALL_NVCC = (
 
 _PROBE_HEADER = Path(__file__).resolve().parent / "include" / "ga_probe.h"
 # These change what nvcc or its preprocessor does.
-_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH", "CPLUS_INCLUDE_PATH"
+_VARIABLES = "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", *HEADER_VARIABLES
 _INSTANCE = re.compile(r"^.*\bga_instance_(\d+) = (?:generic\()?([\w$]+)\)?;$", re.MULTILINE)
 _MISSING = re.compile(r"fatal error: (\S+): No such file|fatal error: '(\S+)' file not found")
 
@@ -82,7 +82,7 @@ class Nvcc:
             (folder / "kernel.ptx").write_text(ptx, "latin-1")
             log += run("-cubin", "kernel.ptx", "-o", "kernel.cubin")
             cubin = (folder / "kernel.cubin").read_bytes()
-        return Output(ptx, cubin, lowered, log.strip(), _headers(folder / "read.d"))
+        return Output(ptx, cubin, lowered, log.strip(), headers_in_rule(folder / "read.d"))
 
 
 def find_nvcc() -> Nvcc:
@@ -122,12 +122,6 @@ def _run(command: Sequence[str], folder: Path | None) -> subprocess.CompletedPro
     ]
     headers = os.pathsep.join(filter(None, [os.environ.get("CPLUS_INCLUDE_PATH"), *last]))
     return run_compiler(command, folder, INSTALL_NVCC, CPLUS_INCLUDE_PATH=headers)
-
-
-def _headers(rule: Path) -> tuple[Path, ...]:
-    """The files in a makefile's rule, but for the temporary ones, whose paths are relative."""
-    words = re.findall(r"(?:\\ |[^\s\\])+", os.fsdecode(rule.read_bytes()))
-    return tuple(Path(word.replace("\\ ", " ")) for word in words if word.startswith("/"))
 
 
 def _failure(source: Source, log: str) -> CompileError:

@@ -130,7 +130,7 @@ class Build:
             f'#line {line} "<instantiate>"\nextern "C" {{ auto* {alias} = {expression}; }}\n'
             for line, (alias, expression) in enumerate(wanted.items(), 1)
         )
-        object_file = self._compile(instances, ["-c", "-g", *_FIRST], "first.o")
+        object_file = self._compile(instances, ["-c", "-g", "-MD", *_FIRST], "first.o")
         bounds = {}
         if self._toolchain.is_clang:
             llvm_ir = self._compile(instances, ["-S", "-emit-llvm", *_FIRST], "first.ll")

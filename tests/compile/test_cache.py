@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuactors.services.compiler import _cache
+from gpuactors.services.compiler import _cache, _headers
 from gpuactors.services.compiler._cache import cached
 from gpuactors.services.compiler._signature import Image
 from gpuactors.services.compiler._source import Source
@@ -122,6 +122,43 @@ def test_an_edited_header_is_noticed_however_an_option_names_it(
         (tmp_path / "real.h").write_text(f"typedef {real} Real;")
         text = first_line + "\n__global__ void k(Real x) {}"
         assert first_kernel(text, options) == f"k({real} x)"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        '#define FILE "sub/real.txt"\n#include FILE',
+        "#define TEXT(x) #x\n#define PATH(name) TEXT(sub/name.txt)\n#include PATH(real)",
+    ],
+    ids=["named", "computed"],
+)
+def test_an_edited_header_is_noticed_though_a_macro_names_it(first_kernel, tmp_path, lines):
+    (folder := tmp_path / "headers/sub").mkdir(parents=True)
+    for real in ("float", "double"):
+        (folder / "real.txt").write_text(f"typedef {real} Real;")
+        text = lines + "\n__global__ void k(Real x) {}"
+        assert first_kernel(text, [f"-I{folder.parent}"]) == f"k({real} x)"
+
+
+@pytest.mark.parametrize(("most", "entries"), [(2, 1), (1, 0)])
+def test_a_computed_include_is_cached_unless_its_folders_are_too_large(
+    nvrtc, tmp_path, monkeypatch, cache_dir, most, entries
+):
+    monkeypatch.setattr(_headers, "_MOST_ENTRIES", most)
+    (folder := tmp_path / "headers").mkdir()
+    (folder / "a.h").touch()
+    (folder / "b.h").touch()
+    nvrtc('#define FILE "a.h"\n#include FILE\n__global__ void k() {}', include_dirs=[folder])
+    assert len(list(cache_dir.glob("*"))) == entries
+
+
+def test_the_host_notices_headers_that_a_variable_leads_to(tmp_path, monkeypatch):
+    source = Source.of("#include <real.h>\n__global__ void k(Real x) {}")
+    for name, real in ("a", "float"), ("a", "double"), ("b", "int"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "real.h").write_text(f"typedef {real} Real;")
+        monkeypatch.setenv("CPATH", str(tmp_path / name))
+        assert str(compile_source(source).kernels[0]) == f"k({real} x)"
 
 
 def test_each_working_directory_gets_its_own_pre_include(first_kernel, tmp_path, monkeypatch):

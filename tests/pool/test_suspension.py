@@ -1,5 +1,6 @@
 """Suspending a job's processes, on the host and on the simulated GPUs."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -67,7 +68,8 @@ def start(tmp_path):
     for job in jobs:
         with job.process:
             for one in job.processes():
-                one.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # It went with its parent.
+                    one.kill()
 
 
 @pytest.fixture
