@@ -46,6 +46,7 @@ class ChildSession:
         successes: How many calls had succeeded before it, and `calls` how many had run.
         utilities: The outcome of its `utilities()`, once it `is_built`.
         loss: Why it is lost, if it has said so or has passed a limit.
+        overran: The `Terms` of the call that passed its limit.
     """
 
     def __init__(self, child: FarProcess, pair: SocketPair, start_limit: float) -> None:
@@ -55,6 +56,7 @@ class ChildSession:
         self.is_built = self.is_stopped = False
         self.utilities: Payload | None = None
         self.loss: BaseException | None = None
+        self.overran: object = None
         self._start_limit, self._build_by = start_limit, running_time() + start_limit
 
     def take_notice(self, packet: Packet, logs: LogRelay) -> None:

@@ -388,7 +388,7 @@ class Supervisor:
             self._lose(session)
         elif session.is_built:
             if (late := self._window.overdue(now)) is not None:
-                session.loss = self._too_long(late)
+                session.loss, session.overran = self._too_long(late), late.call.terms
                 self._lose(session, late)
         elif session.is_late(self._entry):
             self._lose(session)

@@ -77,6 +77,8 @@ def remote(task: Task) -> RemoteCall:
 def _loss_of_generator(step: Request) -> BaseException | None:
     if (home := step.call.terms.home) is None or not home.is_stopped:
         return None
+    if home.overran is step.call.terms:  # Its late step ended just before the kill.
+        return TimeoutError(*home.loss.args)
     words = f"{step.name} was lost with its process, between two items: {summary_of(home.loss)}"
     return WorkerLostError(words)
 

@@ -13,6 +13,7 @@ from supervision.test_recovery import job
 
 import gpuactors as ga
 from gpuactors.actors.remote import start_supervisor
+from gpuactors.actors.remote._supervisor import Supervisor
 from support import PATIENCE, until
 
 
@@ -185,11 +186,14 @@ def test_every_step_runs_on_the_lane_that_was_asked_for():
     worker.begin_close().result(PATIENCE)
 
 
-def test_a_jobs_limit_covers_the_sum_of_its_steps():
+@pytest.mark.parametrize("pause", [0, 0.3], ids=["killed in a step", "killed between steps"])
+def test_a_jobs_limit_covers_the_sum_of_its_steps(monkeypatch, pause):
     def slow(service):
         while True:
             yield time.sleep(0.02)
 
+    too_long = Supervisor._too_long
+    monkeypatch.setattr(Supervisor, "_too_long", lambda *args: time.sleep(pause) or too_long(*args))
     worker = start_supervisor(Worker, "host:0", threads=1)
     with pytest.raises(TimeoutError, match=r"limit of 0\.3 s"):
         list(job(worker, slow, run_limit=0.3).result())
