@@ -197,7 +197,10 @@ def _forget() -> None:
     """A forked child has one thread, and may not touch CUDA."""
     global _lock
     _lock = threading.RLock()
+    cpu = _generators.get(-1)
     _generators.clear()
+    if cpu is not None:
+        _generators[-1] = SharedGenerator(-1, cpu.generator, _unseeded)
     _seeded.clear()
 
 

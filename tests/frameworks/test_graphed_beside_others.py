@@ -10,7 +10,7 @@ import pytest
 
 import gpuactors as ga
 from common_kernels import SOURCE
-from support import GPU, PATIENCE
+from support import GPU, PATIENCE, run_python
 
 torch = pytest.importorskip("torch")
 nn, same = torch.nn, torch.testing.assert_close
@@ -54,6 +54,24 @@ def test_each_that_seeds_gets_the_numbers_that_it_gets_alone(device, place):
     else:
         handles = [ga.DeviceHandle(ga.GpuService, device, name=n, runner="own") for n in "abcd"]
         assert ga.join_all([h.spawn(work, n) for n, h in enumerate(handles)]).result() == alone
+
+
+def test_services_keep_their_own_numbers_in_a_fork_too():
+    code = """
+        import os, torch, gpuactors as ga
+        def keeps_its_numbers(tag):
+            handles = [ga.DeviceHandle(ga.DeviceService, "host:0", name=tag + n) for n in "ab"]
+            for seed, handle in enumerate(handles):
+                handle.submit_blocking(lambda _: torch.manual_seed(seed) and None)
+            alone = torch.rand(1, generator=torch.Generator().manual_seed(0))
+            print(bool(handles[0].submit_blocking(lambda _: torch.rand(1)) == alone), flush=True)
+        keeps_its_numbers("parent")
+        if not os.fork():
+            keeps_its_numbers("child")
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code).stdout == "True\nTrue\n"
 
 
 def test_jobs_that_do_not_seed_do_not_repeat_each_other():
