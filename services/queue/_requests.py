@@ -61,9 +61,7 @@ class Requests:
         if queue.no_devices is not None and not queue.scheduler and any(job.gpus for job in jobs):
             advice = " To use the CPU: gpuactors queue --device host:0,host:1"
             raise BadInput(f"{queue.no_devices}{advice * isinstance(queue.no_devices, NoGpu)}")
-        for name in filter(None, (job.name for job in jobs)):
-            if (other := store.named(name)) and queue.current(other).outcome in UNFINISHED:
-                raise BadInput(f"{other} is named {name}, and has not ended. Use another name.")
+        self._check_names(jobs, "Use another name.")
         with store.transaction(sync=True):
             key = store.add_surroundings(surroundings)
             for job in jobs:
@@ -97,6 +95,7 @@ class Requests:
             if job.outcome in (*UNFINISHED, "succeeded"):
                 state = "has" if job.outcome == "succeeded" else "is"
                 raise BadInput(f"{job} {state} {job.outcome}, so there is nothing to retry.")
+        self._check_names(jobs, "Retry the other once it has.")
         self._queue.save()
         reset: dict[str, Any] = dict.fromkeys(("status", "error", "ended", "wish", "refusal"))
         jobs = [attrs.evolve(job, outcome="waiting", tries=0, **reset) for job in jobs]
@@ -212,6 +211,18 @@ class Requests:
 
     def _find_all(self, names: Sequence[str]) -> list[QueuedJob]:
         return list({job.number: job for job in map(self._find, names)}.values())
+
+    def _check_names(self, jobs: Sequence[QueuedJob], advice: str) -> None:
+        """No two unfinished jobs may have the same."""
+        taken: dict[str, QueuedJob] = {}
+        for job in jobs:
+            if not (name := job.name):
+                continue
+            stored = map(self._queue.current, self._store.unfinished_named(name))
+            other = next((one for one in stored if one.outcome in UNFINISHED), taken.get(name))
+            if other is not None:
+                raise BadInput(f"{other} is named {name}, and has not ended. {advice}")
+            taken[name] = job
 
     def _fresh(self, job: QueuedJob) -> QueuedJob:
         return self._find(str(job.number))

@@ -234,7 +234,8 @@ class Scheduler:
         log = f"{self.logs}/{job.log_name}"
         argv, variables = tuple(job.argv), {}
         if control.cluster is not None:  # A worker has its own bash, and its own environment.
-            argv = ("bash", *argv[1:]) if argv[1:3] == ("-c", "--") else argv
+            if os.path.basename(argv[0]) == "bash" and argv[1:3] == ("-c", "--"):
+                argv = "bash", *argv[1:]
             variables = _UNBUFFERED
         program = Program(name=str(job), argv=argv, log=log, variables=variables)
         spec = JobSpec(

@@ -155,6 +155,9 @@ class Store:
         """The latest with that name."""
         return next(self._jobs("name = ? ORDER BY number DESC LIMIT 1", name), None)
 
+    def unfinished_named(self, name: str) -> Iterator[QueuedJob]:
+        return self._jobs(f"name = ? AND +outcome IN {_UNFINISHED}", name)  # By the names' index.
+
     def following(self, number: int = 0, most: int = -1) -> Iterator[QueuedJob]:
         return self._jobs("number > ? ORDER BY number LIMIT ?", number, most)
 

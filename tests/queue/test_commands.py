@@ -370,6 +370,19 @@ def test_a_job_that_cannot_have_its_limits_says_so_in_its_log(queue):
     assert "cannot have its own taskset, and" in queue("logs", 1)
 
 
+def test_a_retry_makes_no_second_unfinished_job_of_one_name(queue):
+    for _ in range(2):
+        queue.add("false", "--name", "a")
+        queue("wait", "a", status=1)
+    queue("queue", "--pause")
+    queue("retry", 1, 2, status=2)
+    queue("retry", 1)
+    for words in ["retry", 2], ["add", "--name", "a", "true"]:
+        queue(*words, status=2)
+        assert "job 1 is named a" in queue.stderr
+    assert queue.jobs() == ["waiting", "failed"]
+
+
 def test_wait_names_the_job_that_failed_at_the_head_of_a_chain(queue):
     queue.add("false"), queue.add("true", "--after", 1), queue.add("true", "--after", 2)
     queue("wait", 3, status=1)
