@@ -66,6 +66,14 @@ def test_a_caller_that_meets_an_ending_process_is_served(connect):
             assert not select.select([peer], [], [], 0)[0]
 
 
+def test_a_caller_is_told_the_process_though_that_is_slow_to_begin(connect, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, time; os.register_at_fork(after_in_child=lambda: time.sleep(0.3))"
+    )
+    with connect() as peer:
+        assert psutil.pid_exists(background.credentials(peer)[0])
+
+
 def test_another_release_is_refused_with_what_to_do(connect):
     with pytest.raises(background.Unreachable, match=r"gpuactors 0\.0\.1 .*`kill \d+`"):
         connect("as_another_release")

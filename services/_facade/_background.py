@@ -98,7 +98,6 @@ class Listener:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(address)
             self._socket.bind(address)
-        self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
 
     def fileno(self) -> int:
@@ -210,9 +209,14 @@ def _last_words(folder: str) -> str:
 
 def _serve(folder: str, entry: str) -> None:
     listener = Listener(folder)
+    listening = os.pipe()
     if os.fork():  # So that it is no child of the caller, which may live long and never reap it.
+        os.close(listening[1])
+        os.read(listening[0], 1)
         os._exit(0)
-    listener._socket.listen(socket.SOMAXCONN)  # Callers are told the id of whoever last did this.
+    listener._socket.listen(socket.SOMAXCONN)  # Callers are told the id of whoever did this.
+    for fd in listening:
+        os.close(fd)
     os.chdir("/")
     # The caller may be part of a job, whose tag this is: see `processes/_family.py`.
     resource.setrlimit(_RLIMIT_LOCKS, (resource.getrlimit(_RLIMIT_LOCKS)[1],) * 2)
