@@ -39,6 +39,7 @@ def test_pool_that_is_never_closed_drains_at_exit(isolation, tmp_path):
                 self.file.close()
 
         _, isolation, path = sys.argv
+        ga.actors.lowlevel.exit_hooks._SECONDS_BEFORE_NOTICE = 1000  # However slow the machine is.
         pool = ga.Pool(["host:0", "host:1"], service=Writer, args=(path,), isolation=isolation)
         for n in range(0, 100, 2):
             pool.spawn(Writer.write, n + 1, pool.spawn(Writer.write, n))
