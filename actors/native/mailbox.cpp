@@ -139,7 +139,8 @@ void Mailbox::fail_pending(const ErrorPtr& failure) {
       }
     }
     size_.store(queue_.size());
-    ranked_ = roomless_ = 0;
+    ranked_ = 0;
+    roomless_ = std::ranges::count_if(queue_, [](auto& message) { return !message->takes_room; });
     waiting.swap(waiting_);
     waiting_from_.clear();
   }

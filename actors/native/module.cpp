@@ -129,10 +129,8 @@ void bind_notifier(nb::module_& m) {
   m.def(
       "notifier_take",
       [](std::optional<Nanos> deadline) -> nb::object {
-        std::optional<Notifier::Item> item;
-        if (Notifier::current->has_items()) {
-          item = Notifier::current->take(kForever);
-        } else {
+        std::optional<Notifier::Item> item = Notifier::current->take(0);
+        if (!item) {
           WithoutGil released;
           item = Notifier::current->take(deadline.value_or(kForever));
         }
@@ -165,7 +163,6 @@ void bind_packets(nb::module_& m) {
 void bind_process(nb::module_& m) {
   Notifier::current = new Notifier;
   pthread_atfork(nullptr, nullptr, [] {
-    fork_count.fetch_add(1);
     Notifier::current = new Notifier;
     ending::forget_parent();
     packets::waiters.store(0);

@@ -90,11 +90,6 @@ class Notifier {
     return callbacks;
   }
 
-  bool has_items() {
-    std::lock_guard lock(mutex_);
-    return !items_.empty();
-  }
-
   // How many items it has ever been given, or -1 while any is unfinished.
   std::int64_t idle_mark() {
     std::lock_guard lock(mutex_);

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "sync.h"
+#include "threads.h"
 
 namespace ga {
 
@@ -25,19 +26,6 @@ bool spin_on_spare_core(Spinner& spinner, Nanos budget, Ready ready) {
   spare_cores.fetch_add(1);
   return found;
 }
-
-// Goes up in each forked child.
-inline std::atomic<std::uint32_t> fork_count{0};
-
-// Marks the process that made an object. In a forked child the object's locks may be held for
-// good and its threads are gone, so it must be neither used nor destroyed.
-class ForkMark {
- public:
-  bool inherited() const { return forks_ != fork_count.load(std::memory_order_relaxed); }
-
- private:
-  std::uint32_t forks_ = fork_count.load(std::memory_order_relaxed);
-};
 
 // A shared T that a forked child leaks.
 template <class T, class... Args>

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from .._core._clock import CLOCK_TICK as CLOCK_TICK
 from .._core._clock import running_time as running_time
 from ._family import HELPERS_PATIENCE as HELPERS_PATIENCE
 from ._family import Family as Family
@@ -20,13 +19,11 @@ from ._imports import fork_hooks as fork_hooks
 from ._imports import variables_read_natively as variables_read_natively
 from ._lease import Lease as Lease
 from ._shortage import FIRST_START_PATIENCE as FIRST_START_PATIENCE
-from ._shortage import RESTART_PATIENCE as RESTART_PATIENCE
 from ._shortage import outlast as outlast
 from ._shortage import shortage_behind as shortage_behind
 
 if TYPE_CHECKING:
     from ._child import Child as Child
-    from ._template import Starter as Starter
     from ._template import Template as Template
 
 

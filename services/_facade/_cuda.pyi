@@ -14,7 +14,7 @@ class Table:
         reserved: int,
         pool: int,
         housekeeping: int,
-        shared: int,
+        move: int,
         /,
     ) -> None: ...
     def capsule(self) -> object: ...

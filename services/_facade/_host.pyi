@@ -4,6 +4,9 @@ MAX_THREADS: int
 MAX_SHARED_BYTES: int
 MAX_LOCAL_BYTES: int
 
+def demangle(symbol: str, /) -> str:
+    """The C++ runtime's reading of a symbol. One that is not mangled stays as it is."""
+
 class Device:
     def __init__(self, cores: int, memory: int) -> None: ...
     def table(self) -> object:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import re
-from typing import Any
+
+from gpuactors._host import demangle as demangle
 
 _INVENTED_SCOPE = re.compile(r"\(anonymous namespace\)::|_INTERNAL_\w+::|\[abi:\w+\]")
 _INTEGER = re.compile(r"\b(?:(?:unsigned|signed|short|long|int|char)\b ?)+(?<! )")
@@ -41,31 +40,6 @@ def tidy(name: str) -> str:
     name = re.sub(r"\b(\d+)[uUlL]+\b", r"\1", name)
     name = re.sub(r"(?<=[< ])((?:[\w:]+ )*?[\w:]+) const\b", r"const \1", name)
     return _INTEGER.sub(_integer, name)
-
-
-def demangle(symbol: str) -> str:
-    """The C++ runtime's reading of a symbol. One that is not mangled stays as it is."""
-    if not symbol.startswith("_Z"):
-        return symbol
-    cxa_demangle, free = _runtime()
-    text = cxa_demangle(symbol.encode(), None, None, None)
-    if not text:
-        return symbol
-    try:
-        return ctypes.string_at(text).decode()
-    finally:
-        free(text)
-
-
-@functools.cache
-def _runtime() -> tuple[Any, Any]:
-    # The library's own extensions are linked against it.
-    cxa_demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    cxa_demangle.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 3]
-    cxa_demangle.restype = ctypes.c_void_p
-    free = ctypes.CDLL(None)["free"]
-    free.argtypes, free.restype = [ctypes.c_void_p], None
-    return cxa_demangle, free
 
 
 def opening_bracket(text: str) -> int:

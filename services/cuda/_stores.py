@@ -12,6 +12,7 @@ import re
 
 import attrs
 
+from ..compiler._reach import reachable
 from ..compiler._signature import CType, Signature
 
 _LINE_NUMBER = re.compile(r"\.loc\s.*")  # The one directive in a body that has no semicolon.
@@ -90,19 +91,10 @@ def _origins_of_stores(body: str) -> tuple[set[_Origin], ...]:
                 bases[register] += others if _KEEPS_ADDRESS.match(opcode) else ()
             negated.update(others[-1:] if _NEGATES.match(opcode) else ())
     return (
-        _with_sources(found, sources),
-        _with_sources(addresses, bases),
-        _with_sources(negated, bases),
+        reachable(found, sources),
+        reachable(addresses, bases),
+        reachable(negated, bases),
     )
-
-
-def _with_sources(found: set[_Origin], sources: dict[_Origin, list[_Origin]]) -> set[_Origin]:
-    pending = list(found)
-    while pending:
-        fresh = set(sources.get(pending.pop(), ())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _without_const(ctype: CType, offset: int) -> CType:

@@ -10,6 +10,8 @@ import collections
 import re
 from typing import Any
 
+from ..compiler._reach import reachable
+
 _LOADS = re.compile(r"tt\.(load|descriptor_load|descriptor_gather)")
 _DERIVES = re.compile(
     r"arith\.\w+|tt\.(addptr|advance|make_tensor_\w+|(un)?splat|broadcast|expand_dims|reshape|trans"
@@ -53,10 +55,6 @@ def stored_arguments(path: str, backend: Any) -> list[bool]:
             stored.update(operands)
 
     module.walk(visit)  # It visits an operation after those inside it.
-    pending = list(stored)
-    while pending:
-        fresh = set(sources[pending.pop()]) - stored
-        stored |= fresh
-        pending += fresh
+    stored = reachable(stored, sources)
     kernel = module.get_function(module.get_entry_func_name())
     return [kernel.args(i).id() in stored for i in range(kernel.get_num_args())]

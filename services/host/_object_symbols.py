@@ -14,6 +14,8 @@ from typing import Any
 import attrs
 from elftools.elf.elffile import ELFFile
 
+from ..compiler._reach import reachable
+
 MARK = 8192  # More than any source aligns to by itself.
 ALIAS_PREFIX = "ga_instance_"
 
@@ -92,7 +94,7 @@ def read_symbols(object_file: bytes, bounds: Mapping[str, int]) -> ObjectSymbols
             KernelSymbol(
                 kernel.name,
                 bounds.get(kernel.name, kernel["st_value"] // no_op_bytes),
-                sum(shared.get(place, 0) for place in _reachable(kernel["st_shndx"], uses)),
+                sum(shared.get(place, 0) for place in reachable([kernel["st_shndx"]], uses)),
             )
             for kernel in sorted(kernels, key=lambda kernel: kernel["st_shndx"])
         ),
@@ -110,12 +112,3 @@ def read_symbols(object_file: bytes, bounds: Mapping[str, int]) -> ObjectSymbols
 
 def _is_writable(section: Any) -> bool:
     return bool(section["sh_flags"] & _WRITABLE) and not section.name.startswith(".data.rel.ro")
-
-
-def _reachable(start: int, uses: dict[int, set[int]]) -> set[int]:
-    found, pending = {start}, [start]
-    while pending:
-        fresh = uses.get(pending.pop(), set()) - found
-        found |= fresh
-        pending.extend(fresh)
-    return found

@@ -196,6 +196,11 @@ def test_a_bool_is_not_an_index(host):
         host.zeros(2, "int8")[True]
 
 
+@pytest.mark.parametrize(("sizes", "shape"), [([2, 3], (2, 3)), ([2], (2,)), (2, (2,))])
+def test_an_array_may_be_a_shape(host, sizes, shape):
+    assert host.empty(np.array(sizes), "int8").shape == shape
+
+
 def test_bad_shapes_and_dtypes_are_refused(host):
     with pytest.raises(ValueError, match="negative"):
         host.empty(-1, "int8")

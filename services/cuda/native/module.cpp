@@ -36,7 +36,6 @@ NB_MODULE(_cuda, m) {
   using namespace ga;
   using namespace ga::cuda;
   nb::set_leak_warnings(false);
-  pthread_atfork(nullptr, nullptr, [] { fork_count.fetch_add(1); });
 
   nb::dict versions;
 #define GA_LIST(name, version, ...) versions[#name] = version;

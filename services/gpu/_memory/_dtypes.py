@@ -96,6 +96,7 @@ def data_type(dtype_like: DTypeLike) -> DataType:
         and (isinstance(dtype_like, str | type | np.dtype) or is_torch(dtype_like, "dtype"))
     ):
         _data_types.setdefault(dtype_like, made)
+        _data_types.setdefault(dtype, made)  # As an array that is written to it will name it.
     return made
 
 

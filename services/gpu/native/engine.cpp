@@ -6,6 +6,8 @@
 namespace ga {
 namespace {
 
+constexpr std::uint64_t kBurstRounds = 3;
+constexpr Nanos kBurstRound = 30 * kMicro;
 constexpr Nanos kWaiterPolling = 200 * kMicro;
 constexpr Nanos kLongestQuiet = 500 * kMicro;
 // A sender that issues its own commands also collects them, each time it has issued this many.
@@ -36,7 +38,7 @@ Status Engine::start() {
   takes_moves_ = options.chains && backend->takes_moves();
   completions_.start();
   try {
-    thread_ = start_native_thread("ga-engine", [this] { serve(); });
+    thread_ = start_thread("ga-engine", [this] { serve(); });
   } catch (const std::system_error&) {
     return kNoThread;
   }
@@ -161,7 +163,7 @@ Engine::Helping::~Helping() {
   }
 }
 
-bool Engine::issue_now(const Command& command) {
+void Engine::issue_now(const Command& command) {
   Entered entered(*backend);
   std::unique_lock lock(issuing_);
   plan_accepted();
@@ -174,12 +176,10 @@ bool Engine::issue_now(const Command& command) {
   bool is_fence = command.position.stream < 0;
   while (is_fence && has_earlier_than(command.planned_at) && issue_round()) {
   }
-  bool issued = command.taken;
   std::uint64_t ordinal = ++issued_by_senders_;
   lock.unlock();
   after_issuing();
   if (polls_ && ordinal % kSenderReapInterval == 0) reap();
-  return issued;
 }
 
 void Engine::issue_before_call() {
@@ -255,6 +255,7 @@ struct Engine::Work {
   bool must_expire() const { return engine.heap->must_expire(); }
 
   bool issue() {
+    if (!engine.polls_) let_burst_gather();
     std::unique_lock lock(engine.issuing_);
     engine.plan_accepted();
     bool issued = engine.issue_round(true);
@@ -267,7 +268,10 @@ struct Engine::Work {
     if (engine.heap->needs_sweep()) engine.heap->sweep();
     engine.heap->expire();
   }
-  bool spin(Nanos longest, auto ready) { return spinner.spin(longest, ready); }
+  bool spin(Nanos longest, auto ready) {
+    rounds_in_a_row = 0;
+    return spinner.spin(longest, ready);
+  }
   void sleep(Nanos longest, auto ready) {
     // A fault may come with no work in flight.
     Status status = engine.polls_ ? kOk : engine.completions_.probe();
@@ -275,8 +279,19 @@ struct Engine::Work {
     engine.signals_->wakeup.sleep(longest, ready);
   }
 
+  // A backend that is not polled takes a round in less time than a sender takes for a command.
+  // Keeping right behind a burst would then take its sender's cache lines away after every few.
+  void let_burst_gather() {
+    rounds_in_a_row = has_accepted() ? rounds_in_a_row + 1 : 0;
+    if (rounds_in_a_row <= kBurstRounds || usable_cores < 2) return;
+    while (now() < last_round + kBurstRound && !engine.signals_->news.load()) relax();
+    last_round = now();
+  }
+
   Engine& engine;
   Spinner spinner = {};
+  std::uint64_t rounds_in_a_row = 0;
+  Nanos last_round = 0;
 };
 
 void Engine::serve() {

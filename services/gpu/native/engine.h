@@ -67,8 +67,8 @@ class Engine final : public CommandSink, public std::enable_shared_from_this<Eng
   void issue_before_call() override;
 
   // These may block, so they are called without the GIL.
-  // Issues an accepted command on this thread. False if it must first wait for other work.
-  bool issue_now(const Command&);
+  // Issues an accepted command on this thread, unless it must first wait for other work.
+  void issue_now(const Command&);
   // Looks for the command's end for a short while, then leaves that to the engine's thread.
   void poll_for(const Command&, const std::function<bool()>& stop);
   // Waits for up to that long, and says whether all work has ended.

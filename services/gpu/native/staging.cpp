@@ -1,8 +1,5 @@
 #include "staging.h"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <cstring>
 
 namespace ga {
@@ -14,22 +11,6 @@ constexpr std::size_t kHugePage = 2 << 20;
 constexpr int kMostCopiers = 8;  // With the caller. More only fight over memory bandwidth.
 
 }  // namespace
-
-std::thread start_native_thread(const char* name, std::function<void()> body) {
-  struct Masked {
-    Masked() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-    sigset_t before;
-  } masked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
-}
 
 Arena::Arena(std::shared_ptr<Heap> heap, void* pinned)
     : heap_(std::move(heap)), base_(static_cast<std::byte*>(pinned)), gaps_{{0, kBytes}} {}
@@ -72,7 +53,7 @@ void Copiers::copy(void* to, const void* from, std::size_t bytes, bool fresh) {
   if (threads_.empty()) {
     try {
       for (int i = 1; i < std::min(usable_cores / 2, kMostCopiers); ++i) {
-        threads_.push_back(start_native_thread("ga-copier", [this] { work(); }));
+        threads_.push_back(start_thread("ga-copier", [this] { work(); }));
       }
     } catch (const std::system_error&) {
       // Fewer threads are only slower.

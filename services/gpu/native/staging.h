@@ -9,9 +9,6 @@
 
 namespace ga {
 
-// Starts a thread that signals are never delivered to.
-std::thread start_native_thread(const char* name, std::function<void()> body);
-
 // Pinned memory for small copies. Any thread takes and returns pieces.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:

@@ -215,15 +215,16 @@ std::size_t Engine::launch_chain(Stream stream, std::span<const Item> items, boo
   moves_.resize(nodes);
   chain_.resize(nodes);
   branches_.clear();
+  bool has_branches = options.policy != Streams::kSingle && !options.is_host;
   std::size_t used = 0, built = 0;
   for (std::byte* params = params_.data(); built < nodes && !*refused; ++used) {
     if (items[used].step->does_nothing()) continue;
     *refused = !build_node(items[used], params, moves_[built], chain_[built]);
     params += padded_params(*items[used].step);
-    branches_.add(*items[used].step, items[used].command->visible);
+    if (has_branches) branches_.add(*items[used].step, items[used].command->visible);
     ++built;
   }
-  if (!*refused && options.policy != Streams::kSingle) branches_.apply(chain_);
+  if (!*refused && has_branches) branches_.apply(chain_);
   *refused = *refused || backend->launch_chain(stream, chain_) != kOk;
   for (auto& [command, landing] : landings_) {
     if (!*refused) command->extended().landings.push_back(std::move(landing));

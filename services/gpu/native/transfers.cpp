@@ -48,7 +48,9 @@ Ref<Command> allocating(Step::Kind kind, const View& view) {
 
 // A tuple of ints from 0 up.
 nb::object shape_of(nb::handle given) {
-  bool is_sequence = PySequence_Check(given.ptr()) && !PyIndex_Check(given.ptr());
+  // An array is both a sequence and an index. With no axes, it has no length.
+  bool is_sequence = PySequence_Check(given.ptr()) && PySequence_Size(given.ptr()) >= 0;
+  PyErr_Clear();
   nb::object sizes = is_sequence ? checked(PySequence_Tuple(given.ptr())) : nb::make_tuple(given);
   nb::object shape = checked(PyTuple_New(nb::len(sizes)));
   for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes.ptr()); ++axis) {

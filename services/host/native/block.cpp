@@ -6,7 +6,8 @@
 #include <bit>
 #include <cstdio>
 
-#include "process.h"
+#include "actors/native/sync.h"
+#include "crash_report.h"
 
 namespace ga::host {
 namespace {
@@ -27,9 +28,9 @@ BlockRunner::BlockRunner() : Block{} {
   exchange = on_exchange;
   yield = on_yield;
   fail = on_fail;
-  now = nanoseconds;
+  now = []() -> long long { return ga::now(); };
   sleep_until = [](long long deadline) {
-    std::this_thread::sleep_for(std::chrono::nanoseconds(deadline - nanoseconds()));
+    std::this_thread::sleep_for(std::chrono::nanoseconds(deadline - ga::now()));
   };
   // Unbuffered, so that the text is out when the launch is done and a fork cannot repeat it.
   print = [](const char* format, va_list values) {

@@ -4,7 +4,8 @@
 #include <exception>
 #include <system_error>
 
-#include "process.h"
+#include "actors/native/sync.h"
+#include "actors/native/threads.h"
 
 namespace ga::host {
 
@@ -38,11 +39,11 @@ void BlockWorkers::run(Grid& grid, BlockRunner& runner) {
     return share(grid, runner);
   }
   // The estimate may be wrong for these arguments, so look at the clock now and then.
-  const long long start = nanoseconds();
+  const long long start = now();
   for (std::uint64_t done = 0; done < grid.blocks && !grid.abandoned();) {
     runner.run(grid, done++);
     if (done != grid.blocks && done != 1 && done % 16 != 0) continue;
-    const float spent = nanoseconds() - start;
+    const float spent = now() - start;
     estimate.store(spent / done, std::memory_order_relaxed);
     if (spent >= kWorthSharingNanoseconds && done < grid.blocks) {
       grid.claimed = done;
@@ -58,9 +59,9 @@ void BlockWorkers::share(Grid& grid, BlockRunner& runner) {
   const auto wanted = std::min<std::uint64_t>(grid.blocks - 1, threads_.size());
   for (std::uint64_t i = 0; i < wanted; ++i) posted_.notify_one();
 
-  const long long start = nanoseconds();
+  const long long start = now();
   if (const std::uint64_t done = run_blocks(grid, runner)) {
-    const float spent = nanoseconds() - start;
+    const float spent = now() - start;
     grid.kernel.block_nanoseconds.store(spent / done, std::memory_order_relaxed);
   }
 

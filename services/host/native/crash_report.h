@@ -1,14 +1,10 @@
 // Prints which kernel a thread was running when it crashed the process.
 #pragma once
 
-#include <signal.h>
-
+#include "actors/native/threads.h"
 #include "services/host/include/ga_host_abi.h"
 
 namespace ga::host {
-
-// What a bad address, an integer division by zero or a bad instruction raises.
-inline constexpr int kCrashSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
 
 // Once for the process. Each signal then goes on to the handler that it had before.
 void install_crash_report();

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <vector>
 
+#include "actors/native/threads.h"
 #include "allocations.h"
-#include "process.h"
 #include "stream.h"
 
 namespace ga::host {

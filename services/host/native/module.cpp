@@ -45,6 +45,7 @@ NB_MODULE(_host, m) {
   m.attr("MAX_SHARED_BYTES") = kMaxSharedBytes;
   m.attr("MAX_LOCAL_BYTES") = kMaxLocalBytes;
 
+  m.def("demangle", &demangle);
   nb::class_<Device>(m, "Device")
       .def(nb::new_(&Device::create), "cores"_a, "memory"_a)
       .def("table", &table)

@@ -4,7 +4,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "process.h"
+#include "actors/native/sync.h"
+#include "actors/native/threads.h"
 
 namespace ga::host {
 namespace {
@@ -91,8 +92,8 @@ void HostStream::serve() {
 bool HostStream::take_batch() {
   // On one core, lingering only takes time from the sender.
   if (workers_.cores() > 1 && !has_work_.load(std::memory_order_relaxed)) {
-    const long long deadline = nanoseconds() + kLingerNanoseconds;
-    while (!has_work_.load(std::memory_order_relaxed) && nanoseconds() < deadline) {
+    const long long deadline = now() + kLingerNanoseconds;
+    while (!has_work_.load(std::memory_order_relaxed) && now() < deadline) {
       std::this_thread::yield();
     }
   }
@@ -115,7 +116,7 @@ bool HostStream::take_batch() {
 
 void HostStream::execute(const Record& record) {
   if (device_status_.fault() != kOk) return;
-  record.mark->time = nanoseconds();
+  record.mark->time = now();
   record.mark->reached = true;
   device_status_.wake_waiters_and_engine();
 }
