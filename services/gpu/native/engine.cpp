@@ -279,8 +279,8 @@ struct Engine::Work {
     engine.signals_->wakeup.sleep(longest, ready);
   }
 
-  // A backend that is not polled takes a round in less time than a sender takes for a command.
-  // Keeping right behind a burst would then take its sender's cache lines away after every few.
+  // Keeping right behind a sender's burst takes its cache lines away after every few commands.
+  // Waiting for more gains only on the host, where a round calls no driver.
   void let_burst_gather() {
     rounds_in_a_row = has_accepted() ? rounds_in_a_row + 1 : 0;
     if (rounds_in_a_row <= kBurstRounds || usable_cores < 2) return;
