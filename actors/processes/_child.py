@@ -37,7 +37,6 @@ class Child:
         status: Its exit status once it has ended, or None if the template died first.
         is_known_ended: What `has_ended` last said.
         failed_orphans: How each of its descendants failed that had outlived its own parent.
-        log_error: Why some of its output could not be written, if so.
     """
 
     def __init__(
@@ -51,7 +50,6 @@ class Child:
         self._channel = channel.socket if isinstance(channel, SocketPair) else channel
         self.is_known_ended = self._stopped = False
         self.failed_orphans: list[str] = []
-        self.log_error = ""
         self._needs_sweep, self._is_connected = True, True
         self._sent_to_all: dict[int, float] = {}  # When the template got each signal.
         self._stop: Stop | None = None
@@ -218,8 +216,6 @@ class Child:
             self.refusal = detail
         elif kind == "orphan failed":
             self.failed_orphans.append(describe_status(detail))
-        elif kind == "output lost":
-            self.log_error = detail
         elif kind == "signalled":
             self._sent_to_all[detail] = running_time()
         else:

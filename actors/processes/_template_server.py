@@ -22,7 +22,6 @@ import pickle
 import select
 import signal
 import socket
-import stat
 import struct
 import sys
 import time
@@ -33,7 +32,6 @@ from . import _family
 from ._child_signals import LEFT_TO_PARENT, do_nothing, follow_parent, restore_defaults
 from ._imports import ParentsModules
 from ._inheritance import Inheritance
-from ._log_pipe import LogPipe
 from ._preload import Preloader, is_installed
 from ._spawn import spawn
 from ._watched import HOLD, SWEPT, Kept, Watched, close_all, tell
@@ -64,7 +62,6 @@ class StartRequest(NamedTuple):
         variables: The whole environment. A fork also keeps what the imports have set.
         argv: The program, or a fork's `sys.argv`.
         outputs: How many of the first descriptors are for its stdout and stderr. One is for both.
-            If that is a file, a program gets a pipe to it.
         record: Makes it a kept program. Its door and what to hold for it follow its output.
         entry: What the fork calls with its descriptors. If empty, it only does its imports.
         modules: The parent's `module_files`.
@@ -107,7 +104,6 @@ class TemplateServer:
         self._preloader = Preloader(settings.left_to_forks)
         self._by_channel: dict[int, Watched] = {}
         self._running: dict[int, Watched] = {}  # By process id.
-        self._logs: dict[int, LogPipe] = {}  # By source.
         self._refusal: BaseException | None = None
         self._signals = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poller = select.poll()
@@ -142,10 +138,6 @@ class TemplateServer:
                     self._reap()
                 elif fd in self._by_channel:
                     self._hear(self._by_channel[fd])
-                elif fd in self._logs:
-                    if not self._logs[fd].flush():  # Only here, or a stale event might follow.
-                        self._poller.unregister(fd)
-                        self._logs.pop(fd).close()
                 elif (work := self._take_request()) is not None:
                     return work
             for child in self._kept():
@@ -190,7 +182,6 @@ class TemplateServer:
             for child in self._by_channel.values():
                 _family.kill_all(child.pid, child.tag)
             signal.alarm(round(_family.PATIENCE))  # For an exit handler that hangs.
-            self._flush_logs()
             self._reap()  # A parent that is a container's first process would inherit zombies.
             atexit._run_exitfuncs()
         finally:
@@ -203,7 +194,6 @@ class TemplateServer:
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self._report_signals()  # One may have come since, and be what ended it.
-                self._flush_logs()  # Whoever learns of its end may read its log.
                 status = ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
                 if (child := self._running.pop(ended.si_pid, None)) is None:
                     self._report_orphan(ended.si_pid, status)  # While it still has its marks.
@@ -213,10 +203,6 @@ class TemplateServer:
                     if child.is_gone:
                         child.hold([])
                     child.tell("ended", (status, not child.is_gone))
-
-    def _flush_logs(self) -> None:
-        for log in self._logs.values():
-            log.flush()
 
     def _report_orphan(self, pid: int, status: int) -> None:
         if status in _NO_FAILURE:
@@ -316,11 +302,6 @@ class TemplateServer:
             child.hold(descriptors[2:])
             del descriptors[2:]
         try:
-            if request.outputs == 1 and stat.S_ISREG(os.fstat(descriptors[0]).st_mode):
-                log = LogPipe(descriptors[0], lambda why: child.tell("output lost", why))
-                descriptors.insert(0, log.sink)
-                self._logs[log.source] = log
-                self._poller.register(log.source, select.POLLIN)
             child.pid = spawn(
                 request.argv or [],
                 request.variables or {},
@@ -415,8 +396,6 @@ class TemplateServer:
         self._requests.close()
         for child in self._by_channel.values():
             child.close()
-        for log in self._logs.values():
-            log.close()
         variables = request.variables or {}
         for name in self._environment.keys() - variables.keys():
             os.environ.pop(name, None)
@@ -436,8 +415,8 @@ class TemplateServer:
 
 def _was_begun_with_ampersand(pid: int) -> bool:
     """A shell starts such a command with SIGQUIT ignored, and programs leave that as it is."""
-    fields = _family.stat_of(pid)
-    return bool(fields and int(fields[30]) >> (signal.SIGQUIT - 1) & 1)
+    stat = _family.stat_of(pid)
+    return bool(stat and int(stat[30]) >> (signal.SIGQUIT - 1) & 1)
 
 
 def _dump(error: BaseException, where: str) -> bytes:

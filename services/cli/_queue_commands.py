@@ -66,7 +66,7 @@ def logs(name: str, follow: bool) -> None:
     ended: list[dict[str, Any]] | None = None
     while True:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as log:
-            # A log that someone has emptied or removed begins again.
+            # A job that has cut its log short, as `> /dev/stdout` does, has begun it again.
             log.seek(offset if offset <= log.seek(0, os.SEEK_END) else 0)
             while data := log.read(_CHUNK):
                 sys.stdout.buffer.write(_harmless(decoder.decode(data)) if decoder else data)

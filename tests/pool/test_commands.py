@@ -1,7 +1,6 @@
 """`pool.command`, and the hooks that `gpuactors run` has."""
 
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -105,33 +104,6 @@ def test_each_failure_is_its_own_jobs_alone(pool):
     assert killed.returncode == -signal.SIGKILL
     assert (type(missing), missing.filename) == (FileNotFoundError, "no such")
     assert fine is None
-
-
-def test_a_log_keeps_everything_in_order_though_its_job_opens_it_by_name(pool, tmp_path):
-    (log := tmp_path / "log").write_text("earlier\n")
-    text = "seq 200000; echo a > /dev/stderr; echo b | tee /dev/stdout; (sleep 0.1; echo c) &"
-    pool.command(sh(text), log=log).result()
-    assert log.read_text().split() == ["earlier", *map(str, range(1, 200001)), *"abbc"]
-
-
-def test_a_job_whose_output_is_lost_runs_on_and_then_fails(make, tmp_path):
-    pool = make(1, isolation="job")
-    pool.command(sh('echo $PPID > "$1"', tmp_path / "template")).result()
-    template = psutil.Process(pid_in(tmp_path / "template"))
-    template.rlimit(resource.RLIMIT_FSIZE, (100, -1))  # Then writes fail, as on a full disk.
-    call = pool.command(sh('seq 900000 && touch "$1"', tmp_path / "done"), log=tmp_path / "log")
-    with pytest.raises(OSError, match=r"some output of .* was lost: .*File too large"):
-        call.result()
-    assert (tmp_path / "done").exists()
-
-
-def test_logs_leave_no_descriptor_in_the_template(pool, tmp_path):
-    pool.command(sh("echo $PPID"), log=tmp_path / "log").result()
-    template = psutil.Process(pid_in(tmp_path / "log"))
-    before = template.num_fds()
-    for argv in [["true"], ["no-such-program"]] * 5:
-        pool.command(argv, log=tmp_path / "log").exception()
-    until(lambda: template.num_fds() <= before)
 
 
 def test_a_job_has_retries_of_its_own(pool, tmp_path):

@@ -221,15 +221,6 @@ def test_a_wait_that_was_interrupted_leaves_its_failures_to_the_next(queue):
     queue("wait")
 
 
-def test_a_log_is_written_while_the_queue_has_no_process(queue):
-    queue.add("echo one; until test -e go; do sleep 0.01; done; echo two > /dev/stderr")
-    until(lambda: queue("logs", 1))
-    queue.kill()
-    Path("go").touch()
-    until(lambda: (queue.folder / "logs/0001.log").read_text() == "one\ntwo\n")
-    queue("wait")
-
-
 def test_a_full_disk_refuses_new_jobs_and_loses_none(queue):
     queue("queue", "--jobs-per-device", 2)
     for name in "abc":

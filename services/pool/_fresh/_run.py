@@ -304,8 +304,6 @@ class CommandRun(JobRun):
             self._await_leftovers()
         finally:
             self._clean_up()
-        if child.log_error and not (self._reason or child.status):
-            self._reason = OSError(f"some output of {self} was lost: {child.log_error}")
         # A status would hide a reason that it does not show, such as what the program left running.
         if self._reason is None or self.interrupted:
             self.status = child.status
