@@ -231,15 +231,15 @@ PyObject* handle_error(PyObject* self, PyObject* me) {
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);
   if (traceback) PyException_SetTraceback(error, traceback);
+  Py_XDECREF(traceback);  // Or its frames' variables would outlast the call's end.
   PyObject* again = call_method(GA_NAME("raised"), self, error, me);
   if (again == Py_True) {
     Py_DECREF(again);
-    PyErr_Restore(type, error, traceback);
+    PyErr_Restore(type, error, PyException_GetTraceback(error));
     return nullptr;
   }
   Py_DECREF(type);
   Py_DECREF(error);
-  Py_XDECREF(traceback);
   return again ? (Py_DECREF(again), Py_NewRef(Py_None)) : nullptr;
 }
 

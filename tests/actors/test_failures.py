@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import sys
+import time
 import traceback
 import weakref
 
 import pytest
 
 import gpuactors as ga
+from gpuactors.actors._core._task import Task
 from support import PATIENCE, run_python, until
 
 
@@ -94,8 +96,12 @@ def test_a_finished_call_keeps_no_argument(handle, no_collector):
 
 
 @pytest.mark.parametrize("how", ["submit_blocking", "spawn", "exclusive"])
-def test_a_kept_exception_keeps_no_argument_local_or_closure(handle, how, no_collector):
-    payloads = weakref.WeakSet()
+def test_a_kept_exception_keeps_no_argument_local_or_closure(
+    handle, how, no_collector, monkeypatch
+):
+    payloads, fail = weakref.WeakSet(), Task.fail
+    # The caller looks while the runner is still in the midst of ending the call.
+    monkeypatch.setattr(Task, "fail", lambda *args: (fail(*args), time.sleep(0.02)))
 
     def tracked():
         payloads.add(payload := Payload())
