@@ -431,7 +431,9 @@ class Supervisor:
         child = self.restarts
 
         def error_for(request: Request) -> BaseException:
-            if late is not None and request is not late:
+            terms = request.call.terms  # A late generator may just have begun its next step.
+            is_late = request is late or (terms is session.overran and terms.home is session)
+            if late is not None and not is_late:
                 return WorkerLostError(f"{request.name} was stopped with its process: {loss}")
             return _copy_of(loss)
 

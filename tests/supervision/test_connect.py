@@ -327,13 +327,13 @@ def test_a_build_ends_with_the_clients_that_wait_for_it(client, tmp_path):
 
 
 def test_a_run_limit_costs_another_client_no_call_that_had_not_started(connected):
-    hasty, other = connected(Worker, run_limit=0.05), connected(Worker)
+    hasty, other = connected(Worker, run_limit=1), connected(Worker)  # `close` must fit in it too.
     hung = hasty.spawn(Worker.hang)
     until(lambda: hasty.stats().running)
     assert other.spawn(Worker.count).result(PATIENCE) == 1
     assert isinstance(hung.exception(PATIENCE), TimeoutError)
     assert hasty.stats().restarts == other.stats().restarts == 1
-    assert other.submit_blocking(lambda _: time.sleep(0.1)) is None
+    assert other.submit_blocking(lambda _: time.sleep(1.2)) is None
 
 
 def test_a_lost_broker_is_replaced_by_one_that_builds_the_latest_instance(

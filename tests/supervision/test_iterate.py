@@ -186,7 +186,7 @@ def test_every_step_runs_on_the_lane_that_was_asked_for():
     worker.begin_close().result(PATIENCE)
 
 
-@pytest.mark.parametrize("pause", [0, 0.3], ids=["killed in a step", "killed between steps"])
+@pytest.mark.parametrize("pause", [0, 0.02, 0.3], ids=["in a step", "in the next", "between"])
 def test_a_jobs_limit_covers_the_sum_of_its_steps(monkeypatch, pause):
     def slow(service):
         while True:
