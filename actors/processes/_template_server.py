@@ -419,8 +419,12 @@ def _was_begun_with_ampersand(pid: int) -> bool:
     return bool(stat and int(stat[30]) >> (signal.SIGQUIT - 1) & 1)
 
 
-def _dump(error: BaseException, where: str) -> bytes:
-    dump_error = importlib.import_module("gpuactors.actors.wire").dump_error
+def _dump(error: BaseException, where: str) -> bytes | None:
+    """None if it is short of descriptors for the import. The parent then sees its socket close."""
+    try:
+        dump_error = importlib.import_module("gpuactors.actors.wire").dump_error
+    except (OSError, ImportError):
+        return None
     data: bytes = dump_error(error, where)
     if len(data) > ANSWER_BYTES // 2:
         data = dump_error(RuntimeError(repr(error)[:1000]), where)

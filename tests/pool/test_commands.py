@@ -106,6 +106,18 @@ def test_each_failure_is_its_own_jobs_alone(pool):
     assert fine is None
 
 
+def test_a_template_that_is_short_of_descriptors_keeps_its_jobs(pool, tmp_path):
+    text = 'echo $PPID > "$1/template"; until [ -e "$1/go" ]; do sleep 0.01; done'
+    running = pool.command(sh(text, tmp_path))
+    template = psutil.Process(pid_in(tmp_path / "template"))
+    used = set(map(int, os.listdir(f"/proc/{template.pid}/fd")))
+    limit = sorted(set(range(1000)) - used)[1]  # Room for a request's socket alone.
+    template.rlimit(psutil.RLIMIT_NOFILE, (limit, limit))
+    pool.command(["true"]).exception()
+    (tmp_path / "go").touch()
+    assert running.result().returncode == 0
+
+
 def test_a_job_has_retries_of_its_own(pool, tmp_path):
     log = tmp_path / "log"
     fails = pool.options(retries=2).options(priority=1)

@@ -221,6 +221,23 @@ def test_a_wait_that_was_interrupted_leaves_its_failures_to_the_next(queue):
     queue("wait")
 
 
+def test_a_job_that_is_cancelled_as_it_starts_does_not_run_on(queue):
+    queue.add("true")
+    queue("wait")
+    (template,) = queue.process().children()
+    template.suspend()
+    try:
+        queue.add("sleep 600", "--grace", 0)
+        queue.until("succeeded", "running")
+        queue("cancel", 2)
+    finally:
+        template.resume()
+    queue.until("succeeded", "cancelled")
+    queue.add("true")  # The template has then heard all that came before.
+    queue("wait", 3)
+    assert not template.children()
+
+
 def test_a_full_disk_refuses_new_jobs_and_loses_none(queue):
     queue("queue", "--jobs-per-device", 2)
     for name in "abc":

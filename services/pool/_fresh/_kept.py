@@ -60,6 +60,11 @@ class KeptRun(CommandRun):
     def _is_cancelled(self) -> bool:
         return self._keeping.wish == "cancel"
 
+    def _check_start(self) -> bool:
+        """Left before its id is known, it would be kept for the next process, and run on."""
+        self._check_limits()
+        return True
+
     def _record_stop(self) -> bool:
         """The next process must not signal again, since that often means "quit now"."""
         has_begun = os.path.exists(self._stop_marker)
