@@ -37,8 +37,12 @@ def _members(row: Any) -> Any:
 
 
 def with_copies(ids: set[int], rows: list[Any]) -> list[Any]:
+    copies: dict[int, Any] = {}
+
     def copied(part: Any) -> Any:
-        return copy_of(part) if id(part) in ids else part
+        if id(part) in ids and id(part) not in copies:
+            copies[id(part)] = copy_of(part)
+        return copies.get(id(part), part)
 
     def rebuilt(row: Any) -> Any:
         if type(row) is dict:

@@ -15,7 +15,7 @@ from ._source import NOT_TEXT, Source, decode, encode, include_line, printable
 # Definitions count too, since `#include MACRO` takes its file name from one.
 _DIRECTIVE = re.compile(r"#[ \t]*(?:include|define|if|elif).*")
 _FILE = re.compile(r'"([^"\n]+)"|<([\w./+-]+)>')
-_COMPUTED_INCLUDE = re.compile(rb"#[ \t]*include[ \t]+\w")
+_COMPUTED_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
 _MOST_ENTRIES = 5000  # Of the folders that are searched for a header whose name is computed.
 _MOST_HEADER_BYTES = 1 << 20
 

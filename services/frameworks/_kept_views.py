@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import sys
 from typing import Any
@@ -26,7 +27,7 @@ def kept_views(arrays: list[Any]) -> list[Any]:
 
 def _memory_of(array: Any) -> int:
     if is_torch(array, "Tensor"):
-        return array.untyped_storage()._cdata if _is_dense(array) else id(array)
+        return id(array) if (storage := _storage_of(array)) is None else storage._cdata
     if isinstance(array, View):
         return array._block
     return id(array if getattr(array, "base", None) is None else array.base)
@@ -35,9 +36,9 @@ def _memory_of(array: Any) -> int:
 def _users(array: Any) -> float:
     """How many arrays use its memory, not counting a base that only they refer to."""
     if is_torch(array, "Tensor"):
-        if not _is_dense(array):
+        if (storage := _storage_of(array)) is None:
             return 1
-        return _users_of_storage(array) if array.untyped_storage().resizable() else math.inf
+        return _users_of_storage(array) if storage.resizable() else math.inf
     if isinstance(array, View):
         return array._views or math.inf
     is_cupy = type(array).__module__ == "cupy"
@@ -61,8 +62,11 @@ def _users_of_storage(tensor: Any) -> int:
     return tensors - is_base_unused
 
 
-def _is_dense(tensor: Any) -> bool:
-    return tensor.layout is sys.modules["torch"].strided
+def _storage_of(tensor: Any) -> Any:
+    """None for a sparse or lazy tensor, and inside `torch.func`'s transforms."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        return tensor.untyped_storage()
+    return None
 
 
 kept_view_finders.append(kept_views)

@@ -70,6 +70,24 @@ def test_sparse_tensors_are_rows_too(torch):
     assert rows[0].is_sparse
 
 
+def test_a_direct_call_works_inside_a_transform(torch):
+    square = ga.batched(1)(lambda _, items: torch.stack(items) ** 2)
+    assert torch.func.grad(lambda x: square(None, x))(torch.tensor(3.0)) == 6
+    assert torch.vmap(lambda x: square(None, x))(torch.arange(3)).tolist() == [0, 1, 4]
+
+
+def test_a_view_that_is_in_every_row_is_copied_once(torch):
+    kept = torch.zeros(4)
+
+    def make_rows(items):
+        view = kept[:2]
+        return [(item, view) for item in items]
+
+    first, second, *_ = echoed(make_rows)
+    assert first[1] is second[1]
+    assert first[1].data_ptr() != kept.data_ptr()
+
+
 @pytest.mark.gpu
 @pytest.mark.hardware
 @pytest.mark.parametrize("library", ["torch", "cupy"])
