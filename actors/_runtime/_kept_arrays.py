@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 _DLPACK_HOST = 1, 3  # Plain and pinned memory.
-# Each picks, from some arrays, those whose memory another array has too.
+# Each picks, from arrays of one type, those whose memory another array has too.
 kept_view_finders: list[Callable[[list[Any]], list[Any]]] = []
 
 
@@ -23,10 +23,12 @@ def views_of_kept(rows: list[Any]) -> list[Any]:
     if not (kinds := set(map(type, rows))).isdisjoint((tuple, list, dict)):
         parts = [part for row in rows for part in _members(row)]
         kinds = set(map(type, parts))
-    if not (kinds := {kind for kind in kinds if hasattr(kind, "__dlpack__")}):
-        return []
-    arrays = [part for part in parts if type(part) in kinds]
-    return [view for find in kept_view_finders for view in find(arrays)]
+    views = []
+    for kind in kinds:
+        if hasattr(kind, "__dlpack__"):
+            for find in kept_view_finders:
+                views += find([part for part in parts if type(part) is kind])
+    return views
 
 
 def _members(row: Any) -> Any:

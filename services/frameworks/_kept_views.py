@@ -1,11 +1,17 @@
-"""Telling whether the memory under some views is also that of an array which someone has kept."""
+"""Telling whether the memory under some views is also that of an array which someone has kept.
+
+For each kind of array, one function names its memory. Another counts the arrays that use that,
+leaving out a base that only they refer to. Memory that is on loan has unknown users, so infinitely
+many.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
+import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gpuactors._native import View
@@ -17,32 +23,30 @@ _CUPY_LOANS = "UnownedMemory", "DLPackMemory"
 
 
 def kept_views(arrays: list[Any]) -> list[Any]:
-    """Those whose memory is reached from elsewhere too, or may be, since it is on loan."""
+    """Those whose memory has other users too. They are all of one type."""
+    memory_of: Callable[[Any], int] = _memory_of_array
+    users_of: Callable[[Any], float] = _users_of_array
+    if is_torch(arrays[0], "Tensor"):
+        memory_of, users_of = _memory_of_tensor, _users_of_tensor
+    elif isinstance(arrays[0], View):
+        memory_of, users_of = operator.attrgetter("_block"), _users_of_buffer
     groups = collections.defaultdict[int, dict[int, Any]](dict)
     for array in arrays:
-        groups[_memory_of(array)][id(array)] = array
-    kept = (one for one in groups.values() if _users(next(iter(one.values()))) > len(one))
+        groups[memory_of(array)][id(array)] = array
+    kept = (one for one in groups.values() if users_of(next(iter(one.values()))) > len(one))
     return [view for views in kept for view in views.values()]
 
 
-def _memory_of(array: Any) -> int:
-    if is_torch(array, "Tensor"):
-        return id(array) if (storage := _storage_of(array)) is None else storage._cdata
-    if isinstance(array, View):
-        return array._block
-    return id(array if getattr(array, "base", None) is None else array.base)
+def _users_of_buffer(buffer: View) -> float:
+    return buffer._views or math.inf
 
 
-def _users(array: Any) -> float:
-    """How many arrays use its memory, not counting a base that only they refer to."""
-    if is_torch(array, "Tensor"):
-        if (storage := _storage_of(array)) is None:
-            return 1
-        return _users_of_storage(array) if storage.resizable() else math.inf
-    if isinstance(array, View):
-        return array._views or math.inf
-    is_cupy = type(array).__module__ == "cupy"
-    if is_cupy and type(array.data.mem).__name__ in _CUPY_LOANS:
+def _memory_of_array(array: Any) -> int:
+    return id(array if (base := getattr(array, "base", None)) is None else base)
+
+
+def _users_of_array(array: Any) -> float:
+    if type(array).__module__ == "cupy" and type(array.data.mem).__name__ in _CUPY_LOANS:
         return math.inf
     base, only_here = getattr(array, "base", None), object()
     if base is None:
@@ -50,7 +54,17 @@ def _users(array: Any) -> float:
     views = sys.getrefcount(base) - sys.getrefcount(only_here)  # Interpreters count differently.
     if is_torch(base, "Tensor"):  # From `numpy()`, after which no storage is resizable.
         return views + _users_of_storage(base) - 1
-    return views + _users(base) - 1 if hasattr(base, "base") else math.inf
+    return views + _users_of_array(base) - 1 if hasattr(base, "base") else math.inf
+
+
+def _memory_of_tensor(tensor: Any) -> int:
+    return id(tensor) if (storage := _storage_of(tensor)) is None else storage._cdata
+
+
+def _users_of_tensor(tensor: Any) -> float:
+    if (storage := _storage_of(tensor)) is None:
+        return 1
+    return _users_of_storage(tensor) if storage.resizable() else math.inf
 
 
 def _users_of_storage(tensor: Any) -> int:
@@ -63,10 +77,10 @@ def _users_of_storage(tensor: Any) -> int:
 
 
 def _storage_of(tensor: Any) -> Any:
-    """None for a sparse or lazy tensor, and inside `torch.func`'s transforms."""
-    with contextlib.suppress(RuntimeError, ValueError):
+    try:
         return tensor.untyped_storage()
-    return None
+    except (RuntimeError, ValueError):  # It is sparse or lazy, or inside a `torch.func` transform.
+        return None
 
 
 kept_view_finders.append(kept_views)
