@@ -126,6 +126,7 @@ def test_a_stalled_model_gives_504_and_503(model, tmp_path):
         finally:
             os.kill(child, signal.SIGCONT)
         assert {answer.status_code for answer in answers} == {503, 504}
+        until(lambda: not server.health().json()["pending"])  # The expired ones hold their room.
         np.testing.assert_allclose(
             server.embed(["back"])[0].json()["vector"], model.encode("back"), atol=1e-4
         )
