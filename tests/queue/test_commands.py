@@ -90,6 +90,7 @@ def test_a_job_after_a_failure_waits_until_that_is_retried_and_succeeds(queue):
 
 def test_a_file_gives_a_job_for_each_line_with_its_own_needs(queue):
     queue.hold("busy")
+    queue.started("busy")
     lines = "mkdir out", "ls out/a #ga after=a", "touch out/a #ga name=a", "true #ga gpus=1"
     Path("jobs.txt").write_text("\n".join(lines))
     assert queue("add", "--gpus", 0, "--file", "jobs.txt").split() == ["2", "3", "4", "5"]
@@ -113,6 +114,7 @@ def test_cancel_gives_a_job_its_grace_and_no_retry(queue):
 
 def test_bad_input_is_refused_and_queues_nothing(queue):
     queue.hold("taken")
+    queue.started("taken")
     Path("cycle.txt").write_text("true\ntrue #ga name=a after=b\ntrue #ga name=b after=a")
     Path("typo.txt").write_text("true\ntrue #ga gpu=1")
     for words, expected in {
@@ -210,6 +212,7 @@ def test_status_works_on_a_terminal_that_has_only_ascii(queue, monkeypatch):
 
 def test_status_keeps_to_the_screen_and_json_has_every_job(queue):
     queue.hold("a")
+    queue.started("a")
     Path("jobs.txt").write_text("true\n" * 600)
     queue("add", "--file", "jobs.txt")
     assert queue("status").endswith("1 running, 600 waiting. --json has the other 576.\n")

@@ -122,8 +122,12 @@ class Unloadable:
 
 
 def open_files(service):
+    links = []
     with os.scandir("/proc/self/fd") as entries:
-        return [os.readlink(entry) for entry in entries if int(entry.name) > 2]
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # Another thread has closed it since.
+                links += [os.readlink(entry)] if int(entry.name) > 2 else []
+    return links
 
 
 class Versioned:
